@@ -1,0 +1,39 @@
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -I$(top_srcdir) -DFMT_HEADER_ONLY -DXXH_INLINE_ALL $(IBVERBS_CFLAGS) $(RDMACM_CFLAGS)
+AM_CFLAGS = $(WARNINGS)
+AM_CXXFLAGS = $(WARNINGS) -pthread
+
+componentdir = $(libdir)/openib
+
+# Each folder's Makefile.inc adds to these.
+bin_PROGRAMS =
+bin_SCRIPTS =
+check_PROGRAMS =
+check_LTLIBRARIES =
+noinst_PROGRAMS =
+noinst_LTLIBRARIES =
+lib_LTLIBRARIES =
+component_LTLIBRARIES =
+dist_man_MANS =
+CLEANFILES =
+TESTS =
+EXTRA_DIST = autogen.sh
+
+# Builds the test programs without running them.
+.PHONY: test-programs
+test-programs: all $(check_LTLIBRARIES) $(check_PROGRAMS)
+
+include btl_openib/Makefile.inc
+include opal/Makefile.inc
+include ompi/mpi/f77/Makefile.inc
+include contrib/softhca/Makefile.inc
+include contrib/tools/Makefile.inc
+include contrib/bench/Makefile.inc
+include contrib/guest/Makefile.inc
+include docs/Makefile.inc
+include examples/Makefile.inc
+include tests/Makefile.inc
+include tests/unit/Makefile.inc
+include tests/verbs/Makefile.inc
+include tests/mpi/Makefile.inc
