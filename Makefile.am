@@ -29,6 +29,7 @@ include opal/Makefile.inc
 include ompi/mpi/f77/Makefile.inc
 include contrib/softhca/Makefile.inc
 include contrib/tools/Makefile.inc
+include contrib/tools/openib_run.inc
 include contrib/bench/Makefile.inc
 include contrib/guest/Makefile.inc
 include docs/Makefile.inc

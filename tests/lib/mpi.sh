@@ -1,0 +1,92 @@
+# shellcheck shell=bash
+# Starts programs on the case's device: softhca, a guest's adapter or the machine's own.
+
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+
+# mpi_run [OPTION...] OPENIB_RUN-ARGS...
+#
+# Runs a job through openib_run, with all traffic on openib (--mca btl overrides that). The status
+# is 124 if it had to be ended. In a pair of guests the ranks alternate between the two hosts.
+#     --profile PROFILE   SOFTHCA_PROFILE; skips the case on another device
+#     --hostile SEED      SOFTHCA_HOSTILE; skips the case on another device
+#     --nodes na:2,nb:1   pretend nodes, with their slots; in a pair of guests, host1 and host2
+#     --shared-memory     openib_run's own choice: shared memory within a node
+#     --timeout SECONDS   default 100, or 280 in a guest
+#     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
+mpi_run() (
+    local seconds=100 nodes='' shared_memory=no own=() placement=()
+    [[ -v GUEST_DEVICE ]] && seconds=280
+    [[ $DEVICE == softhca ]] && own+=(--soft)
+    [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
+    while (($#)); do
+        case $1 in
+        --profile) need_softhca && export SOFTHCA_PROFILE=$2 && shift ;;
+        --hostile) need_softhca && export SOFTHCA_HOSTILE=$2 && shift ;;
+        --nodes) nodes=$2 && shift ;;
+        --timeout) seconds=$2 && shift ;;
+        --shared-memory) shared_memory=yes ;;
+        --mtl) own+=(--mtl) ;;
+        --name-server) own+=(--name-server "$2") && shift ;;
+        *) break ;;
+        esac
+        shift
+    done
+    [[ $shared_memory == yes ]] || export OMPI_MCA_btl=${OMPI_MCA_btl-openib,self}
+    allow_oversubscription
+    if [[ ${GUEST_HOSTS-1} == 2 && -z $nodes ]]; then
+        placement=(-H "host1:64,host2:64" --map-by node)
+    elif [[ ${GUEST_HOSTS-1} == 2 && $nodes == host[12]* ]]; then
+        placement=(-H "$nodes")
+    elif [[ -n $nodes ]]; then
+        use_pretend_nodes
+        placement=(-H "$nodes")
+    fi
+    with_deadline "$seconds" openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
+)
+
+# on_device PROGRAM...: runs a verbs program that does not use MPI.
+on_device() {
+    if [[ $DEVICE == softhca ]]; then
+        LD_LIBRARY_PATH=$COMPONENTS${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
+            LD_PRELOAD=${LD_PRELOAD:+$LD_PRELOAD:}libsofthca.so "$@"
+    else
+        "$@"
+    fi
+}
+
+# with_deadline SECONDS PROGRAM...: the status is 124 if it had to be ended.
+with_deadline() {
+    local start=$SECONDS status=0
+    timeout --foreground -k 5 "$@" || status=$?
+    if ((status == 137 && SECONDS - start >= $1)); then status=124; fi
+    return "$status"
+}
+
+allow_oversubscription() {
+    export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle-1}
+    if [[ $OMPI_SERIES == 4.1 ]]; then
+        export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_rmaps_base_oversubscribe=1
+    else
+        export PRTE_MCA_hwloc_default_binding_policy=none
+        export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+    fi
+}
+
+# Makes mpirun start the daemon of each node in -H here, under that host name.
+use_pretend_nodes() {
+    export PATH=$SRC/tests/lib:$PATH
+    pretend-node probe true || skip "pretend nodes need root or user namespaces"
+    if [[ $OMPI_SERIES == 4.1 ]]; then
+        export OMPI_MCA_plm_rsh_agent=pretend-node OMPI_MCA_plm_rsh_no_tree_spawn=1
+        export OMPI_MCA_if_base_do_not_resolve=1 OMPI_MCA_oob_tcp_if_include=lo
+    else
+        export PRTE_MCA_plm_ssh_agent=pretend-node PRTE_MCA_plm_ssh_no_tree_spawn=1
+        export PRTE_MCA_prte_do_not_resolve=1 PRTE_MCA_prte_if_include=lo
+    fi
+    # Processes in sibling user namespaces may not read each other's memory, as softhca must.
+    if ((EUID != 0)); then
+        with_deadline() {
+            timeout --foreground -k 5 "$1" unshare --map-root-user "${@:2}"
+        }
+    fi
+}
