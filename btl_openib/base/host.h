@@ -1,0 +1,69 @@
+// What the engine asks of the program that embeds it.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace openib {
+
+using Bytes = std::vector<std::byte>;
+using ByteView = std::span<const std::byte>;
+
+struct ProcessName {
+    uint32_t job = 0;
+    uint32_t rank = 0;
+
+    uint64_t key() const { return uint64_t{job} << 32 | rank; }
+    bool operator==(const ProcessName&) const = default;
+};
+
+// The job's name service. Called from any thread.
+class Directory {
+public:
+    virtual ~Directory() = default;
+
+    virtual ProcessName self() const = 0;
+    virtual uint32_t job_size() const = 0;
+
+    virtual void publish_card(ByteView card) = 0;
+    // May block, so the engine never holds its lock here.
+    virtual std::optional<Bytes> fetch_card(ProcessName process) = 0;
+
+    // Neither blocks. `arrived` runs at most once, on any thread, when `key` has been posted;
+    // that can be after the engine has gone.
+    virtual void post(const std::string& key, ByteView value) = 0;
+    virtual void await(const std::string& key, std::function<void(Bytes)> arrived) = 0;
+};
+
+class ReleaseLog;
+
+// Tells the registration cache about pages that leave the address space.
+class MemoryEvents {
+public:
+    virtual ~MemoryEvents() = default;
+
+    // False when releases cannot be seen, in which case nothing may be cached.
+    virtual bool watch(ReleaseLog& log) = 0;
+    virtual void unwatch() = 0;
+};
+
+// Called from any thread, at times with the engine's lock held.
+class Log {
+public:
+    virtual ~Log() = default;
+
+    // For the user. Of the reports with one topic, a host prints the first.
+    virtual void report(std::string_view topic, std::string_view text) = 0;
+    // For btl_base_verbose.
+    virtual bool tracing() const = 0;
+    virtual void trace(std::string_view text) = 0;
+};
+
+}  // namespace openib

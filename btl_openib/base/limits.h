@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace openib {
+
+// Changes whenever the card, the handshake or a fragment changes.
+inline constexpr uint16_t kWireVersion = 1;
+
+inline constexpr size_t kMaxDevices = 8;
+inline constexpr size_t kMaxPorts = 16;
+inline constexpr size_t kMaxAddressesPerPort = 6;
+inline constexpr size_t kMaxPkeysPerPort = 16;
+inline constexpr size_t kMaxRails = 4;
+
+// Bounds of the payload that one receive buffer holds.
+inline constexpr uint32_t kMinReceivePayload = 512;
+inline constexpr uint32_t kMaxReceivePayload = 1U << 20;
+// The largest message of the channel; anything larger goes by RDMA or in pieces.
+inline constexpr size_t kMaxMessageSize = size_t{16} << 20;
+
+}  // namespace openib

@@ -1,0 +1,7 @@
+libengine_la_SOURCES += \
+	btl_openib/fabric/card.h \
+	btl_openib/fabric/fabric.h \
+	btl_openib/fabric/paths.h \
+	btl_openib/fabric/port.h \
+	btl_openib/verbs/device.h \
+	btl_openib/verbs/handles.h

@@ -1,0 +1,60 @@
+// The address card: what a process publishes so that others can reach it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "btl_openib/base/config.h"
+#include "btl_openib/base/host.h"
+#include "btl_openib/base/limits.h"
+
+namespace openib {
+
+enum class LinkLayer : uint8_t { kInfiniBand, kRoce, kIwarp };
+enum class AddressKind : uint8_t { kInfiniBand, kRoceV1, kRoceV2, kIwarp };
+
+// A GID; for RoCE v2 and iWARP an IPv6 address, or an IPv4 address mapped into one.
+using Gid = std::array<uint8_t, 16>;
+
+struct PortAddress {
+    Gid gid{};
+    AddressKind kind = AddressKind::kInfiniBand;
+    uint8_t prefix_bits = 64;     // of the 128
+    uint16_t listening_port = 0;  // librdmacm's, in host order; 0: it does not listen here
+};
+
+struct CardPort {
+    std::string name;    // "mlx5_0:1"
+    uint8_t device = 0;  // Device::index
+    LinkLayer link_layer = LinkLayer::kInfiniBand;
+    uint16_t lid = 0;
+    uint8_t mtu = 0;  // an ibv_mtu
+    bool needs_grh = false;
+    uint32_t megabits = 0;  // never 0
+    std::vector<PortAddress> addresses;
+    std::vector<uint16_t> pkeys;  // with the membership bit; datagrams use the first
+    uint32_t datagram_qpn = 0;    // 0: no datagram carrier
+};
+
+struct Card {
+    std::string host;
+    uint64_t secret = 0;
+    // 0 where the process does not offer that carrier.
+    uint8_t datagram_priority = 0;
+    uint8_t rdmacm_priority = 0;
+    uint8_t name_service_priority = 0;
+    bool watches_name_service = false;     // otherwise it must be rung first
+    std::optional<uint8_t> atomic_device;  // unset: atomics on this process are done in software
+    std::vector<CardPort> ports;           // best first; may be empty
+};
+
+Bytes encode_card(const Card& card);
+
+// Checks every field against its bounds. Throws Error for a malformed card; for another wire
+// version its text names both versions, the peer's host and the remedy.
+Card decode_card(ByteView bytes);
+
+}  // namespace openib

@@ -1,0 +1,47 @@
+// Pairs our ports with a peer's.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "btl_openib/fabric/card.h"
+#include "btl_openib/fabric/port.h"
+
+namespace openib {
+
+struct Path {
+    uint8_t local_port = 0;  // indices into the two cards
+    uint8_t remote_port = 0;
+    AddressKind kind = AddressKind::kInfiniBand;
+    Gid local_gid{};
+    Gid remote_gid{};
+    uint16_t remote_lid = 0;
+    uint16_t pkey = 0;    // without the membership bit
+    uint8_t mtu = 0;      // the smaller of the two ports'
+    bool global = false;  // packets carry a routing header
+    uint16_t remote_listening_port = 0;
+    uint32_t remote_datagram_qpn = 0;
+    CarrierKind carrier = CarrierKind::kDatagram;
+
+    bool operator==(const Path&) const = default;
+};
+
+// Everything worth trying, best first: one subnet before routed, the n-th port with the n-th
+// before crosswise, and for each pair of addresses its best shared carrier. The other shared
+// carriers follow all of those. Both ends order their common paths alike.
+std::vector<Path> candidate_paths(const Card& local, const Card& remote,
+                                  const FabricConfig& config);
+
+// Why there is no candidate, and the remedy.
+std::string explain_no_path(const Card& local, const Card& remote, const FabricConfig& config);
+
+// Addresses, MTU, pkey and carrier, for btl_base_verbose.
+std::string describe(const Path& path);
+
+// Throws Error when the port no longer holds the path's GID.
+ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairConfig& config);
+
+}  // namespace openib

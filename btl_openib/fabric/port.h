@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "btl_openib/base/config.h"
+#include "btl_openib/fabric/card.h"
+#include "btl_openib/verbs/device.h"
+
+namespace openib {
+
+// A local port in use.
+struct Port {
+    // Reads state, LID, GID and pkey tables again, keeping what the carriers filled in: the
+    // datagram queue pair, and the listening port of each address that is still there.
+    // A port that cannot be queried is inactive. Never throws for a device's fault.
+    void refresh(const FabricConfig& config);
+
+    // The table slots that hold these values now. Pkeys match without the membership bit.
+    std::optional<uint8_t> gid_index(const Gid& gid, AddressKind kind) const;
+    std::optional<uint16_t> pkey_index(uint16_t pkey) const;
+
+    Device* device = nullptr;
+    uint8_t number = 0;
+    uint8_t index = 0;  // in the card
+    bool active = false;
+    uint32_t max_message = 0;
+    uint32_t mtu_cap_bytes = 0;  // from the parameter or the INI file; 0 is none
+    CardPort card;
+    std::vector<uint8_t> gid_indices;    // parallel to card.addresses
+    std::vector<uint16_t> pkey_indices;  // parallel to card.pkeys
+};
+
+}  // namespace openib

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "btl_openib/verbs/handles.h"
+
+namespace openib {
+
+// What the device granted when asked, which can be less than it advertises.
+struct DeviceLimits {
+    uint32_t max_qp_depth = 0;
+    uint32_t max_cq_depth = 0;
+    uint32_t max_srq_depth = 0;  // 0: no shared receive queue can be created
+    uint32_t max_inline = 0;     // probed downwards from the wanted size
+    uint8_t max_reads_as_initiator = 0;
+    uint8_t max_reads_as_target = 0;
+    bool atomics = false;
+    bool datagrams = false;  // a UD queue pair can be created
+};
+
+// An open adapter. The constructor throws if it cannot be opened or cannot create an RC queue pair.
+struct Device {
+    Device(ibv_device* device, uint32_t wanted_inline);
+
+    std::string name;
+    ContextHandle context;  // its async_fd does not block
+    DomainHandle domain;
+    ibv_device_attr attributes{};
+    DeviceLimits limits;
+    bool iwarp = false;
+    uint8_t index = 0;  // among the devices in use; selects a key in registrations
+};
+
+}  // namespace openib

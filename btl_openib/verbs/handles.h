@@ -1,0 +1,43 @@
+// One owning handle per verbs object.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cerrno>
+#include <memory>
+#include <system_error>
+
+namespace openib {
+
+template <auto Destroy>
+struct CallOnRelease {
+    void operator()(auto* object) const { Destroy(object); }
+};
+
+template <class Object, auto Destroy>
+using Handle = std::unique_ptr<Object, CallOnRelease<Destroy>>;
+
+using ContextHandle = Handle<ibv_context, ibv_close_device>;
+using DomainHandle = Handle<ibv_pd, ibv_dealloc_pd>;
+using RegionHandle = Handle<ibv_mr, ibv_dereg_mr>;
+using CompletionChannelHandle = Handle<ibv_comp_channel, ibv_destroy_comp_channel>;
+using CqHandle = Handle<ibv_cq, ibv_destroy_cq>;
+using QpHandle = Handle<ibv_qp, ibv_destroy_qp>;
+using SrqHandle = Handle<ibv_srq, ibv_destroy_srq>;
+using AddressHandle = Handle<ibv_ah, ibv_destroy_ah>;
+
+// For calls that return null and set errno.
+template <class Object>
+Object* created(Object* object, const char* call) {
+    if (!object) throw std::system_error(errno, std::generic_category(), call);
+    return object;
+}
+
+// For calls that return an errno value, or -1 with errno set.
+inline void succeeded(int result, const char* call) {
+    if (result == 0) return;
+    const int code = result == -1 ? errno : (result < 0 ? -result : result);
+    throw std::system_error(code, std::generic_category(), call);
+}
+
+}  // namespace openib
