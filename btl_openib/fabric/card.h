@@ -19,11 +19,19 @@ enum class AddressKind : uint8_t { kInfiniBand, kRoceV1, kRoceV2, kIwarp };
 // A GID; for RoCE v2 and iWARP an IPv6 address, or an IPv4 address mapped into one.
 using Gid = std::array<uint8_t, 16>;
 
+// A pkey is a partition's number and a membership bit. Two limited members cannot talk.
+inline constexpr uint16_t kFullMember = 0x8000;
+constexpr uint16_t partition_of(uint16_t pkey) { return pkey & (kFullMember - 1); }
+
+constexpr uint32_t mtu_bytes(uint8_t mtu) { return 128U << mtu; }  // of an ibv_mtu
+
 struct PortAddress {
     Gid gid{};
     AddressKind kind = AddressKind::kInfiniBand;
     uint8_t prefix_bits = 64;     // of the 128
     uint16_t listening_port = 0;  // librdmacm's, in host order; 0: it does not listen here
+
+    bool operator==(const PortAddress&) const = default;
 };
 
 struct CardPort {
@@ -37,6 +45,8 @@ struct CardPort {
     std::vector<PortAddress> addresses;
     std::vector<uint16_t> pkeys;  // with the membership bit; datagrams use the first
     uint32_t datagram_qpn = 0;    // 0: no datagram carrier
+
+    bool operator==(const CardPort&) const = default;
 };
 
 struct Card {
@@ -49,7 +59,13 @@ struct Card {
     bool watches_name_service = false;     // otherwise it must be rung first
     std::optional<uint8_t> atomic_device;  // unset: atomics on this process are done in software
     std::vector<CardPort> ports;           // best first; may be empty
+
+    bool operator==(const Card&) const = default;
 };
+
+const char* name_of(LinkLayer link_layer);
+const char* name_of(AddressKind kind);
+const char* name_of(CarrierKind carrier);
 
 Bytes encode_card(const Card& card);
 

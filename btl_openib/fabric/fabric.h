@@ -26,6 +26,9 @@ struct Fabric {
     bool use_rings = true;
 };
 
+// The inline size to ask a device for, unless a parameter or an INI file gives one.
+inline constexpr uint32_t kDefaultInline = 256;
+
 // Throws Error for settings that are malformed or contradict each other.
 Fabric open_fabric(const Config& config, Log& log);
 

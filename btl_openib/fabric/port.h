@@ -29,7 +29,9 @@ struct Port {
     uint32_t mtu_cap_bytes = 0;  // from the parameter or the INI file; 0 is none
     CardPort card;
     std::vector<uint8_t> gid_indices;    // parallel to card.addresses
+    std::vector<uint32_t> interfaces;    // parallel to card.addresses: netdev index, or 0
     std::vector<uint16_t> pkey_indices;  // parallel to card.pkeys
+    ibv_port_attr attributes{};
 };
 
 }  // namespace openib

@@ -20,9 +20,13 @@ struct DeviceLimits {
     bool datagrams = false;  // a UD queue pair can be created
 };
 
-// An open adapter. The constructor throws if it cannot be opened or cannot create an RC queue pair.
+// An open adapter. Failures are thrown as std::system_error.
 struct Device {
-    Device(ibv_device* device, uint32_t wanted_inline);
+    // Opens and queries it, which is all that looking at its ports needs.
+    explicit Device(ibv_device* device);
+
+    // Fills in `domain` and `limits`. Throws if no RC queue pair can be created.
+    void probe(uint32_t wanted_inline, uint32_t wanted_depth);
 
     std::string name;
     ContextHandle context;  // its async_fd does not block

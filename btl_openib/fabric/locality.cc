@@ -1,0 +1,73 @@
+#include "btl_openib/fabric/locality.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+
+namespace openib {
+namespace {
+
+using TopologyHandle = Handle<hwloc_topology, hwloc_topology_destroy>;
+using BitmapHandle = Handle<hwloc_bitmap_s, hwloc_bitmap_free>;
+
+// CPUs and NUMA nodes only: caches and the PCI tree are what makes a load slow.
+TopologyHandle load_topology() {
+    hwloc_topology_t raw = nullptr;
+    if (hwloc_topology_init(&raw) != 0) return nullptr;
+    TopologyHandle topology(raw);
+    hwloc_topology_set_all_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_NONE);
+    hwloc_topology_set_flags(
+        raw, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    if (hwloc_topology_load(raw) != 0) return nullptr;
+    return topology;
+}
+
+uint64_t distance_to(hwloc_topology_t topology, hwloc_const_cpuset_t cpus,
+                     hwloc_distances_s* latencies, unsigned node) {
+    hwloc_obj_t target = hwloc_get_numanode_obj_by_os_index(topology, node);
+    if (!target || hwloc_bitmap_intersects(target->cpuset, cpus)) return 0;
+    uint64_t least = std::numeric_limits<uint64_t>::max();
+    for (unsigned i = 0; latencies && i < latencies->nbobjs; ++i) {
+        hwloc_obj_t source = latencies->objs[i];
+        hwloc_uint64_t there = 0;
+        hwloc_uint64_t back = 0;
+        if (source && hwloc_bitmap_intersects(source->cpuset, cpus) &&
+            hwloc_distances_obj_pair_values(latencies, source, target, &there, &back) == 0)
+            least = std::min<uint64_t>(least, there);
+    }
+    return least;
+}
+
+}  // namespace
+
+std::optional<unsigned> numa_node_of(const Device& device) {
+    std::ifstream file(std::string(device.context->device->ibdev_path) + "/device/numa_node");
+    int node = -1;
+    if (!(file >> node) || node < 0) return std::nullopt;
+    return node;
+}
+
+std::vector<uint64_t> distances_to(const std::vector<std::optional<unsigned>>& nodes) {
+    std::vector<uint64_t> distances(nodes.size());
+    if (std::adjacent_find(nodes.begin(), nodes.end(), std::not_equal_to<>()) == nodes.end())
+        return distances;
+    const TopologyHandle topology = load_topology();
+    const BitmapHandle cpus(hwloc_bitmap_alloc());
+    if (!topology || !cpus ||
+        hwloc_get_cpubind(topology.get(), cpus.get(), HWLOC_CPUBIND_THREAD) != 0)
+        return distances;
+
+    hwloc_distances_s* latencies = nullptr;
+    unsigned count = 1;
+    hwloc_distances_get_by_type(topology.get(), HWLOC_OBJ_NUMANODE, &count, &latencies,
+                                HWLOC_DISTANCES_KIND_MEANS_LATENCY, 0);
+    for (size_t i = 0; i < nodes.size(); ++i)
+        if (const auto node = nodes[i])
+            distances[i] = distance_to(topology.get(), cpus.get(), latencies, *node);
+    if (latencies) hwloc_distances_release(topology.get(), latencies);
+    return distances;
+}
+
+}  // namespace openib

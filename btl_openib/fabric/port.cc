@@ -1,0 +1,141 @@
+#include "btl_openib/fabric/port.h"
+
+#include <endian.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "btl_openib/fabric/filters.h"
+#include "btl_openib/fabric/gid_table.h"
+
+namespace openib {
+namespace {
+
+constexpr uint16_t kDefaultPkey = 0xffff;
+
+uint32_t lane_megabits(uint8_t speed_code) {
+    switch (speed_code) {
+        case 1:
+            return 2'500;
+        case 2:
+            return 5'000;
+        case 16:
+            return 14'000;
+        case 32:
+            return 25'000;
+        case 64:
+            return 50'000;
+        case 128:
+            return 100'000;
+        default:
+            return 10'000;  // codes 4 and 8, and a fair weight for one that is not known
+    }
+}
+
+uint32_t lane_count(uint8_t width_code) {
+    switch (width_code) {
+        case 2:
+            return 4;
+        case 4:
+            return 8;
+        case 8:
+            return 12;
+        case 16:
+            return 2;
+        default:
+            return 1;
+    }
+}
+
+uint8_t capped_mtu(ibv_mtu active, uint32_t cap_bytes) {
+    auto mtu = static_cast<uint8_t>(std::clamp<int>(active, IBV_MTU_256, IBV_MTU_4096));
+    while (cap_bytes != 0 && mtu > IBV_MTU_256 && mtu_bytes(mtu) > cap_bytes) --mtu;
+    return mtu;
+}
+
+void refresh_addresses(Port& port, const FabricConfig& config) {
+    const auto chosen = AddressFilter(config).choose(
+        read_addresses(port.device->context.get(), port.number, port.card.link_layer,
+                       port.attributes.gid_tbl_len));
+    std::vector<PortAddress> addresses;
+    port.gid_indices.clear();
+    port.interfaces.clear();
+    for (const LocalAddress& local : chosen) {
+        PortAddress& address = addresses.emplace_back(local.address);
+        for (const PortAddress& before : port.card.addresses)
+            if (before.gid == address.gid && before.kind == address.kind)
+                address.listening_port = before.listening_port;
+        port.gid_indices.push_back(local.gid_index);
+        port.interfaces.push_back(local.interface);
+    }
+    port.card.addresses = std::move(addresses);
+}
+
+void refresh_pkeys(Port& port, uint16_t wanted) {
+    struct Slot {
+        uint16_t pkey;
+        uint16_t index;
+    };
+    std::vector<Slot> slots;
+    // iWARP has no partitions, and no table on recent kernels.
+    for (uint16_t i = 0; !port.device->iwarp && i < port.attributes.pkey_tbl_len; ++i) {
+        __be16 pkey = 0;
+        if (ibv_query_pkey(port.device->context.get(), port.number, i, &pkey) == 0 &&
+            partition_of(be16toh(pkey)) != 0)
+            slots.push_back({be16toh(pkey), i});
+    }
+    if (slots.empty() && port.card.link_layer != LinkLayer::kInfiniBand)
+        slots.push_back({kDefaultPkey, 0});
+    std::stable_partition(slots.begin(), slots.end(),
+                          [](const Slot& slot) { return slot.pkey & kFullMember; });
+
+    port.card.pkeys.clear();
+    port.pkey_indices.clear();
+    for (const Slot& slot : slots) {
+        if (wanted != 0 && !port.device->iwarp && partition_of(slot.pkey) != wanted) continue;
+        if (port.pkey_index(slot.pkey) || port.card.pkeys.size() == kMaxPkeysPerPort) continue;
+        port.card.pkeys.push_back(slot.pkey);
+        port.pkey_indices.push_back(slot.index);
+    }
+}
+
+}  // namespace
+
+void Port::refresh(const FabricConfig& config) {
+    card.name = fmt::format("{}:{}", device->name, number);
+    ibv_port_attr now{};
+    active = false;
+    if (ibv_query_port(device->context.get(), number, &now) != 0) return;
+    attributes = now;
+    active = now.state == IBV_PORT_ACTIVE || now.state == IBV_PORT_ACTIVE_DEFER;
+    // Some iWARP drivers report no limit; a request's length has 31 bits.
+    max_message = now.max_msg_sz == 0 ? 1U << 30 : std::min(now.max_msg_sz, 1U << 31);
+
+    if (device->iwarp)
+        card.link_layer = LinkLayer::kIwarp;
+    else if (now.link_layer == IBV_LINK_LAYER_ETHERNET)
+        card.link_layer = LinkLayer::kRoce;
+    else
+        card.link_layer = LinkLayer::kInfiniBand;
+    const bool infiniband = card.link_layer == LinkLayer::kInfiniBand;
+    card.lid = infiniband ? now.lid : 0;
+    card.mtu = capped_mtu(now.active_mtu, mtu_cap_bytes);
+    card.needs_grh = !infiniband || (now.flags & IBV_QPF_GRH_REQUIRED);
+    card.megabits = lane_megabits(now.active_speed) * lane_count(now.active_width);
+    refresh_addresses(*this, config);
+    refresh_pkeys(*this, partition_of(config.pkey));
+}
+
+std::optional<uint8_t> Port::gid_index(const Gid& gid, AddressKind kind) const {
+    for (size_t i = 0; i < card.addresses.size(); ++i)
+        if (card.addresses[i].gid == gid && card.addresses[i].kind == kind) return gid_indices[i];
+    return std::nullopt;
+}
+
+std::optional<uint16_t> Port::pkey_index(uint16_t pkey) const {
+    for (size_t i = 0; i < card.pkeys.size(); ++i)
+        if (partition_of(card.pkeys[i]) == partition_of(pkey)) return pkey_indices[i];
+    return std::nullopt;
+}
+
+}  // namespace openib
