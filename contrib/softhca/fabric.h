@@ -1,0 +1,54 @@
+// The segment that all the processes of one fabric share.
+#pragma once
+
+#include <mutex>
+#include <string>
+
+#include "contrib/softhca/layout.h"
+
+namespace softhca {
+
+// Another context, or our own, with its `inbound` lock held. Empty if there is none alive.
+struct Visit {
+    std::unique_lock<SharedLock> guard;
+    Node* node = nullptr;
+    SharedQp* qp = nullptr;
+    explicit operator bool() const { return node != nullptr; }
+};
+
+class Fabric {
+public:
+    static constexpr size_t kChunkBytes = size_t{256} << 10U;
+
+    explicit Fabric(const std::string& name);
+    ~Fabric();
+    Fabric(const Fabric&) = delete;
+    Fabric& operator=(const Fabric&) = delete;
+
+    // The node counts as alive for as long as the bell exists. Its ports start down.
+    Node& join(const Bell& bell);
+    // Frees the node's chunks and queue pair numbers as well.
+    void leave(Node& node);
+
+    // Zeroed and untouched.
+    void* take_chunks(const Node& owner, size_t count);
+
+    // Gives the queue pair its number, which is unique on the fabric.
+    void publish(const Node& owner, SharedQp& qp);
+    // Under the owner's `inbound`.
+    void withdraw(const SharedQp& qp);
+
+    Visit visit_node(uint64_t id);
+    Visit visit_qp(uint32_t number);
+    // Makes atomics on one adapter exclude each other, through whichever context they come.
+    SharedLock& atomics_lock(const Node& node);
+
+private:
+    struct Segment;
+    void release(Node& node);
+    Node& node_of(uint64_t id);
+
+    Segment* segment_ = nullptr;
+};
+
+}  // namespace softhca

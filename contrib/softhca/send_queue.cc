@@ -1,0 +1,305 @@
+#include "contrib/softhca/send_queue.h"
+
+#include "contrib/softhca/queue_pair.h"
+#include "contrib/softhca/queues.h"
+
+namespace softhca {
+namespace {
+
+constexpr int kRetryRnrForever = 7;
+
+// The encoding of min_rnr_timer: 10 us, 20, 30, 40, 60, 80, 120... and 655 ms for zero.
+Duration rnr_delay(unsigned code) {
+    if (code == 1) return 10us;
+    if (code == 0) code = 32;
+    return (code % 2 == 0 ? 10us : 15us) * (1U << code / 2);
+}
+
+// Mostly short, so that a hostile run still gets somewhere, and now and then long.
+Duration hostile_delay(Random& random) {
+    if (random.chance(0.5)) return 0ns;
+    return random.up_to(random.chance(0.01) ? 1ms : 20us);
+}
+
+Counter counter_of(Operation operation) {
+    switch (operation) {
+        case Operation::kWrite:
+            return Counter::kWrites;
+        case Operation::kRead:
+            return Counter::kReads;
+        case Operation::kAtomic:
+            return Counter::kAtomics;
+        case Operation::kDatagram:
+            return Counter::kDatagrams;
+        default:
+            return Counter::kSends;
+    }
+}
+
+ibv_wc_opcode completion_opcode(const Message& message) {
+    if (message.opcode == IBV_WR_ATOMIC_CMP_AND_SWP) return IBV_WC_COMP_SWAP;
+    if (message.is_atomic()) return IBV_WC_FETCH_ADD;
+    if (message.fetches()) return IBV_WC_RDMA_READ;
+    return message.is_write() ? IBV_WC_RDMA_WRITE : IBV_WC_SEND;
+}
+
+}  // namespace
+
+// A queue pair that went straight from reset to error has no port.
+unsigned SendQueue::port() const { return std::max<unsigned>(qp_.shared().attr.port_num, 1); }
+
+void SendQueue::post(const ibv_send_wr& posted) {
+    const ibv_qp_state state = qp_.shared().state;
+    require(state == IBV_QPS_RTS || state == IBV_QPS_ERR);
+    Request request = make_request(qp_, posted);
+    require(posted_ - qp_.shared().sends_retired < qp_.capacity().max_send_wr, ENOMEM);
+    if (const auto fault = context_.strike(FaultKind::kFailPost, FaultKind::kFailPost, port(),
+                                           request.operation())) {
+        throw Failure(fault->error);
+    }
+    count(context_.counters(port()), Counter::kRequests);
+    count(context_.counters(port()), counter_of(request.operation()));
+    request.due = context_.arrival(port(), request.message.length);
+    if (Random* random = context_.hostile()) {
+        request.due = std::max(request.due, Clock::now()) + hostile_delay(*random);
+        if (context_.is_iwarp() && state == IBV_QPS_RTS) complete_early(request);
+    }
+    requests_.push_back(std::move(request));
+    ++posted_;
+}
+
+// On iWARP a send or write is complete once TCP has taken its bytes.
+void SendQueue::complete_early(Request& request) {
+    if (request.message.fetches() || (!requests_.empty() && !requests_.back().completed) ||
+        requests_.size() >= qp_.capacity().max_send_wr) {
+        return;
+    }
+    const std::optional<Pieces> local = local_pieces(request);
+    std::vector<char> bytes;
+    if (!local || !gather(*local, bytes)) return;
+    request.copy = std::move(bytes);
+    complete(request, IBV_WC_SUCCESS);
+}
+
+void SendQueue::run() {
+    if (requests_.empty()) return;
+    const Time now = Clock::now();
+    const auto failed = [&] { return qp_.shared().state == IBV_QPS_ERR; };
+    while (!failed() && delivered_ < requests_.size() && requests_[delivered_].due <= now) {
+        attempt(requests_[delivered_]);
+        if (!failed()) retire_delivered(now);
+    }
+    if (failed()) {
+        // What was delivered but not yet acknowledged is flushed like the rest.
+        for (Request& request : requests_) complete(request, IBV_WC_WR_FLUSH_ERR);
+        requests_.clear();
+        delivered_ = 0;
+    }
+    retire_delivered(now);
+    if (requests_.empty()) return;
+    Time next = requests_.front().due;
+    if (delivered_ < requests_.size()) next = std::min(next, requests_[delivered_].due);
+    context_.revisit(qp_, next);
+}
+
+void SendQueue::retire_delivered(Time until) {
+    for (; delivered_ != 0 && requests_.front().due <= until; --delivered_) {
+        complete(requests_.front(), IBV_WC_SUCCESS);
+        requests_.pop_front();
+    }
+}
+
+void SendQueue::reset() {
+    requests_.clear();
+    delivered_ = posted_ = uncovered_ = 0;
+    qp_.shared().sends_retired = 0;
+}
+
+// Keys are checked at every attempt, so a region that is deregistered too soon is noticed.
+std::optional<Pieces> SendQueue::local_pieces(Request& request) {
+    if (request.copy) return Pieces{{request.copy->data(), request.copy->size()}};
+    uint32_t access = request.message.fetches() ? IBV_ACCESS_LOCAL_WRITE : 0;
+    if (request.message.fetches() && context_.is_iwarp()) access |= IBV_ACCESS_REMOTE_WRITE;
+    Pieces pieces;
+    for (const ibv_sge& entry : request.entries) {
+        if (entry.length == 0) continue;
+        const auto address = translate(context_.node(), qp_.shared().domain, entry, access);
+        if (!address) return std::nullopt;
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        pieces.push_back({reinterpret_cast<void*>(*address), entry.length});
+    }
+    return pieces;
+}
+
+void SendQueue::attempt(Request& request) {
+    if (qp_.shared().must_listen_first) {
+        request.due = Clock::now() + 200us;
+        return;
+    }
+    Message& message = request.message;
+    const Port& source = context_.node().port(port());
+    const bool datagram = message.type == IBV_QPT_UD;
+    if (message.length > (datagram ? mtu_bytes(source.attr.active_mtu) : source.attr.max_msg_sz)) {
+        return fail(IBV_WC_LOC_LEN_ERR);
+    }
+    if (message.is_atomic() && context_.profile().atomics == Feature::kFails) {
+        return fail(IBV_WC_LOC_QP_OP_ERR);
+    }
+    if (request.doomed) return handle(request, {IBV_WC_RETRY_EXC_ERR});
+    const std::optional<Pieces> local = local_pieces(request);
+    if (!local) return fail(IBV_WC_LOC_PROT_ERR);
+    message.pkey = source.pkey(qp_.shared().attr.pkey_index);
+    message.psn = psn_;
+    if (datagram) return send_datagram(request, *local);
+    if (!request.started) return start(request, *local);
+    handle(request, deliver(context_.fabric(), source, message, *local));
+}
+
+// The first attempt, at which chance decides what happens to the request.
+void SendQueue::start(Request& request, const Pieces& local) {
+    request.started = true;
+    if (const auto fault =
+            context_.strike(FaultKind::kDrop, FaultKind::kRandom, port(), request.operation())) {
+        return inject(*fault, request, local);
+    }
+    Message& message = request.message;
+    Random* random = context_.hostile();
+    if (random != nullptr && message.is_write() && message.length > 1 && random->chance(0.5)) {
+        choose_gap(message);
+    }
+    handle(request, deliver(context_.fabric(), context_.node().port(port()), message, local));
+}
+
+void SendQueue::choose_gap(Message& message) {
+    if (message.length == 0) return;
+    message.part = Part::kAroundGap;
+    message.gap.begin = context_.random().below(message.length);
+    message.gap.end =
+        message.gap.begin + 1 + context_.random().below(message.length - message.gap.begin);
+}
+
+void SendQueue::inject(const Fault& fault, Request& request, const Pieces& local) {
+    Message message = request.message;
+    const Port& source = context_.node().port(port());
+    switch (fault.kind) {
+        case FaultKind::kQpError:
+            return qp_.fail(IBV_EVENT_QP_FATAL);
+        case FaultKind::kDeviceFatal:
+            return context_.kill();
+        case FaultKind::kPortDown:
+        case FaultKind::kPortSilent: {
+            const bool down = fault.kind == FaultKind::kPortDown;
+            context_.change_port(port(),
+                                 link_change(down ? SOFTHCA_LINK_DOWN : SOFTHCA_LINK_SILENT));
+            if (fault.duration == 0ns) return;
+            return context_.at(Clock::now() + fault.duration, [&context = context_, port = port()] {
+                context.change_port(port, link_change(SOFTHCA_LINK_UP));
+            });
+        }
+        case FaultKind::kHalfWrite:
+            message.part = Part::kAroundGap;
+            message.gap = {message.length / 2, message.length};
+            deliver(context_.fabric(), source, message, local);
+            break;
+        case FaultKind::kLostAck: {
+            // What a read or an atomic fetched travels in the acknowledgement, and is lost with it.
+            std::vector<char> lost(message.fetches() ? message.length : 0);
+            deliver(context_.fabric(), source, message,
+                    message.fetches() ? Pieces{{lost.data(), lost.size()}} : local);
+            break;
+        }
+        case FaultKind::kDelayedWrite:
+            deliver_later(message, local, fault.duration);
+            return fail(IBV_WC_RETRY_EXC_ERR);
+        default:
+            return handle(request, {IBV_WC_RETRY_EXC_ERR});
+    }
+    request.doomed = true;
+}
+
+// The message is now on the wire, and outlives its queue pair and its source buffer.
+void SendQueue::deliver_later(const Message& message, const Pieces& local, Duration delay) {
+    std::vector<char> bytes;
+    if (!gather(local, bytes)) return;
+    context_.at(Clock::now() + delay, [&fabric = context_.fabric(), message, bytes,
+                                       source = context_.node().port(port())]() mutable {
+        deliver(fabric, source, message, {{bytes.data(), bytes.size()}});
+    });
+}
+
+void SendQueue::send_datagram(Request& request, const Pieces& local) {
+    const auto struck = [&](FaultKind kind) {
+        return context_.strike(kind, kind, port(), Operation::kDatagram).has_value();
+    };
+    if (!struck(FaultKind::kDatagramLoss)) {
+        if (struck(FaultKind::kDatagramReorder)) {
+            deliver_later(request.message, local, 1ms + context_.random().up_to(5ms));
+        } else {
+            deliver(context_.fabric(), context_.node().port(port()), request.message, local);
+        }
+        if (struck(FaultKind::kDatagramRepeat)) {
+            deliver_later(request.message, local, context_.random().up_to(5ms));
+        }
+    }
+    finish(request);
+}
+
+void SendQueue::handle(Request& request, Reply reply) {
+    const ibv_qp_attr& attr = qp_.shared().attr;
+    if (reply.status == IBV_WC_SUCCESS && request.message.part == Part::kAroundGap) {
+        request.message.part = Part::kGap;
+        request.due = Clock::now() + context_.random().up_to(20us);
+    } else if (reply.status == IBV_WC_SUCCESS) {
+        psn_ = request.message.next_psn();
+        finish(request);
+    } else if (reply.status == IBV_WC_RNR_RETRY_EXC_ERR) {
+        count(context_.counters(port()), Counter::kRnrs);
+        if (attr.rnr_retry != kRetryRnrForever && request.rnr_retries++ >= attr.rnr_retry) {
+            return fail(reply.status);
+        }
+        request.retries = 0;
+        request.due = Clock::now() + rnr_delay(reply.rnr_timer);
+    } else if (reply.status == IBV_WC_RETRY_EXC_ERR) {
+        // The last try gets its full time-out too, and is judged when that has passed.
+        if (request.retries > attr.retry_cnt) return fail(reply.status);
+        request.doomed |= ++request.retries > attr.retry_cnt;
+        count(context_.counters(port()), Counter::kRetries);
+        request.due =
+            attr.timeout == 0 ? kNever : Clock::now() + 4096ns * (int64_t{1} << attr.timeout);
+    } else {
+        fail(reply.status);
+    }
+}
+
+void SendQueue::finish(Request& request) {
+    count(context_.counters(port()), Counter::kBytes, request.message.length);
+    Random* random = context_.hostile();
+    request.due = random == nullptr ? Time{} : Clock::now() + hostile_delay(*random);
+    ++delivered_;
+}
+
+// Ends the request being attempted. Its failure acknowledges those before it.
+void SendQueue::fail(ibv_wc_status status) {
+    retire_delivered(kNever);
+    // The state changes first, so whoever sees the completion finds the queue pair in error. The
+    // receives are flushed last, so the cause is the first error in a shared completion queue.
+    const bool reported = !requests_.front().completed;
+    qp_.fail(reported ? std::nullopt : std::optional(IBV_EVENT_QP_FATAL),
+             [&] { complete(requests_.front(), status); });
+}
+
+void SendQueue::complete(Request& request, ibv_wc_status status) {
+    if (std::exchange(request.completed, true)) return;
+    ++uncovered_;
+    if (status == IBV_WC_SUCCESS && !request.signalled) return;
+    ibv_wc wc{};
+    wc.wr_id = request.id;
+    wc.status = status;
+    wc.opcode = completion_opcode(request.message);
+    wc.byte_len = request.message.fetches() ? request.message.length : 0;
+    wc.qp_num = qp_.qp_num;
+    complete_send(context_.node(), CompletionQueue::of(qp_.send_cq).shared(), qp_.shared(), wc,
+                  std::exchange(uncovered_, 0));
+}
+
+}  // namespace softhca

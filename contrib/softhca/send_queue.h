@@ -1,0 +1,69 @@
+// The initiator adapter's half of a queue pair: it runs requests in order, retries them, and
+// completes them. Used under the context's mutex.
+#pragma once
+
+#include <deque>
+
+#include "contrib/softhca/context.h"
+#include "contrib/softhca/responder.h"
+
+namespace softhca {
+
+class QueuePair;
+
+struct Request {
+    uint64_t id = 0;
+    bool signalled = false;
+    Message message;
+    std::vector<ibv_sge> entries;
+    std::optional<std::vector<char>> copy;  // the payload, if it no longer comes from `entries`
+
+    Time due{};  // of the next attempt or, once delivered, of the completion
+    bool started = false;
+    bool completed = false;  // ahead of its delivery, as iWARP may
+    bool doomed = false;     // no attempt will be answered any more
+    int retries = 0;
+    int rnr_retries = 0;
+
+    [[nodiscard]] Operation operation() const;
+};
+
+// Checks a work request as a provider does when it is posted, and throws what that would return.
+Request make_request(QueuePair& qp, const ibv_send_wr& posted);
+
+class SendQueue {
+public:
+    SendQueue(Context& context, QueuePair& qp) : context_(context), qp_(qp) {}
+
+    void post(const ibv_send_wr& posted);
+    // Does all that is due, and books the rest with the context's clock.
+    void run();
+    void reset();
+    void start_at(uint32_t psn) { psn_ = psn; }
+
+private:
+    void attempt(Request& request);
+    void start(Request& request, const Pieces& local);
+    void inject(const Fault& fault, Request& request, const Pieces& local);
+    void send_datagram(Request& request, const Pieces& local);
+    void deliver_later(const Message& message, const Pieces& local, Duration delay);
+    void handle(Request& request, Reply reply);
+    void finish(Request& request);
+    void fail(ibv_wc_status status);
+    void complete(Request& request, ibv_wc_status status);
+    void complete_early(Request& request);
+    void retire_delivered(Time until);
+    std::optional<Pieces> local_pieces(Request& request);
+    void choose_gap(Message& message);
+    [[nodiscard]] unsigned port() const;
+
+    Context& context_;
+    QueuePair& qp_;
+    std::deque<Request> requests_;
+    size_t delivered_ = 0;  // how many at the front only wait for their acknowledgement
+    uint32_t posted_ = 0;
+    uint32_t uncovered_ = 0;  // finished requests that no completion accounts for yet
+    uint32_t psn_ = 0;
+};
+
+}  // namespace softhca
