@@ -1,0 +1,139 @@
+// Open MPI's internal headers made fit for C++, and every difference between 4.1 and 5.0.
+#pragma once
+
+#include <hwloc.h>
+#include <pmix.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <optional>
+#include <string>
+
+#include "btl_openib/base/host.h"
+
+// The order matters here, and some of these headers have no linkage guards.
+// clang-format off
+extern "C" {
+#include "ompi_config.h"
+
+#if OMPI_MAJOR_VERSION == 4
+#include "opal/threads/thread_usage.h"
+// The original converts void* to void** implicitly.
+#undef OPAL_THREAD_COMPARE_EXCHANGE_STRONG_PTR
+#define OPAL_THREAD_COMPARE_EXCHANGE_STRONG_PTR(target, expected, value) \
+    opal_thread_compare_exchange_strong_ptr((volatile intptr_t*)(target), (void**)(expected), \
+                                            (void*)(value))
+#include "opal/mca/pmix/pmix.h"
+#include "opal/runtime/opal_params.h"
+#else
+#include "opal/mca/pmix/pmix-internal.h"
+#include "opal/runtime/opal_params_core.h"
+#endif
+
+#include "opal/datatype/opal_convertor.h"
+#include "opal/mca/base/mca_base_pvar.h"
+#include "opal/mca/btl/btl.h"
+#include "opal/mca/btl/base/base.h"
+#include "opal/mca/hwloc/base/base.h"
+#include "opal/mca/memory/base/base.h"
+#include "opal/mca/patcher/patcher.h"
+#include "opal/memoryhooks/memory.h"
+#include "opal/runtime/opal.h"
+#include "opal/runtime/opal_progress.h"
+#include "opal/util/output.h"
+#include "opal/util/proc.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/mca/mtl/mtl.h"
+#include "ompi/mca/mtl/base/base.h"
+#include "ompi/message/message.h"
+#include "ompi/proc/proc.h"
+#include "ompi/request/request.h"
+#include "ompi/runtime/mpiruntime.h"
+#include "ompi/runtime/params.h"
+}
+// clang-format on
+
+namespace openib {
+
+inline ProcessName to_process_name(opal_process_name_t name) { return {name.jobid, name.vpid}; }
+inline opal_process_name_t to_opal_name(ProcessName name) { return {name.job, name.rank}; }
+
+// The launcher's key-value store; callable from any thread. With `wait_seconds` of 0, modex_get
+// looks only at what this host already holds.
+bool modex_put(const std::string& key, ByteView value);
+std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds);
+
+uint32_t own_job_size();
+std::string host_name_of(const opal_proc_t* process);
+
+// How many times this process has finalized Open MPI and started it again, as MPI-4 allows.
+unsigned instance_number();
+
+#if OMPI_MAJOR_VERSION == 4
+
+#define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_1_0
+inline constexpr uint32_t kRemoteCompletionFlag = 0;
+
+inline bool ulfm_enabled() { return false; }
+inline uint32_t context_id(const ompi_communicator_t* communicator) {
+    return communicator->c_contextid;
+}
+
+// `data` is aligned to 8 and need only last for the call.
+inline void deliver_to_upper_layer(mca_btl_base_module_t* module,
+                                   mca_btl_base_endpoint_t* /*endpoint*/, mca_btl_base_tag_t tag,
+                                   const void* data, size_t size) {
+    mca_btl_base_segment_t segment;
+    segment.seg_addr.pval = const_cast<void*>(data);
+    segment.seg_len = size;
+    mca_btl_base_descriptor_t descriptor;  // receivers read only the segments
+    descriptor.des_segments = &segment;
+    descriptor.des_segment_count = 1;
+    const auto& trigger = mca_btl_base_active_message_trigger[tag];
+    trigger.cbfunc(module, tag, &descriptor, trigger.cbdata);
+}
+
+// mtl_init for `mca_mtl_base_module_t* Init(bool mpi_threads)`.
+template <auto Init>
+mca_mtl_base_module_t* mtl_init_entry(bool /*progress_threads*/, bool mpi_threads) {
+    return Init(mpi_threads);
+}
+
+#else
+
+#define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_3_0
+inline constexpr uint32_t kRemoteCompletionFlag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
+
+inline bool ulfm_enabled() {
+#if OPAL_ENABLE_FT_MPI
+    return ompi_ftmpi_enabled;
+#else
+    return false;
+#endif
+}
+inline uint32_t context_id(const ompi_communicator_t* communicator) {
+    return ompi_comm_get_local_cid(communicator);
+}
+
+inline void deliver_to_upper_layer(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* endpoint,
+                                   mca_btl_base_tag_t tag, const void* data, size_t size) {
+    mca_btl_base_segment_t segment;
+    segment.seg_addr.pval = const_cast<void*>(data);
+    segment.seg_len = size;
+    const auto& trigger = mca_btl_base_active_message_trigger[tag];
+    const mca_btl_base_receive_descriptor_t descriptor{endpoint, &segment, 1, tag, trigger.cbdata};
+    trigger.cbfunc(module, &descriptor);
+}
+
+template <auto Init>
+mca_mtl_base_module_t* mtl_init_entry(bool /*progress_threads*/, bool mpi_threads,
+                                      bool* accelerator_support) {
+    *accelerator_support = false;
+    return Init(mpi_threads);
+}
+
+#endif
+
+}  // namespace openib

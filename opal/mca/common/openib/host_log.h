@@ -1,0 +1,37 @@
+#pragma once
+
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "btl_openib/base/host.h"
+
+namespace openib {
+
+// Writes "openib: HOST: text" to stderr. Construct it inside MPI_Init; use it from any thread.
+class HostLog : public Log {
+public:
+    // Traces if btl_base_verbose, mtl_base_verbose or btl_openib_verbose asks for it.
+    HostLog();
+
+    void report(std::string_view topic, std::string_view text) override;
+    bool tracing() const override { return tracing_; }
+    void trace(std::string_view text) override;
+
+    // Unconditionally, and with the rank.
+    void print(std::string_view text) const;
+
+    const std::string& host() const { return host_; }
+
+private:
+    bool first_on_host(std::string_view topic);
+
+    std::string host_;
+    std::string job_folder_;  // the launcher's, which it removes; empty if there is none
+    ProcessName self_;
+    bool tracing_;
+    std::mutex mutex_;
+    std::set<std::string, std::less<>> reported_;
+};
+
+}  // namespace openib

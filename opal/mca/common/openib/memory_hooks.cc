@@ -1,0 +1,205 @@
+#include "opal/mca/common/openib/memory_hooks.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <gnu/lib-names.h>
+#include <link.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+#include <utility>
+
+#include "btl_openib/memory/release_log.h"
+#include "opal/mca/common/openib/compat.h"
+
+namespace openib {
+namespace {
+
+// Hooks cannot be removed safely while other threads run, so they stay and this switches them.
+std::atomic<ReleaseLog*> active_log{nullptr};
+std::atomic<int> running_hooks{0};
+// The self-test's address, cleared when its release is seen.
+std::atomic<uintptr_t> probe{0};
+
+template <typename Action>
+void with_log(Action action) {
+    ++running_hooks;
+    if (ReleaseLog* log = active_log.load()) action(*log);
+    --running_hooks;
+}
+
+void mark_everything() {
+    with_log([](ReleaseLog& log) { log.mark_all(); });
+}
+
+void on_release(void* start, size_t size, void* /*context*/, bool from_allocator) {
+    const auto begin = reinterpret_cast<uintptr_t>(start);
+    if (probe.load() - begin < size) probe = 0;
+    // Only System V calls come this way. Open MPI takes a segment's size from its first mapping,
+    // which is too little once mprotect has split it.
+    if (!from_allocator) return mark_everything();
+    with_log([&](ReleaseLog& log) { log.mark(begin, size); });
+}
+
+void* c_library_function(const char* name) {
+    static void* const library = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
+    return dlsym(library, name);
+}
+
+// Each of these stands in for a function of the C library whose releases Open MPI misses.
+
+// MREMAP_FIXED also unmaps the target.
+[[gnu::noinline]] long remap(void* start, size_t size, size_t new_size, int flags, void* target) {
+    if ((flags & MREMAP_FIXED) == 0) target = nullptr;
+    if (size > 0) opal_mem_hooks_release_hook(start, size, true);
+    if (target != nullptr) opal_mem_hooks_release_hook(target, new_size, true);
+    return syscall(SYS_mremap, start, size, new_size, flags, target);
+}
+
+// Kernels keep gaining advice that discards pages, so all counts but what is known to keep them.
+[[gnu::noinline]] int advise(void* start, size_t size, int advice) {
+    constexpr std::array kKeepsPages{MADV_NORMAL,   MADV_RANDOM,    MADV_SEQUENTIAL, MADV_WILLNEED,
+                                     MADV_DONTFORK, MADV_DOFORK,    MADV_DONTDUMP,   MADV_DODUMP,
+                                     MADV_HUGEPAGE, MADV_NOHUGEPAGE};
+    if (std::find(kKeepsPages.begin(), kKeepsPages.end(), advice) == kKeepsPages.end()) {
+        opal_mem_hooks_release_hook(start, size, true);
+    }
+    return static_cast<int>(syscall(SYS_madvise, start, size, advice));
+}
+
+[[gnu::noinline]] int remap_file(void* start, size_t size, int protection, size_t page, int flags) {
+    opal_mem_hooks_release_hook(start, size, true);
+    return static_cast<int>(syscall(SYS_remap_file_pages, start, size, protection, page, flags));
+}
+
+// Cutting a file takes pages from its mappings, wherever those are.
+template <long Call, typename File>
+[[gnu::noinline]] int cut_file(File file, off_t size) {
+    mark_everything();
+    return static_cast<int>(syscall(Call, file, size));
+}
+
+[[gnu::noinline]] int allocate_file(int file, int mode, off_t offset, off_t size) {
+    if ((mode & ~FALLOC_FL_KEEP_SIZE) != 0) mark_everything();
+    return static_cast<int>(syscall(SYS_fallocate, file, mode, offset, size));
+}
+
+template <auto Function, typename... Arguments>
+auto patched_entry(Arguments... arguments) {
+    OPAL_PATCHER_BEGIN
+    const auto result = Function(arguments...);
+    OPAL_PATCHER_END
+    return result;
+}
+
+template <auto Function, typename Result, typename... Arguments>
+bool patch(const char* name, Result (* /*signature*/)(Arguments...)) {
+    const auto original = reinterpret_cast<uintptr_t>(c_library_function(name));
+    const auto entry = reinterpret_cast<uintptr_t>(&patched_entry<Function, Arguments...>);
+    return original != 0 && opal_patcher->patch_address(original, entry) == OPAL_SUCCESS;
+}
+
+template <auto Function>
+bool replace(const char* name) {
+    return patch<Function>(name, Function);
+}
+
+bool close_gaps() {
+    // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
+    return pthread_atfork(nullptr, mark_everything, nullptr) == 0 &&
+           opal_patcher->patch_address != nullptr && replace<remap>("mremap") &&
+           replace<advise>("madvise") && replace<remap_file>("remap_file_pages") &&
+           replace<cut_file<SYS_ftruncate, int>>("ftruncate") &&
+           replace<cut_file<SYS_truncate, const char*>>("truncate") &&
+           replace<allocate_file>("fallocate");
+}
+
+template <typename Release>
+bool is_seen(void* address, Release release) {
+    probe = reinterpret_cast<uintptr_t>(address);
+    release();
+    return probe.exchange(0) == 0;
+}
+
+bool mapping_calls_are_seen() {
+    const auto size = static_cast<size_t>(getpagesize());
+    constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS;
+    void* page = mmap(nullptr, size, PROT_READ, kFlags, -1, 0);
+    if (page == MAP_FAILED) return false;
+    const bool kept_mapped =
+        is_seen(page, [&] { madvise(page, size, MADV_DONTNEED); }) &&
+        is_seen(page, [&] { mremap(page, size, size, 0); }) &&
+        is_seen(page, [&] { (void)mmap(page, size, PROT_READ, kFlags | MAP_FIXED, -1, 0); });
+    return is_seen(page, [&] { munmap(page, size); }) && kept_mapped;
+}
+
+// The C library's allocator may be tuned to keep freed blocks, but releases them only through the
+// hooked functions. Any other has to show that it does.
+bool free_is_seen() {
+    if (dlsym(RTLD_DEFAULT, "free") == c_library_function("free")) return true;
+    constexpr size_t kLargeBlock = size_t{64} << 20;
+    char* volatile block = static_cast<char*>(malloc(kLargeBlock));
+    return block != nullptr && is_seen(block + kLargeBlock / 2, [&] { free(block); });
+}
+
+// The dynamic loader unmaps a library without going through the C library.
+uint64_t count_unloaded_libraries() {
+    uint64_t count = 0;
+    dl_iterate_phdr(
+        [](dl_phdr_info* object, size_t /*size*/, void* result) {
+            *static_cast<uint64_t*>(result) = object->dlpi_subs;
+            return 1;
+        },
+        &count);
+    return count;
+}
+
+}  // namespace
+
+bool MemoryHooks::watch(ReleaseLog& log) {
+    // Never closed: that would undo the patches, which 4.1 cannot make a second time.
+    static const bool opened =
+        mca_base_framework_open(&opal_memory_base_framework, MCA_BASE_OPEN_DEFAULT) == OPAL_SUCCESS;
+    if (!opened) return false;
+    const int status = opal_mem_hooks_register_release(on_release, nullptr);
+    if (status != OPAL_SUCCESS && status != OPAL_EXISTS) return false;
+    if (!mapping_calls_are_seen() || !free_is_seen()) return false;
+    static const bool gaps_closed = close_gaps();
+    if (!gaps_closed) return false;
+
+    prologues_.clear();
+    for (const char* name : {"mmap", "munmap", "mremap", "madvise", "brk", "shmat", "shmdt"}) {
+        Prologue& prologue = prologues_.emplace_back(Prologue{c_library_function(name), {}});
+        memcpy(prologue.code.data(), prologue.function, prologue.code.size());
+    }
+    unloaded_libraries_ = count_unloaded_libraries();
+    active_log = log_ = &log;
+    return true;
+}
+
+bool MemoryHooks::catch_up() {
+    if (log_ == nullptr) return false;
+    const uint64_t unloaded = count_unloaded_libraries();
+    if (std::exchange(unloaded_libraries_, unloaded) != unloaded) log_->mark_all();
+
+    // UCX and libfabric write their own hooks over Open MPI's, whenever they happen to start.
+    const bool intact = std::all_of(prologues_.begin(), prologues_.end(), [](const Prologue& kept) {
+        return memcmp(kept.function, kept.code.data(), kept.code.size()) == 0;
+    });
+    if (!intact) log_->mark_all();
+    return intact;
+}
+
+void MemoryHooks::stop() {
+    if (std::exchange(log_, nullptr) == nullptr) return;
+    active_log = nullptr;
+    while (running_hooks != 0) std::this_thread::yield();
+}
+
+}  // namespace openib

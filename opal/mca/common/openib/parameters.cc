@@ -1,0 +1,136 @@
+#include "opal/mca/common/openib/parameters.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "btl_openib/base/text.h"
+#include "opal/mca/common/openib/host_log.h"
+#include "opal/mca/common/openib/parameter_table.h"
+#include "opal/mca/common/openib/parameter_values.h"
+#include "opal/mca/common/openib/pmix_directory.h"
+
+namespace openib {
+namespace {
+
+int find_variable(const std::string& name) {
+    return mca_base_var_find("opal", "btl", "openib", name.c_str());
+}
+
+// All are registered as text: Open MPI's own conversion takes "4x" for 4 and "ten" for 0.
+int register_text(const std::string& name, const std::string& help, const std::string& initial,
+                  mca_base_var_info_lvl_t level) {
+    // Open MPI owns each string, and writes to these slots until its own end.
+    static auto& slots = *new std::map<std::string, char*>;
+    if (find_variable(name) >= 0) return -1;
+    char*& slot = slots[name];
+    slot = initial.empty() ? nullptr : const_cast<char*>(initial.c_str());
+    return mca_base_var_register("opal", "btl", "openib", name.c_str(), help.c_str(),
+                                 MCA_BASE_VAR_TYPE_STRING, nullptr, 0, mca_base_var_flag_t{}, level,
+                                 MCA_BASE_VAR_SCOPE_READONLY, static_cast<void*>(&slot));
+}
+
+void register_synonym(int original, const char* framework, const char* component,
+                      const char* name) {
+    mca_base_var_register_synonym(original, "opal", framework, component, name,
+                                  mca_base_var_syn_flag_t{});
+}
+
+void register_constant(const char* name, const char* help, bool* value) {
+    mca_base_var_register("opal", "btl", "openib", name, help, MCA_BASE_VAR_TYPE_BOOL, nullptr, 0,
+                          MCA_BASE_VAR_FLAG_DEFAULT_ONLY, OPAL_INFO_LVL_9,
+                          MCA_BASE_VAR_SCOPE_CONSTANT, value);
+}
+
+std::string text_of(const std::string& name) {
+    const int index = find_variable(name);
+    const mca_base_var_t* variable = nullptr;
+    // A CUDA build of Open MPI registers the cuda_* limits itself, as numbers.
+    if (index < 0 || mca_base_var_get(index, &variable) != OPAL_SUCCESS ||
+        variable->mbv_type != MCA_BASE_VAR_TYPE_STRING) {
+        return {};
+    }
+    const char* text = variable->mbv_storage->stringval;
+    return text != nullptr ? text : "";
+}
+
+// The narrowest of KIND_dev, KIND_dev:port and KIND_dev:port:lid; 0 counts as unset.
+std::optional<uint32_t> rating_of(const char* kind, const CardPort& port) {
+    std::optional<uint32_t> rating;
+    for (const std::string& scope : {port.name.substr(0, port.name.rfind(':')), port.name,
+                                     fmt::format("{}:{}", port.name, port.lid)}) {
+        const std::string name = fmt::format("{}_{}", kind, scope);
+        register_text(name, fmt::format("The {} of {}", kind, scope), "", OPAL_INFO_LVL_9);
+        read_value(name, text_of(name), [&](std::string_view text) {
+            if (const int64_t value = read_number(text, 0, UINT32_MAX)) rating = value;
+        });
+    }
+    return rating;
+}
+
+bool includes_openib(const mca_base_framework_t& framework) {
+    const char* selection = framework.framework_selection;
+    if (selection == nullptr || trim(selection).starts_with('^')) return false;
+    const auto names = split_list(selection);
+    return std::find(names.begin(), names.end(), "openib") != names.end();
+}
+
+}  // namespace
+
+void register_parameters(const mca_base_component_t* /*component*/) {
+    for (const Parameter& parameter : parameter_table()) {
+        const auto level = parameter.has_effect ? OPAL_INFO_LVL_4 : OPAL_INFO_LVL_9;
+        const int index = register_text(parameter.name, parameter.help, parameter.initial, level);
+        if (index < 0) continue;
+        if (!parameter.synonym.empty()) {
+            register_synonym(index, "btl", "openib", parameter.synonym.c_str());
+        }
+        if (parameter.name == "want_fork_support") {
+            register_synonym(index, "opal_common", "verbs", "want_fork_support");
+        }
+    }
+    static bool yes = true;
+    static bool no = false;
+    register_constant("have_fork_support", "Read-only: a process may fork", &yes);
+    register_constant("have_cuda_gdr", "Read-only: built with GPUDirect support", &no);
+    register_constant("have_driver_gdr", "Read-only: a GPUDirect driver is in use", &no);
+}
+
+Settings read_settings() {
+    Reading reading = read_parameters(text_of);
+    HostLog log;
+    for (const std::string& notice : reading.notices) log.report(notice, notice);
+
+    Config& engine = reading.settings.engine;
+    if (opal_leave_pinned == 0) engine.cache_registrations = false;
+    if (!name_service_is_available()) engine.carriers.name_service_priority = 0;
+    return reading.settings;
+}
+
+void read_port_ratings(const Card& card, Settings& settings) {
+    bool rated = false;
+    uint64_t megabits = 0;
+    size_t rails = 0;
+    for (const CardPort& port : card.ports) {
+        if (const auto latency = rating_of("latency", port)) {
+            settings.latency = std::min(*latency, settings.latency.value_or(*latency));
+        }
+        const auto bandwidth = rating_of("bandwidth", port);
+        rated = rated || bandwidth.has_value();
+        if (rails++ < settings.engine.max_rails) megabits += bandwidth.value_or(port.megabits);
+    }
+    if (rated) settings.bandwidth = std::min<uint64_t>(megabits, UINT32_MAX);
+}
+
+bool btl_was_requested() { return includes_openib(opal_btl_base_framework); }
+bool mtl_was_requested() { return includes_openib(ompi_mtl_base_framework); }
+
+bool verbose_was_requested() {
+    const auto is_on = [](const char* name) {
+        return parse_boolean(bare_value(text_of(name))).value_or(false);
+    };
+    return is_on("verbose") || is_on("memory_registration_verbose");
+}
+
+}  // namespace openib

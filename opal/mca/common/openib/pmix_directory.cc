@@ -1,0 +1,109 @@
+#include "opal/mca/common/openib/pmix_directory.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <memory>
+
+#include "btl_openib/base/error.h"
+#include "opal/mca/common/openib/compat.h"
+
+namespace openib {
+namespace {
+
+// The ranks of a job start each instance of Open MPI together, so among them a key numbered by the
+// instance can never yield an older card. Other jobs do not know the number and use this one.
+const char* const kLatestCardKey = "openib.card";
+
+// For a card that has to come from its owner's host.
+constexpr int kRemoteCardWaitSeconds = 20;
+
+// PMIx reads a request's arguments until it calls back.
+struct Request {
+    explicit Request(const std::string& name) : key("openib." + name) {
+        const pmix_data_range_t session = PMIX_RANGE_SESSION;  // reaches a shared name server
+        add(PMIX_RANGE, &session, PMIX_DATA_RANGE);
+    }
+    Request(const Request&) = delete;
+    Request& operator=(const Request&) = delete;
+    ~Request() {
+        for (pmix_info_t& item : info) PMIX_INFO_DESTRUCT(&item);
+    }
+
+    void add(const char* name, const void* value, pmix_data_type_t type) {
+        PMIx_Info_load(&info.at(info_count++), name, value, type);
+    }
+
+    std::string key;
+    std::array<char*, 2> keys{key.data(), nullptr};
+    std::array<pmix_info_t, 3> info{};
+    size_t info_count = 0;
+    std::function<void(Bytes)> arrived;
+};
+
+void on_published(pmix_status_t /*status*/, void* request) {
+    delete static_cast<Request*>(request);
+}
+
+void look_up(std::unique_ptr<Request> request);
+
+void on_looked_up(pmix_status_t status, pmix_pdata_t* found, size_t count, void* context) {
+    std::unique_ptr<Request> request(static_cast<Request*>(context));
+    if (status == PMIX_ERR_TIMEOUT) return look_up(std::move(request));
+    if (status != PMIX_SUCCESS || count == 0 || found->value.type != PMIX_BYTE_OBJECT) return;
+    const auto* first = reinterpret_cast<const std::byte*>(found->value.data.bo.bytes);
+    request->arrived(Bytes(first, first + found->value.data.bo.size));
+}
+
+void look_up(std::unique_ptr<Request> request) {
+    Request* pending = request.release();
+    if (PMIx_Lookup_nb(pending->keys.data(), pending->info.data(), pending->info_count,
+                       on_looked_up, pending) != PMIX_SUCCESS) {
+        delete pending;
+    }
+}
+
+}  // namespace
+
+bool name_service_is_available() { return PMIx_Initialized() != 0; }
+
+PmixDirectory::PmixDirectory()
+    : self_(to_process_name(OPAL_PROC_MY_NAME)),
+      job_size_(own_job_size()),
+      own_job_key_(fmt::format("{}.{}", kLatestCardKey, instance_number())),
+      cards_are_collected_(opal_pmix_collect_all_data && !opal_pmix_base_async_modex) {}
+
+void PmixDirectory::publish_card(ByteView card) {
+    if (!modex_put(own_job_key_, card) || !modex_put(kLatestCardKey, card)) {
+        throw Error("the launcher refused this process's address card (PMIx put failed)");
+    }
+}
+
+std::optional<Bytes> PmixDirectory::fetch_card(ProcessName process) {
+    if (process.job != self_.job) return modex_get(process, kLatestCardKey, kRemoteCardWaitSeconds);
+    return modex_get(process, own_job_key_, cards_are_collected_ ? 0 : kRemoteCardWaitSeconds);
+}
+
+// A failure here shows as a handshake that times out, which names the peer.
+void PmixDirectory::post(const std::string& key, ByteView value) {
+    auto* request = new Request(key);
+    const pmix_byte_object_t object{reinterpret_cast<char*>(const_cast<std::byte*>(value.data())),
+                                    value.size()};
+    const pmix_persistence_t until_read = PMIX_PERSIST_FIRST_READ;
+    request->add(request->key.c_str(), &object, PMIX_BYTE_OBJECT);
+    request->add(PMIX_PERSISTENCE, &until_read, PMIX_PERSIST);
+    if (PMIx_Publish_nb(request->info.data(), request->info_count, on_published, request) !=
+        PMIX_SUCCESS) {
+        delete request;
+    }
+}
+
+void PmixDirectory::await(const std::string& key, std::function<void(Bytes)> arrived) {
+    auto request = std::make_unique<Request>(key);
+    const bool yes = true;
+    request->add(PMIX_WAIT, &yes, PMIX_BOOL);
+    request->arrived = std::move(arrived);
+    look_up(std::move(request));
+}
+
+}  // namespace openib

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "btl_openib/base/host.h"
+
+namespace openib {
+
+// Cards travel in the job's modex, and post and await use the service behind MPI_Publish_name.
+// Construct it and publish the card inside btl_init or mtl_init, before Open MPI's fence.
+class PmixDirectory : public Directory {
+public:
+    PmixDirectory();
+
+    ProcessName self() const override { return self_; }
+    uint32_t job_size() const override { return job_size_; }
+
+    void publish_card(ByteView card) override;
+    std::optional<Bytes> fetch_card(ProcessName process) override;
+
+    // The server outlives a process's sessions and may serve other jobs, so a key must be one that
+    // nobody ever uses again: put a card's secret in it.
+    void post(const std::string& key, ByteView value) override;
+    void await(const std::string& key, std::function<void(Bytes)> arrived) override;
+
+private:
+    ProcessName self_;
+    uint32_t job_size_;
+    std::string own_job_key_;
+    bool cards_are_collected_;
+};
+
+// False when Open MPI runs on PMI, or on a PMIx embedded in it: post and await then do nothing.
+bool name_service_is_available();
+
+}  // namespace openib
