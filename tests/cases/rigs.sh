@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2016 # commands for inner shells
 # The test rigs themselves.
 
 rigs_runner_verdicts() {
@@ -28,3 +28,70 @@ rigs_pretend_nodes() {
     expect_equal 'na na nb' "$(sort stdout | xargs)"
 }
 test_case quick rigs/pretend-nodes rigs_pretend_nodes
+
+rigs_over_tcp() {
+    expect_output 'intact' mpi_run --mca btl tcp,self "$@" -n 2 "$BUILD/examples/pingpong"
+}
+
+# rigs_rping ADDRESS: from host1 to host2.
+rigs_rping() {
+    guest on host2 timeout 20 rping -s -a "$1" -C 3 &
+    until [[ $(guest on host2 rdma resource show cm_id) == *LISTEN* ]]; do sleep 0.2; done
+    expect_success timeout 20 rping -c -a "$1" -C 3 -V -v
+    expect_count 3 'ping data'
+    wait
+}
+
+rigs_reaches_host2() {
+    timeout 2 bash -c ': <>/dev/tcp/10.1.0.2/9' 2>&1 | cat >reply || true
+    grep -q refused reply
+}
+
+rigs_links() {
+    guest link 0 down
+    expect_output PORT_DOWN ibv_devinfo -d rxe0
+    guest link 0 up
+    rigs_reaches_host2
+    guest link 0 drop
+    expect_output PORT_ACTIVE ibv_devinfo -d rxe0
+    if rigs_reaches_host2; then fail "packets pass a link that should drop them"; fi
+    guest on host2 guest mtu 0 1500
+    expect_output 'active_mtu:.*1024' guest on host2 ibv_devinfo -d rxe0
+    guest reset
+    expect_output 'active_mtu:.*4096' guest on host2 ibv_devinfo -d rxe0
+    rigs_rping 10.1.0.2
+}
+
+rigs_unprivileged() {
+    expect_silent mpi_run --user 64:8192 -n 2 bash -c 'echo "$(id -un) $(ulimit -Sl) $(ulimit -Hl)"'
+    expect_count 2 '^nobody 64 8192$'
+    expect_output rxe0 guest user 8192 ibv_devinfo
+}
+
+rigs_huge_pages() {
+    guest huge-pages 4
+    expect_output '^HugePages_Free: +4$' cat /proc/meminfo
+}
+
+rigs_guest_output() {
+    capture "$SRC/contrib/guest/run" bash -c 'echo "$0"; echo two >&2; exit 3' 'one "1"'
+    expect_equal 3 "$STATUS"
+    expect_equal 'one "1"' "$(<stdout)"
+    expect_equal two "$(tail -n 1 stderr)"
+}
+
+rigs_guest_panic() {
+    expect_failure_once "the rig failed: a guest's kernel panicked" \
+        "$SRC/contrib/guest/run" bash -c 'echo c >/proc/sysrq-trigger'
+    expect_equal 125 "$STATUS"
+}
+
+test_case full rigs/guest-output rigs_guest_output
+test_case full rigs/guest-panic rigs_guest_panic
+test_case full rigs/guest-huge-pages --guest '' rigs_huge_pages
+test_case full rigs/guest-tcp --guest '--hosts 2' rigs_over_tcp --mca btl_tcp_if_include rail0
+test_case full rigs/guest-links --guest '--hosts 2' rigs_links
+test_case full rigs/guest-unprivileged --guest '--hosts 2' rigs_unprivileged
+test_case full rigs/guest-iwarp --guest '--device siw --hosts 2' rigs_rping 10.1.0.2
+test_case full rigs/guest-ipv6 --guest '--hosts 2 --network ipv6' rigs_rping fd00::2
+test_case full rigs/guest-routed --guest '--hosts 2 --network routed' rigs_rping 10.2.0.2

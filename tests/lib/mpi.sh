@@ -12,9 +12,10 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 #     --nodes na:2,nb:1   pretend nodes, with their slots; in a pair of guests, host1 and host2
 #     --shared-memory     openib_run's own choice: shared memory within a node
 #     --timeout SECONDS   default 100, or 280 in a guest
+#     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
 mpi_run() (
-    local seconds=100 nodes='' shared_memory=no own=() placement=()
+    local seconds=100 nodes='' shared_memory=no own=() placement=() user=()
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
     [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
@@ -24,6 +25,7 @@ mpi_run() (
         --hostile) need_softhca && export SOFTHCA_HOSTILE=$2 && shift ;;
         --nodes) nodes=$2 && shift ;;
         --timeout) seconds=$2 && shift ;;
+        --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
         --mtl) own+=(--mtl) ;;
         --name-server) own+=(--name-server "$2") && shift ;;
@@ -41,7 +43,8 @@ mpi_run() (
         use_pretend_nodes
         placement=(-H "$nodes")
     fi
-    with_deadline "$seconds" openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
+    with_deadline "$seconds" "${user[@]}" \
+        openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
 )
 
 # on_device PROGRAM...: runs a verbs program that does not use MPI.

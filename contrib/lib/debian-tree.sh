@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# Debian trees to run commands in. All of this needs root.
+
+# make_debian_tree SUITE FOLDER [PACKAGE...]
+make_debian_tree() {
+    local suite=$1 folder=$2 mirror packages
+    shift 2
+    install_packages mmdebstrap
+    [[ -n $(debian_mirror) ]] || update_package_lists
+    mirror=$(debian_mirror)
+    [[ -n $mirror ]] || die "apt's sources name no Debian mirror"
+    packages=$(IFS=, && echo "$*")
+    say "making a Debian $suite tree"
+    apt-config dump --no-empty Acquire | grep -Ei 'proxy|Check-(Valid-Until|Date)' >"$folder.apt" || true
+    logged "$folder.log" mmdebstrap --variant=apt --aptopt="$folder.apt" --dpkgopt=force-unsafe-io \
+        ${packages:+"--include=$packages"} --skip=cleanup/apt/lists "$suite" "$folder" "$mirror"
+}
+
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt's own variable
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p
+}
+
+# in_debian_tree FOLDER [--bind PATH]... COMMAND...: each PATH has the same name inside. The mounts
+# are private to the command.
+in_debian_tree() {
+    # shellcheck disable=SC2016 # for the inner shell
+    unshare --mount bash -euc '
+        tree=$1 && shift
+        mount --rbind "$tree" "$tree"
+        for path in /proc /sys /dev; do mount --rbind "$path" "$tree$path"; done
+        for path in /etc/hosts /etc/resolv.conf; do
+            if [[ -f $path ]]; then touch "$tree$path" && mount --bind "$path" "$tree$path"; fi
+        done
+        while [[ $1 == --bind ]]; do
+            mkdir -p "$tree$2"
+            mount --bind "$2" "$tree$2"
+            shift 2
+        done
+        folder=$PWD
+        [[ -d $tree$folder ]] || folder=/
+        # Unlike chroot, this leaves user namespaces usable.
+        cd "$tree"
+        pivot_root . mnt
+        cd "$folder"
+        unset TMPDIR
+        export PATH=/usr/sbin:/usr/bin LC_ALL=C.UTF-8
+        hash -r
+        umount --lazy /mnt
+        exec "$@"' bash "$@"
+}

@@ -1,0 +1,19 @@
+# shellcheck shell=bash disable=SC2034 # used by the scripts that source this
+# The Debian packages that the scripts in contrib install, by purpose.
+
+build_packages=(
+    autoconf automake libtool make pkgconf g++ gfortran
+    libopenmpi-dev openmpi-bin libpmix-dev libhwloc-dev libevent-dev
+    libibverbs-dev librdmacm-dev ibverbs-providers
+    libcli11-dev libfmt-dev libinih-dev libxxhash-dev nlohmann-json3-dev
+)
+
+test_packages=(
+    ccache libgtest-dev librapidcheck-dev
+    ibverbs-utils rdmacm-utils perftest iproute2 procps
+    hpcc netpipe-openmpi python3-mpi4py python3-numpy
+)
+
+guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils iproute2 socat)
+
+lint_packages=(git clang-format clang-tidy shellcheck mypy)
