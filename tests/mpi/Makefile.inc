@@ -1,0 +1,31 @@
+mpi_test_cppflags = -I$(top_srcdir) -D_GNU_SOURCE $(MPI_CPPFLAGS)
+mpi_test_libs = tests/mpi/libharness.la $(MPI_LIBS) -lpthread
+
+check_LTLIBRARIES += tests/mpi/libharness.la
+tests_mpi_libharness_la_SOURCES = \
+    tests/mpi/counters.c \
+    tests/mpi/harness.c \
+    tests/mpi/harness.h \
+    tests/mpi/payload.c
+tests_mpi_libharness_la_CPPFLAGS = $(mpi_test_cppflags)
+
+check_PROGRAMS += tests/mpi/mpi_tests
+tests_mpi_mpi_tests_SOURCES = \
+    tests/mpi/atomics.c \
+    tests/mpi/buffers.c \
+    tests/mpi/collectives.c \
+    tests/mpi/datatypes.c \
+    tests/mpi/failure.c \
+    tests/mpi/flow.c \
+    tests/mpi/fork.c \
+    tests/mpi/matching.c \
+    tests/mpi/modes.c \
+    tests/mpi/mpi_tests.c \
+    tests/mpi/pages.c \
+    tests/mpi/sizes.c \
+    tests/mpi/tests.h \
+    tests/mpi/threads.c \
+    tests/mpi/traffic.c \
+    tests/mpi/windows.c
+tests_mpi_mpi_tests_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_tests_LDADD = $(mpi_test_libs)

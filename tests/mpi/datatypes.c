@@ -1,0 +1,189 @@
+// Derived datatypes, with every layout of the sender against every layout of the receiver.
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/mpi/tests.h"
+
+// Every layout holds a whole number of these.
+enum { kUnitBytes = 120 };
+
+// Blocks of `block` bytes, `stride` apart, the first at `start`.
+typedef struct {
+    int start;
+    int block;
+    int stride;
+    bool by_count;  // one block is the datatype and MPI's count repeats it
+} Layout;
+
+static const Layout kLayouts[] = {
+    {.start = 0, .block = kUnitBytes, .stride = kUnitBytes, .by_count = true},
+    {.start = 1000, .block = kUnitBytes, .stride = kUnitBytes},  // contiguous, with a lower bound
+    {.start = -72, .block = kUnitBytes, .stride = kUnitBytes, .by_count = true},
+    {.start = 0, .block = 24, .stride = 40},
+    {.start = 13, .block = 15, .stride = 17, .by_count = true},
+    {.start = 8, .block = kUnitBytes, .stride = 200},
+};
+
+typedef struct {
+    Layout layout;
+    int bytes;
+    char* memory;
+    char* base;  // what MPI is given
+    MPI_Datatype type;
+    int count;
+} TypedBuffer;
+
+static size_t span_of(const TypedBuffer* buffer) {
+    return (size_t)(buffer->bytes / buffer->layout.block) * buffer->layout.stride;
+}
+
+static TypedBuffer make_buffer(Layout layout, int bytes) {
+    const int blocks = bytes / layout.block;
+    TypedBuffer buffer = {.layout = layout, .bytes = bytes, .count = layout.by_count ? blocks : 1};
+    buffer.memory = allocate(span_of(&buffer));
+    buffer.base = buffer.memory - layout.start;
+
+    MPI_Datatype vector, shifted;
+    const MPI_Aint start = layout.start;
+    const int repeats = layout.by_count ? 1 : blocks;
+    MPI_Type_vector(repeats, layout.block, layout.stride, MPI_BYTE, &vector);
+    MPI_Type_create_hindexed_block(1, 1, &start, vector, &shifted);
+    MPI_Type_create_resized(shifted, start, (MPI_Aint)repeats * layout.stride, &buffer.type);
+    MPI_Type_commit(&buffer.type);
+    MPI_Type_free(&shifted);
+    MPI_Type_free(&vector);
+    return buffer;
+}
+
+static void free_buffer(TypedBuffer* buffer) {
+    MPI_Type_free(&buffer->type);
+    free(buffer->memory);
+}
+
+static void fill_blocks(const TypedBuffer* buffer, uint64_t key) {
+    char* packed = allocate(buffer->bytes);
+    fill_payload(packed, buffer->bytes, key);
+    char* block = buffer->memory;
+    for (int done = 0; done < buffer->bytes; done += buffer->layout.block) {
+        memcpy(block, packed + done, buffer->layout.block);
+        block += buffer->layout.stride;
+    }
+    free(packed);
+}
+
+// The first `bytes` of the layout hold the payload; the gaps and the rest are untouched.
+static void check_blocks(const TypedBuffer* buffer, int bytes, uint64_t key) {
+    const Layout layout = buffer->layout;
+    char* packed = allocate(buffer->bytes);
+    const char* block = buffer->memory;
+    for (int done = 0; done < buffer->bytes; done += layout.block) {
+        memcpy(packed + done, block, layout.block);
+        check_poison(block + layout.block, layout.stride - layout.block);
+        block += layout.stride;
+    }
+    check_payload(packed, bytes, key);
+    check_poison(packed + bytes, buffer->bytes - bytes);
+    free(packed);
+}
+
+typedef enum { kBlocking, kUnexpected, kPersistent, kShort } Style;
+
+static void send_typed(const TypedBuffer* buffer, Style style, uint64_t key) {
+    MPI_Request request;
+    fill_blocks(buffer, key);
+    if (style != kPersistent) {
+        MPI_Send(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD);
+        return;
+    }
+    MPI_Send_init(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD,
+                  &request);
+    for (int repeat = 0; repeat < 2; ++repeat) {
+        fill_blocks(buffer, key + repeat);
+        MPI_Start(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    MPI_Request_free(&request);
+}
+
+static void receive_typed(const TypedBuffer* buffer, Style style, int bytes, uint64_t key) {
+    MPI_Request request;
+    MPI_Status status;
+    poison(buffer->memory, span_of(buffer));
+    if (style == kUnexpected) MPI_Probe(partner(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (style != kPersistent) {
+        MPI_Recv(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD, &status);
+        check_status(&status, partner(), 0, bytes);
+        check_blocks(buffer, bytes, key);
+        return;
+    }
+    MPI_Recv_init(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD,
+                  &request);
+    for (int repeat = 0; repeat < 2; ++repeat) {
+        MPI_Start(&request);
+        MPI_Wait(&request, &status);
+        check_status(&status, partner(), 0, bytes);
+        check_blocks(buffer, bytes, key + repeat);
+    }
+    MPI_Request_free(&request);
+}
+
+static void transfer_layouts(Style style) {
+    static const int kUnits[] = {1, 20, 101, 103, 700, 5000};
+    for (int size = 0; size < by_effort(5, 6, 6); ++size) {
+        const int bytes = kUnits[size] * kUnitBytes;
+        for (int from = 0; from < COUNT_OF(kLayouts); ++from) {
+            for (int to = from % by_effort(3, 1, 1); to < COUNT_OF(kLayouts);
+                 to += by_effort(3, 1, 1)) {
+                const bool sends = leads_pair() == (to % 2 == 0);
+                const int room = !sends && style == kShort ? 2 * bytes : bytes;
+                TypedBuffer buffer = make_buffer(kLayouts[sends ? from : to], room);
+                if (sends) {
+                    send_typed(&buffer, style, key_of(from, to, bytes));
+                } else {
+                    receive_typed(&buffer, style, bytes, key_of(from, to, bytes));
+                }
+                free_buffer(&buffer);
+            }
+        }
+    }
+}
+
+static void blocking(void) { transfer_layouts(kBlocking); }
+static void unexpected(void) { transfer_layouts(kUnexpected); }
+static void persistent(void) { transfer_layouts(kPersistent); }
+static void shorter_than_receive(void) { transfer_layouts(kShort); }
+
+// Absolute addresses from MPI_BOTTOM, in a datatype that is freed while in use.
+static void from_bottom(void) {
+    for (int i = 0; i < kProtocolSizeCount; ++i) {
+        const int lengths[] = {kProtocolSizes[i], 5};
+        char* parts[2];
+        MPI_Aint addresses[2];
+        for (int part = 0; part < 2; ++part) {
+            parts[part] = allocate(lengths[part]);
+            if (leads_pair()) fill_payload(parts[part], lengths[part], key_of(i, part, 0));
+            MPI_Get_address(parts[part], &addresses[part]);
+        }
+        MPI_Datatype type;
+        MPI_Request request;
+        MPI_Type_create_hindexed(2, lengths, addresses, MPI_BYTE, &type);
+        MPI_Type_commit(&type);
+        if (leads_pair()) {
+            MPI_Isend(MPI_BOTTOM, 1, type, partner(), 0, MPI_COMM_WORLD, &request);
+        } else {
+            MPI_Irecv(MPI_BOTTOM, 1, type, partner(), 0, MPI_COMM_WORLD, &request);
+        }
+        MPI_Type_free(&type);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        for (int part = 0; part < 2; ++part) {
+            check_payload(parts[part], lengths[part], key_of(i, part, 0));
+            free(parts[part]);
+        }
+    }
+}
+
+const Test kDatatypeTests[] = {
+    {"datatypes.blocking", blocking, kPairs},     {"datatypes.unexpected", unexpected, kPairs},
+    {"datatypes.persistent", persistent, kPairs}, {"datatypes.short", shorter_than_receive, kPairs},
+    {"datatypes.bottom", from_bottom, kPairs},    {0},
+};
