@@ -54,7 +54,9 @@ AC_DEFUN([OPENIB_FIND_OPEN_MPI], [
     CPPFLAGS="$CPPFLAGS $OMPI_CPPFLAGS"
     AC_MSG_CHECKING([for Open MPI's internal headers])
     AC_PREPROC_IFELSE([AC_LANG_SOURCE([[#include "opal_config.h"
-#include "opal/mca/btl/btl.h"]])],
+#if !__has_include("opal/mca/btl/btl.h")
+#error
+#endif]])],
         [AC_MSG_RESULT([yes])],
         [AC_MSG_ERROR([this Open MPI was installed without its internal headers (--with-devel-headers).
 Unpack the source of Open MPI $ompi_version, run ./configure in it with the options of the

@@ -27,6 +27,7 @@ EXTRA_libopenib_la_DEPENDENCIES = opal/mca/common/openib/libopenib.map
 libopenib_la_SOURCES = \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
+	opal/mca/common/openib/thread_layer.h \
 	opal/mca/common/openib/entry_points.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \

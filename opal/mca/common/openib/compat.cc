@@ -45,8 +45,11 @@ std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int 
     OPAL_LIST_DESTRUCT(&options);
     if (status != OPAL_SUCCESS || value == nullptr) return std::nullopt;
     std::optional<Bytes> result;
-    if (value->type == OPAL_BYTE_OBJECT)
+    if (value->type == OPAL_BYTE_OBJECT) {
         result = copy_of(value->data.bo.bytes, value->data.bo.size);
+    } else if (value->type == OPAL_STRING && value->data.string != nullptr) {
+        result = copy_of(value->data.string, strlen(value->data.string));
+    }
     OBJ_RELEASE(value);
     return result;
 }
@@ -90,8 +93,11 @@ std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int 
     const pmix_status_t status = PMIx_Get(&owner, key.c_str(), &patience, 1, &value);
     if (status != PMIX_SUCCESS || value == nullptr) return std::nullopt;
     std::optional<Bytes> result;
-    if (value->type == PMIX_BYTE_OBJECT)
+    if (value->type == PMIX_BYTE_OBJECT) {
         result = copy_of(value->data.bo.bytes, value->data.bo.size);
+    } else if (value->type == PMIX_STRING && value->data.string != nullptr) {
+        result = copy_of(value->data.string, strlen(value->data.string));
+    }
     PMIX_VALUE_RELEASE(value);
     return result;
 }

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "btl_openib/base/host.h"
 
@@ -16,6 +17,11 @@
 // clang-format off
 extern "C" {
 #include "ompi_config.h"
+// Unbalanced in 5.0's headers, and not needed inside this block.
+#undef BEGIN_C_DECLS
+#undef END_C_DECLS
+#define BEGIN_C_DECLS
+#define END_C_DECLS
 
 #if OMPI_MAJOR_VERSION == 4
 #include "opal/threads/thread_usage.h"
@@ -27,6 +33,16 @@ extern "C" {
 #include "opal/mca/pmix/pmix.h"
 #include "opal/runtime/opal_params.h"
 #else
+#if !__has_include(MCA_threads_base_include_HEADER)
+static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthreads_threads.h"),
+              "this Open MPI does not use pthreads; configure with --with-ompi-source=DIR");
+#undef MCA_threads_base_include_HEADER
+#undef MCA_threads_mutex_base_include_HEADER
+#undef MCA_threads_tsd_base_include_HEADER
+#define MCA_threads_base_include_HEADER "opal/mca/common/openib/thread_layer.h"
+#define MCA_threads_mutex_base_include_HEADER MCA_threads_base_include_HEADER
+#define MCA_threads_tsd_base_include_HEADER MCA_threads_base_include_HEADER
+#endif
 #include "opal/mca/pmix/pmix-internal.h"
 #include "opal/runtime/opal_params_core.h"
 #endif
@@ -44,7 +60,12 @@ extern "C" {
 #include "opal/util/output.h"
 #include "opal/util/proc.h"
 
+// 5.0's communicator.h converts void* to void** implicitly.
+#include "opal/class/opal_hash_table.h"
+#define opal_hash_table_get_value_ptr(table, key, size, result) \
+    opal_hash_table_get_value_ptr(table, key, size, (void**)(result))
 #include "ompi/communicator/communicator.h"
+#undef opal_hash_table_get_value_ptr
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/mca/mtl/base/base.h"
 #include "ompi/message/message.h"
@@ -61,7 +82,7 @@ inline ProcessName to_process_name(opal_process_name_t name) { return {name.jobi
 inline opal_process_name_t to_opal_name(ProcessName name) { return {name.job, name.rank}; }
 
 // The launcher's key-value store; callable from any thread. With `wait_seconds` of 0, modex_get
-// looks only at what this host already holds.
+// looks only at what this host already holds. It gives a string as its bytes.
 bool modex_put(const std::string& key, ByteView value);
 std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds);
 

@@ -18,6 +18,11 @@ const char* const kLatestCardKey = "openib.card";
 // For a card that has to come from its owner's host.
 constexpr int kRemoteCardWaitSeconds = 20;
 
+bool shares_host(ProcessName one, ProcessName other) {
+    const auto host = modex_get(one, PMIX_HOSTNAME, 0);
+    return host && host == modex_get(other, PMIX_HOSTNAME, 0);
+}
+
 // PMIx reads a request's arguments until it calls back.
 struct Request {
     explicit Request(const std::string& name) : key("openib." + name) {
@@ -80,8 +85,12 @@ void PmixDirectory::publish_card(ByteView card) {
 }
 
 std::optional<Bytes> PmixDirectory::fetch_card(ProcessName process) {
-    if (process.job != self_.job) return modex_get(process, kLatestCardKey, kRemoteCardWaitSeconds);
-    return modex_get(process, own_job_key_, cards_are_collected_ ? 0 : kRemoteCardWaitSeconds);
+    const bool own_job = process.job == self_.job;
+    const std::string key = own_job ? own_job_key_ : kLatestCardKey;
+    if (auto card = modex_get(process, key, 0)) return card;
+    // Asked to wait, the server would wait in full for a card that was never published.
+    if ((own_job && cards_are_collected_) || shares_host(process, self_)) return std::nullopt;
+    return modex_get(process, key, kRemoteCardWaitSeconds);
 }
 
 // A failure here shows as a handshake that times out, which names the peer.
