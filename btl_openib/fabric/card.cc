@@ -137,7 +137,7 @@ const char* name_of(AddressKind kind) {
 
 const char* name_of(CarrierKind carrier) {
     if (carrier == CarrierKind::kDatagram) return "udcm";
-    return carrier == CarrierKind::kRdmacm ? "rdmacm" : "nameservice";
+    return carrier == CarrierKind::kRdmacm ? "rdmacm" : "pmix";
 }
 
 Bytes encode_card(const Card& card) {

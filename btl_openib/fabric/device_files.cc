@@ -18,7 +18,11 @@
 namespace openib {
 namespace {
 
-// The trimmed lines, without the comment styles that these files have and inih lacks.
+bool after_blank(std::string_view before) {
+    return trim(before).empty() || !before.ends_with(trim(before));
+}
+
+// The trimmed lines without their comments, most of whose styles inih lacks.
 std::vector<std::string> uncommented_lines(std::string_view text, std::string_view file_name) {
     std::vector<std::string> lines(1);
     size_t block_line = 0;  // where the open /* stands
@@ -40,7 +44,7 @@ std::vector<std::string> uncommented_lines(std::string_view text, std::string_vi
             block_line = lines.size();
             ++i;
         } else if (!in_label && (rest[0] == '#' || rest.starts_with("//") ||
-                                 (rest[0] == ';' && trim(lines.back()).empty()))) {
+                                 (rest[0] == ';' && after_blank(lines.back())))) {
             to_line_end = true;
         } else {
             if (rest[0] == '[' || rest[0] == ']') in_label = rest[0] == '[';
@@ -62,6 +66,7 @@ struct Assignment {
 // inih sees one line at a time, because it reports neither line numbers nor a repeated section.
 // It also cuts lines at 200 bytes, which lists of part numbers exceed: the rest is put back.
 std::optional<Assignment> parse_line(const std::string& line) {
+    if (line.starts_with('[') && line.ends_with(']')) return std::nullopt;
     constexpr size_t kHead = 120;
     const size_t cut = line.size() > kHead ? line.find_last_not_of(" \t", kHead) + 1 : line.size();
     const std::string head = line.substr(0, cut);
@@ -70,10 +75,9 @@ std::optional<Assignment> parse_line(const std::string& line) {
         *static_cast<std::optional<Assignment>*>(target) = {std::string(trim(key)), value};
         return 1;
     };
-    if (ini_parse_string(head.c_str(), keep, &found) != 0)
+    if (line.starts_with('[') || ini_parse_string(head.c_str(), keep, &found) != 0)
         throw Error(fmt::format("{} is neither [section] nor key = value", quote(line)));
-    if (found && head.ends_with(found->value))
-        found->value += line.substr(cut, line.find(" ;", cut) - cut);
+    if (found) found->value += line.substr(cut);
     return found;
 }
 

@@ -18,6 +18,8 @@ TopologyHandle load_topology() {
     if (hwloc_topology_init(&raw) != 0) return nullptr;
     TopologyHandle topology(raw);
     hwloc_topology_set_all_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_NONE);
+    // A node takes its CPUs from its parent; without groups, that would be the whole machine.
+    hwloc_topology_set_type_filter(raw, HWLOC_OBJ_GROUP, HWLOC_TYPE_FILTER_KEEP_STRUCTURE);
     hwloc_topology_set_flags(
         raw, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
     if (hwloc_topology_load(raw) != 0) return nullptr;
