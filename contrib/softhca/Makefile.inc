@@ -60,9 +60,14 @@ EXTRA_DIST += contrib/softhca/libsofthca.map
 
 softhca_profiledir = $(pkgdatadir)/profiles
 dist_softhca_profile_DATA = \
+    contrib/softhca/profiles/bnxt_re.ini \
+    contrib/softhca/profiles/cxgb4.ini \
     contrib/softhca/profiles/default.ini \
+    contrib/softhca/profiles/irdma.ini \
     contrib/softhca/profiles/iwarp.ini \
     contrib/softhca/profiles/mlx4-port2.ini \
+    contrib/softhca/profiles/mlx4.ini \
+    contrib/softhca/profiles/mlx5.ini \
     contrib/softhca/profiles/rc-only.ini \
     contrib/softhca/profiles/roce.ini \
     contrib/softhca/profiles/tiny.ini \
