@@ -84,12 +84,13 @@ use_pretend_nodes() {
         export OMPI_MCA_if_base_do_not_resolve=1 OMPI_MCA_oob_tcp_if_include=lo
     else
         export PRTE_MCA_plm_ssh_agent=pretend-node PRTE_MCA_plm_ssh_no_tree_spawn=1
-        export PRTE_MCA_prte_do_not_resolve=1 PRTE_MCA_prte_if_include=lo
+        export PRTE_MCA_prte_do_not_resolve=1
     fi
-    # Processes in sibling user namespaces may not read each other's memory, as softhca must.
-    if ((EUID != 0)); then
-        with_deadline() {
-            timeout --foreground -k 5 "$1" unshare --map-root-user "${@:2}"
-        }
-    fi
+    with_deadline() {
+        local wrappers=()
+        # Processes in sibling user namespaces may not read each other's memory, as softhca must.
+        ((EUID == 0)) || wrappers+=(unshare --map-root-user)
+        [[ $OMPI_SERIES == 4.1 ]] || wrappers+=(private-network)
+        timeout --foreground -k 5 "$1" "${wrappers[@]}" "${@:2}"
+    }
 }

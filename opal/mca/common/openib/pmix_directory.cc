@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
 #include "btl_openib/base/error.h"
+#include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/compat.h"
 
 namespace openib {
@@ -18,9 +20,11 @@ const char* const kLatestCardKey = "openib.card";
 // For a card that has to come from its owner's host.
 constexpr int kRemoteCardWaitSeconds = 20;
 
-bool shares_host(ProcessName one, ProcessName other) {
-    const auto host = modex_get(one, PMIX_HOSTNAME, 0);
-    return host && host == modex_get(other, PMIX_HOSTNAME, 0);
+bool is_on_this_host(ProcessName process) {
+    const auto list = modex_get({process.job, OPAL_VPID_WILDCARD}, PMIX_LOCAL_PEERS, 0);
+    if (!list) return false;
+    const auto ranks = split_list({reinterpret_cast<const char*>(list->data()), list->size()});
+    return std::find(ranks.begin(), ranks.end(), std::to_string(process.rank)) != ranks.end();
 }
 
 // PMIx reads a request's arguments until it calls back.
@@ -76,6 +80,7 @@ PmixDirectory::PmixDirectory()
     : self_(to_process_name(OPAL_PROC_MY_NAME)),
       job_size_(own_job_size()),
       own_job_key_(fmt::format("{}.{}", kLatestCardKey, instance_number())),
+      fence_holds_(instance_number() == 0),
       cards_are_collected_(opal_pmix_collect_all_data && !opal_pmix_base_async_modex) {}
 
 void PmixDirectory::publish_card(ByteView card) {
@@ -89,7 +94,10 @@ std::optional<Bytes> PmixDirectory::fetch_card(ProcessName process) {
     const std::string key = own_job ? own_job_key_ : kLatestCardKey;
     if (auto card = modex_get(process, key, 0)) return card;
     // Asked to wait, the server would wait in full for a card that was never published.
-    if ((own_job && cards_are_collected_) || shares_host(process, self_)) return std::nullopt;
+    const bool would_be_here =
+        own_job ? fence_holds_ && (cards_are_collected_ || is_on_this_host(process))
+                : is_on_this_host(process);
+    if (would_be_here) return std::nullopt;
     return modex_get(process, key, kRemoteCardWaitSeconds);
 }
 

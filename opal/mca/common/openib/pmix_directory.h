@@ -25,6 +25,7 @@ private:
     ProcessName self_;
     uint32_t job_size_;
     std::string own_job_key_;
+    bool fence_holds_;  // a later instance's fence can pass while a peer is between instances
     bool cards_are_collected_;
 };
 
