@@ -1,0 +1,59 @@
+// Moving plain structs to and from the wire, and short copies on the hot path.
+#pragma once
+
+#include <sys/random.h>
+
+#include <bit>
+#include <cerrno>
+#include <cstring>
+#include <optional>
+#include <system_error>
+#include <type_traits>
+
+#include "btl_openib/base/host.h"
+
+namespace openib {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
+
+template <class Plain>
+ByteView bytes_of(const Plain& value) {
+    static_assert(std::has_unique_object_representations_v<Plain>, "padding would reach the wire");
+    return std::as_bytes(std::span(&value, 1));
+}
+
+// Reads the start of `bytes`; nothing if there are too few.
+template <class Plain>
+std::optional<Plain> read_plain(ByteView bytes) {
+    if (bytes.size() < sizeof(Plain)) return std::nullopt;
+    Plain value;
+    std::memcpy(&value, bytes.data(), sizeof value);
+    return value;
+}
+
+// memcpy, without the call for the sizes of most headers and scalars.
+[[gnu::always_inline]] inline void copy_short(void* to, const void* from, size_t size) {
+    auto* target = static_cast<std::byte*>(to);
+    const auto* source = static_cast<const std::byte*>(from);
+    if (size - 8 <= 8) [[likely]] {
+        std::memcpy(target, source, 8);
+        std::memcpy(target + size - 8, source + size - 8, 8);
+    } else if (size != 0) {
+        std::memcpy(target, source, size);
+    }
+}
+
+// Whether a wrapping counter has got to `mark`.
+inline bool reached(uint32_t counter, uint32_t mark) {
+    return static_cast<int32_t>(counter - mark) >= 0;
+}
+
+inline uint64_t random_word() {
+    uint64_t word = 0;
+    if (getentropy(&word, sizeof word) != 0) {
+        throw std::system_error(errno, std::generic_category(), "getentropy");
+    }
+    return word;
+}
+
+}  // namespace openib

@@ -1,0 +1,67 @@
+// What waits for the application's next call of Engine::progress.
+#pragma once
+
+#include <algorithm>
+
+#include "btl_openib/base/completion.h"
+#include "btl_openib/base/queue.h"
+#include "btl_openib/memory/buffer_pool.h"
+
+namespace openib {
+
+class Mailbox {
+public:
+    Mailbox() = default;
+    Mailbox(const Mailbox&) = delete;
+    Mailbox& operator=(const Mailbox&) = delete;
+    ~Mailbox() {
+        while (Buffer* message = messages_.pop()) release(message);
+    }
+
+    // Takes a heap buffer, whose owner is the peer that sent it.
+    void post(Buffer* message) {
+        bytes_ += sizeof(Buffer) + message->size;
+        messages_.push(message);
+        wants_attention = true;
+    }
+
+    void post_copy(void* peer, uint8_t tag, ByteView payload) {
+        Buffer* message = allocate_heap_buffer(payload.size());
+        std::ranges::copy(payload, message->data);
+        message->owner = peer;
+        message->tag = tag;
+        message->size = payload.size();
+        post(message);
+    }
+
+    void post(Completion& completion, bool failed) {
+        completion.failed = failed;
+        completions_.push(&completion);
+        wants_attention = true;
+    }
+
+    Buffer* take_message() {
+        Buffer* message = messages_.pop();
+        if (message) bytes_ -= sizeof(Buffer) + message->size;
+        return message;
+    }
+
+    Completion* take_completion() { return completions_.pop(); }
+    bool has_messages() const { return !messages_.empty(); }
+    bool empty() const { return messages_.empty() && completions_.empty(); }
+
+    // The application is not keeping up, so senders are made to wait.
+    bool overfull() const { return bytes_ > kMostBytes; }
+
+    // While set, progress must not take from a ring directly: older messages may be in here.
+    bool wants_attention = false;
+
+private:
+    static constexpr size_t kMostBytes = size_t{8} << 20;
+
+    Queue<Buffer> messages_;
+    Queue<Completion> completions_;
+    size_t bytes_ = 0;
+};
+
+}  // namespace openib

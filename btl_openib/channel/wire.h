@@ -1,0 +1,119 @@
+// What travels on a link. docs/wire.md is the specification.
+#pragma once
+
+#include <xxhash.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "btl_openib/memory/registration.h"
+
+namespace openib {
+
+enum class Kind : uint8_t {
+    // Numbered, and kept until acknowledged.
+    kMessage = 1,
+    kSegment,  // part of a message that is larger than a receive buffer
+    kBatch,    // several messages that had been waiting
+    // Control: not numbered, and harmless when repeated.
+    kAck,
+    kHello,
+    kRingOffer,
+    kFence,
+    kFenced,
+    kAtomicRequest,
+    kAtomicReply,
+    kGoodbye,
+};
+
+// Starts every send.
+struct FragmentHeader {
+    static constexpr uint8_t kWantsAck = 1;
+
+    uint32_t sequence = 0;
+    uint32_t ack = 0;      // all before this number has arrived
+    uint16_t granted = 0;  // receives posted on this link so far
+    Kind kind : 7 = Kind::kAck;
+    uint8_t flags : 1 = 0;
+    uint8_t tag = 0;
+    uint32_t total = 0;  // kSegment: the size of the whole message; kAck: 1 when the sender is closing
+};
+static_assert(sizeof(FragmentHeader) == 16);
+
+// Precedes each message of a batch, at a multiple of 8.
+struct BatchEntry {
+    uint32_t size;
+    uint32_t tag;
+};
+
+constexpr size_t batched_size(size_t size) { return sizeof(BatchEntry) + ((size + 7) & ~size_t{7}); }
+
+struct Hello {
+    uint64_t link_id;
+    uint64_t probe_address;  // a word that the peer may read
+    uint32_t probe_key;
+    uint32_t receive_payload;
+    uint32_t max_transfer;
+    uint32_t megabits;
+    uint64_t device;
+};
+
+struct RingOffer {
+    uint64_t address;
+    uint64_t seed;
+    uint64_t slots;
+    KeyPerDevice keys;
+};
+
+struct Fence {
+    uint64_t link_id;
+};
+
+enum class AtomicOp : uint32_t { kFetchAdd = 1, kCompareSwap };
+
+struct AtomicRequest {
+    uint32_t number;
+    AtomicOp op;
+    uint64_t token;
+    uint64_t address;
+    uint64_t operand;
+    uint64_t compare;
+};
+
+struct AtomicReply {
+    uint32_t number;
+    uint32_t refused;
+    uint64_t result;
+};
+
+// The message with sequence number n goes to slot n modulo the ring's size.
+inline constexpr size_t kRingSlotSize = 384;
+
+struct SlotHeader {
+    uint64_t hash;    // of all that follows it
+    uint32_t ack;
+    uint16_t length;  // with this header; the receiver clears it when it takes the message
+    uint16_t tag;
+};
+
+inline constexpr size_t kRingPayload = kRingSlotSize - sizeof(SlotHeader);
+
+struct alignas(16) Slot {
+    SlotHeader header;
+    std::byte payload[kRingPayload];
+};
+static_assert(sizeof(Slot) == kRingSlotSize);
+
+// The bytes of a write can land in any order, so only a matching hash shows that all have.
+[[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed, uint32_t sequence) {
+    const size_t hashed = length - sizeof slot.header.hash;
+    if (hashed > kRingSlotSize) __builtin_unreachable();
+    return XXH3_64bits_withSeed(reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash, hashed, seed + sequence);
+}
+
+// Fragments that may be unacknowledged at once; also the most slots that a ring can have.
+inline constexpr uint32_t kWindow = 256;
+// Close below the wrap, so that every connection of any length goes through it.
+inline constexpr uint32_t kFirstSequence = 0xffffffc0;
+
+}  // namespace openib

@@ -1,0 +1,49 @@
+// The two messages that set up a queue pair, whatever carries them. See docs/wire.md.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "btl_openib/base/host.h"
+#include "btl_openib/fabric/card.h"
+
+namespace openib {
+
+struct Handshake {
+    enum class Step : uint8_t { kRequest = 1, kReply = 2 };
+    static constexpr uint32_t kMagic = 0x6862696f;  // "oibh"
+
+    uint32_t magic = kMagic;
+    uint16_t version = kWireVersion;
+    Step step = Step::kRequest;
+    AddressKind kind = AddressKind::kInfiniBand;
+    ProcessName from;
+    ProcessName to;
+    uint64_t secret = 0;        // from the card of `to`
+    uint64_t reply_secret = 0;  // from the card of `from`
+    uint64_t link_id = 0;       // random; names this connection at both ends
+    uint8_t from_port = 0;
+    uint8_t to_port = 0;
+    uint8_t mtu = 0;
+    uint8_t reads_in_flight = 0;
+    uint16_t pkey = 0;
+    uint8_t global = 0;
+    uint8_t unused = 0;
+
+    // librdmacm exchanges the rest itself, and has no room for it.
+    Gid from_gid{};
+    Gid to_gid{};
+    uint32_t qpn = 0;
+    uint32_t psn = 0;
+    uint32_t datagram_qpn = 0;
+    uint16_t lid = 0;
+    uint16_t unused_too = 0;
+};
+
+inline constexpr size_t kShortHandshakeSize = 56;
+static_assert(offsetof(Handshake, from_gid) == kShortHandshakeSize && sizeof(Handshake) == 104);
+
+// Reads the first `size` bytes of a handshake. Nothing if it is malformed or of another version.
+std::optional<Handshake> decode_handshake(ByteView bytes, size_t size = sizeof(Handshake));
+
+}  // namespace openib

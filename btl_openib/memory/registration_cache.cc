@@ -1,0 +1,161 @@
+#include "btl_openib/memory/registration_cache.h"
+
+#include <algorithm>
+
+#include "btl_openib/base/bytes.h"
+
+namespace openib {
+namespace {
+
+constexpr size_t kMaxIdleEntries = 4096;
+// Entries may overlap. Giving up the search early costs no more than a registration.
+constexpr unsigned kMaxEntriesSearched = 32;
+
+}  // namespace
+
+RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits, Counters& counters)
+    : registrar_(registrar), events_(events), limits_(limits), counters_(counters) {
+    limits_.keep_idle = limits_.keep_idle && events_.watch(releases_);
+}
+
+RegistrationCache::~RegistrationCache() {
+    if (limits_.keep_idle) events_.unwatch();
+}
+
+Region* RegistrationCache::acquire(const void* address, size_t size, Rights rights) {
+    const uintptr_t page_mask = page_size() - 1;
+    const auto first = reinterpret_cast<uintptr_t>(address);
+    const uintptr_t begin = first & ~page_mask;
+    const uintptr_t end = (first + std::max<size_t>(size, 1) + page_mask) & ~page_mask;
+
+    const std::lock_guard hold(mutex_);
+    apply_releases();
+    Entry* entry = find(begin, end, rights);
+    if (entry) {
+        ++counters_.cache_hits;
+        if (entry->users == 0) {
+            busy_.splice(busy_.end(), idle_, entry->place);
+            idle_bytes_ -= entry->end - entry->begin;
+        }
+    } else {
+        ++counters_.cache_misses;
+        entry = add(begin, end, rights);
+        if (!entry) {
+            ++counters_.registration_failures;
+            return nullptr;
+        }
+    }
+    ++entry->users;
+    return entry;
+}
+
+void RegistrationCache::release(Region* region) {
+    auto& entry = *static_cast<Entry*>(region);
+    const std::lock_guard hold(mutex_);
+    if (--entry.users != 0) return;
+    idle_.splice(idle_.end(), busy_, entry.place);
+    idle_bytes_ += entry.end - entry.begin;
+    if (!entry.indexed) destroy_idle(entry);
+    while (idle_bytes_ > limits_.idle_bytes || idle_.size() > kMaxIdleEntries) evict_oldest();
+}
+
+std::unique_ptr<Registration> RegistrationCache::pin_evicting(void* address, size_t size, Rights rights) {
+    const std::lock_guard hold(mutex_);
+    return pin_locked(address, size, rights);
+}
+
+bool RegistrationCache::allows_atomic(uint64_t token, uint64_t address) {
+    const std::lock_guard hold(mutex_);
+    const auto found = by_token_.find(token);
+    if (found == by_token_.end()) return false;
+    const Entry& entry = *found->second;
+    return entry.users != 0 && address % sizeof(uint64_t) == 0 && address >= entry.begin && address < entry.end;
+}
+
+void RegistrationCache::drop_released() {
+    // Another thread may be in a long registration, and will apply the releases itself.
+    const std::unique_lock hold(mutex_, std::try_to_lock);
+    if (hold) apply_releases();
+}
+
+RegistrationCache::Entry* RegistrationCache::find(uintptr_t begin, uintptr_t end, Rights rights) {
+    auto at = index_.upper_bound(begin);
+    for (unsigned searched = 0; at != index_.begin() && searched < kMaxEntriesSearched; ++searched) {
+        Entry* entry = (--at)->second;
+        if (entry->end >= end && (rights & ~entry->rights) == 0) return entry;
+    }
+    return nullptr;
+}
+
+RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end, Rights rights) {
+    const size_t size = end - begin;
+    if (size > limits_.total_bytes - (total_bytes_ - idle_bytes_)) return nullptr;
+    while (size > limits_.total_bytes - total_bytes_) evict_oldest();
+    auto registration = pin_locked(reinterpret_cast<void*>(begin), size, rights);
+    if (!registration) return nullptr;
+
+    Entry& entry = busy_.emplace_back();
+    entry.place = std::prev(busy_.end());
+    entry.begin = begin;
+    entry.end = end;
+    entry.rights = rights;
+    entry.remote.keys = registration->remote_keys;
+    entry.local_keys = &registration->local_keys;
+    entry.registration = std::move(registration);
+    if (rights & kRemoteAtomic) {
+        entry.remote.atomic_token = random_word() | 1;
+        by_token_[entry.remote.atomic_token] = &entry;
+    }
+    if (limits_.keep_idle) {
+        entry.indexed = index_.emplace(begin, &entry);
+        longest_ = std::max(longest_, size);
+    }
+    total_bytes_ += size;
+    return &entry;
+}
+
+std::unique_ptr<Registration> RegistrationCache::pin_locked(void* address, size_t size, Rights rights) {
+    // Evicting twice as many each time bounds the failed calls, which are slow.
+    for (size_t evictions = 1;; evictions *= 2) {
+        auto registration = registrar_.pin(address, size, rights);
+        // EFAULT: the pages cannot be pinned at all, however much room there is.
+        if (registration || errno == EFAULT || idle_.empty()) return registration;
+        for (size_t count = 0; count < evictions && evict_oldest();) ++count;
+    }
+}
+
+void RegistrationCache::apply_releases() {
+    releases_.drain([this](uintptr_t begin, uintptr_t end) {
+        auto at = index_.lower_bound(begin - std::min(begin, longest_));
+        while (at != index_.end() && at->first < end) {
+            Entry& entry = *(at++)->second;
+            if (entry.end <= begin) continue;
+            unindex(entry);
+            if (entry.users == 0) destroy_idle(entry);
+        }
+    });
+}
+
+void RegistrationCache::unindex(Entry& entry) {
+    if (!entry.indexed) return;
+    index_.erase(*entry.indexed);
+    entry.indexed.reset();
+    if (index_.empty()) longest_ = 0;
+}
+
+bool RegistrationCache::evict_oldest() {
+    if (idle_.empty()) return false;
+    ++counters_.cache_evictions;
+    destroy_idle(idle_.front());
+    return true;
+}
+
+void RegistrationCache::destroy_idle(Entry& entry) {
+    unindex(entry);
+    by_token_.erase(entry.remote.atomic_token);
+    idle_bytes_ -= entry.end - entry.begin;
+    total_bytes_ -= entry.end - entry.begin;
+    idle_.erase(entry.place);
+}
+
+}  // namespace openib

@@ -1,0 +1,95 @@
+// Registrations of the application's buffers, kept for reuse until their pages go or room is needed.
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+
+#include "btl_openib/base/host.h"
+#include "btl_openib/memory/registration.h"
+#include "btl_openib/memory/release_log.h"
+
+namespace openib {
+
+// What a peer needs to reach a region. It travels as plain bytes.
+struct RemoteKey {
+    KeyPerDevice keys{};
+    uint64_t atomic_token = 0;  // names the region in software atomics; 0 allows none
+};
+
+struct Region {
+    RemoteKey remote;  // first, because Open MPI sends the start of a handle to the peer
+    const KeyPerDevice* local_keys = nullptr;
+};
+
+// Thread safe. Its lock nests inside the engine's.
+class RegistrationCache {
+public:
+    struct Limits {
+        bool keep_idle = true;
+        size_t idle_bytes = 0;
+        size_t total_bytes = 0;
+    };
+
+    RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits, Counters& counters);
+    RegistrationCache(const RegistrationCache&) = delete;
+    RegistrationCache& operator=(const RegistrationCache&) = delete;
+    ~RegistrationCache();
+
+    // Null when the buffer cannot be registered even after evicting; the caller then copies.
+    Region* acquire(const void* address, size_t size, Rights rights);
+    void release(Region* region);
+
+    // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in vain.
+    std::unique_ptr<Registration> pin_evicting(void* address, size_t size, Rights rights);
+
+    // Whether a peer that shows `token` may apply an atomic to the word at `address`.
+    bool allows_atomic(uint64_t token, uint64_t address);
+
+    // Unpins pages that the application has given back.
+    void drop_released();
+
+    bool caching() const { return limits_.keep_idle; }
+    std::unique_lock<std::mutex> hold_counters() { return std::unique_lock(mutex_); }
+
+private:
+    struct Entry;
+    using Entries = std::list<Entry>;
+    using Index = std::multimap<uintptr_t, Entry*>;
+
+    struct Entry : Region {
+        uintptr_t begin = 0;
+        uintptr_t end = 0;
+        Rights rights = 0;
+        unsigned users = 0;
+        std::unique_ptr<Registration> registration;
+        Entries::iterator place;                  // in busy_ or idle_
+        std::optional<Index::iterator> indexed;  // unset: never to be reused
+    };
+
+    Entry* find(uintptr_t begin, uintptr_t end, Rights rights);
+    Entry* add(uintptr_t begin, uintptr_t end, Rights rights);
+    std::unique_ptr<Registration> pin_locked(void* address, size_t size, Rights rights);
+    void apply_releases();
+    void unindex(Entry& entry);
+    bool evict_oldest();
+    void destroy_idle(Entry& entry);
+
+    Registrar& registrar_;
+    MemoryEvents& events_;
+    Limits limits_;
+    Counters& counters_;
+    std::mutex mutex_;
+    Entries busy_;
+    Entries idle_;  // least recently used first
+    Index index_;
+    std::unordered_map<uint64_t, Entry*> by_token_;
+    size_t longest_ = 0;
+    size_t idle_bytes_ = 0;
+    size_t total_bytes_ = 0;
+    ReleaseLog releases_;
+};
+
+}  // namespace openib
