@@ -1,0 +1,48 @@
+bin_PROGRAMS += openib_perftest
+openib_perftest_SOURCES = \
+    contrib/bench/perftest/counted.cc \
+    contrib/bench/perftest/counted.h \
+    contrib/bench/perftest/job.cc \
+    contrib/bench/perftest/job.h \
+    contrib/bench/perftest/json.cc \
+    contrib/bench/perftest/json.h \
+    contrib/bench/perftest/main.cc \
+    contrib/bench/perftest/memory.cc \
+    contrib/bench/perftest/memory.h \
+    contrib/bench/perftest/one_sided.cc \
+    contrib/bench/perftest/one_sided.h \
+    contrib/bench/perftest/options.cc \
+    contrib/bench/perftest/options.h \
+    contrib/bench/perftest/pairs.cc \
+    contrib/bench/perftest/pairs.h \
+    contrib/bench/perftest/payload.cc \
+    contrib/bench/perftest/payload.h \
+    contrib/bench/perftest/results.h \
+    contrib/bench/perftest/slow_links.h \
+    contrib/bench/perftest/terminal.cc \
+    contrib/bench/perftest/terminal.h \
+    contrib/bench/perftest/timing.h \
+    contrib/bench/perftest/turn.cc \
+    contrib/bench/perftest/turn.h \
+    contrib/bench/perftest/two_sided.cc \
+    contrib/bench/perftest/two_sided.h
+openib_perftest_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
+openib_perftest_LDADD = $(MPI_LIBS)
+
+dist_man_MANS += contrib/bench/openib_perftest.1
+
+EXTRA_DIST += \
+    contrib/bench/benchmark/__init__.py \
+    contrib/bench/benchmark/__main__.py \
+    contrib/bench/benchmark/callgrind.py \
+    contrib/bench/benchmark/jobs.py \
+    contrib/bench/benchmark/launch.py \
+    contrib/bench/benchmark/options.py \
+    contrib/bench/benchmark/plots.py \
+    contrib/bench/benchmark/raw_write.py \
+    contrib/bench/benchmark/results.py \
+    contrib/bench/benchmark/tables.py \
+    contrib/bench/benchmark/targets.py \
+    contrib/bench/benchmark/transports.py \
+    contrib/bench/prepare \
+    contrib/bench/run

@@ -1,0 +1,1 @@
+"""The benchmark behind contrib/bench/run."""

@@ -1,0 +1,152 @@
+"""The jobs that make up a run. Each can fail without taking another's figures with it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from . import callgrind
+from .launch import Rig
+from .raw_write import measure_raw_write
+from .results import FLOOR, OURS, Figures, RunFailed
+from .transports import Transport, shared_memory
+
+MEASUREMENTS = (
+    "instructions",
+    "latency",
+    "bandwidth",
+    "rate",
+    "matching",
+    "one-sided",
+    "thread-rate",
+    "on-host",
+    "memory",
+    "peer-memory",
+)
+MEMORY_RANKS = 16
+PEER_MEMORY_RANKS = 128
+WINDOW = 64
+# With more, the count is mostly of waiting, and depends on the machine's speed.
+MOST_STALLS_PER_WINDOW = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    transport: str
+    quantities: tuple[str, ...]
+    run: Callable[[], Figures]
+    most_rounds: int | None = None  # for figures that hardly vary, or take long
+
+
+def profile_path(rig: Rig, transport: str) -> Path:
+    return rig.logs.parent / f"profile.{transport}.txt"
+
+
+def count_instructions(rig: Rig, transport: Transport) -> Figures:
+    output = rig.logs / f"callgrind.{transport.name}"
+    for stale in rig.logs.glob(f"{output.name}.*"):
+        stale.unlink()
+    messages = rig.perftest(
+        transport, "instructions", ["-t", "counted"], wrapper=callgrind.wrapper(output), weight=3
+    )
+    figures: Figures = {}
+    text = ""
+    for quantity, part, suffix, title in (
+        ("instructions", "counted-blocking", ".1", "MPI_Send + MPI_Recv"),
+        ("stream-instructions", "counted-stream", "", "MPI_Isend + MPI_Irecv + MPI_Waitall"),
+    ):
+        profile = callgrind.Profile()
+        for rank in (0, 1):
+            path = Path(f"{output}.{rank}{suffix}")
+            if not path.exists():
+                raise RunFailed(f"callgrind found no symbols in {transport.perftest}")
+            profile.read(path)
+        figures[quantity, 8] = profile.total() / messages[part, 8]
+        text += profile.describe(f"{transport.name}, {title}", messages[part, 8])
+    stalls = messages["counted-stalls", 8] * WINDOW / messages["counted-stream", 8]
+    if stalls:
+        text += f"The stream's count includes idle polls: {stalls:.2f} stalls per window.\n\n"
+    if stalls > MOST_STALLS_PER_WINDOW:
+        del figures["stream-instructions", 8]
+    profile_path(rig, transport.name).write_text(text)
+    return figures
+
+
+def measure_memory(rig: Rig, transport: Transport, ranks: int) -> Figures:
+    weight = 1 + ranks / 32
+    return rig.perftest(transport, f"memory-{ranks}", ["-t", "memory"], ranks=ranks, weight=weight)
+
+
+def measure_peer_memory(rig: Rig, transport: Transport) -> Figures:
+    small = measure_memory(rig, transport, MEMORY_RANKS)["memory", MEMORY_RANKS]
+    figures = measure_memory(rig, transport, PEER_MEMORY_RANKS)
+    growth = figures["memory", PEER_MEMORY_RANKS] - small
+    figures["peer-memory", PEER_MEMORY_RANKS] = growth * 1024 / (PEER_MEMORY_RANKS - MEMORY_RANKS)
+    return figures
+
+
+def measure_on_host(rig: Rig, transport: Transport, seconds: float) -> Figures:
+    arguments = ["-t", "latency", "-s", "8", "--seconds", str(seconds)]
+    return {("on-host", 8): rig.perftest(transport, "on-host", arguments)["latency", 8]}
+
+
+@dataclass(frozen=True)
+class Plan:
+    rig: Rig
+    measurements: Sequence[str]
+    seconds: float
+    sizes: str | None
+
+    def timed(self, transport: Transport, name: str, tests: Sequence[str]) -> Figures:
+        arguments = ["-t", ",".join(tests), "--seconds", str(self.seconds)]
+        if self.sizes:
+            arguments += ["--sizes", self.sizes]
+        threads = 2 if "thread-rate" in tests else 1
+        weight = 1 + 2 * self.seconds
+        return self.rig.perftest(transport, name, arguments, threads=threads, weight=weight)
+
+    def jobs_of(self, transport: Transport) -> Iterator[Job]:
+        rig, name, wanted = self.rig, transport.name, self.measurements
+        if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
+            yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
+        # ob1 matches by walking a list, which takes seconds at the greater depth.
+        for test, quantities, most_rounds in (
+            ("matching", ("matching",), 1 if name in ("btl", "stock") else 3),
+            ("one-sided", ("put", "get", "fetch-and-op"), None),
+            ("thread-rate", ("thread-rate",), None),
+        ):
+            if test in wanted:
+                run = partial(self.timed, transport, test, [test])
+                yield Job(test, name, quantities, run, most_rounds)
+        if "on-host" in wanted and name == "mtl":
+            run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
+            yield Job("on-host", name, ("on-host",), run)
+        if "instructions" in wanted:
+            run = partial(count_instructions, rig, transport)
+            yield Job("instructions", name, ("instructions", "stream-instructions"), run, 1)
+        if "memory" in wanted:
+            run = partial(measure_memory, rig, transport, MEMORY_RANKS)
+            yield Job("memory", name, ("memory",), run, 1)
+        if "peer-memory" in wanted and name in OURS:
+            run = partial(measure_peer_memory, rig, transport)
+            yield Job("peer-memory", name, ("peer-memory",), run, 1)
+
+    def floor_jobs(self, transports: Sequence[Transport]) -> Iterator[Job]:
+        if "latency" in self.measurements:
+            yield Job(
+                "sweep", FLOOR, ("latency",), lambda: {("latency", 8): measure_raw_write(self.rig)}
+            )
+        if "on-host" in self.measurements and any(each.name == "mtl" for each in transports):
+            run = partial(measure_on_host, self.rig, shared_memory(self.rig.prefix), self.seconds)
+            yield Job("on-host", FLOOR, ("on-host",), run)
+
+    def jobs(self, transports: Sequence[Transport]) -> list[list[Job]]:
+        """In groups whose figures are compared with each other."""
+        groups: dict[str, list[Job]] = {}
+        for job in [
+            *(job for each in transports for job in self.jobs_of(each)),
+            *self.floor_jobs(transports),
+        ]:
+            groups.setdefault(job.name, []).append(job)
+        return list(groups.values())

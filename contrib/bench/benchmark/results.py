@@ -1,0 +1,96 @@
+"""Every sample of a run, and why some are missing."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+# A quantity and its parameter: bytes, depth, threads or ranks.
+Key = tuple[str, int]
+Figures = dict[Key, float]
+
+OURS = ("btl", "mtl")
+# The column for what no MPI transport on the adapter can beat.
+FLOOR = "floor"
+
+UNITS = {
+    "instructions": "instructions",
+    "stream-instructions": "instructions",
+    "latency": "us",
+    "bandwidth": "MB/s",
+    "rate": "messages/us",
+    "thread-rate": "messages/us",
+    "matching": "ns/message",
+    "put": "us",
+    "get": "us",
+    "fetch-and-op": "us",
+    "on-host": "us",
+    "memory": "MiB",
+    "peer-memory": "KiB",
+}
+MORE_IS_BETTER = ("bandwidth", "rate", "thread-rate")
+
+
+class RunFailed(Exception):
+    """A job gave no figures. The text says why."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    transport: str
+    job: str
+    quantities: tuple[str, ...]
+    reason: str
+
+
+@dataclass
+class Results:
+    samples: dict[Key, dict[str, list[float]]] = field(default_factory=dict)
+    failures: list[Failure] = field(default_factory=list)
+
+    def add(self, transport: str, figures: Figures) -> None:
+        for key, value in figures.items():
+            self.samples.setdefault(key, {}).setdefault(transport, []).append(value)
+
+    def median(self, transport: str, key: Key) -> float | None:
+        values = self.samples.get(key, {}).get(transport)
+        return median(values) if values else None
+
+    def parameters(self, quantity: str) -> list[int]:
+        return sorted(parameter for name, parameter in self.samples if name == quantity)
+
+    def best_peer(self, key: Key) -> float | None:
+        values = [
+            median(samples)
+            for transport, samples in self.samples.get(key, {}).items()
+            if transport not in (*OURS, FLOOR)
+        ]
+        if not values:
+            return None
+        return max(values) if key[0] in MORE_IS_BETTER else min(values)
+
+    def failed(self, transport: str, quantity: str) -> bool:
+        return any(f.transport == transport and quantity in f.quantities for f in self.failures)
+
+    def as_json(self) -> list[dict[str, object]]:
+        return [
+            {
+                "name": name,
+                "parameter": parameter,
+                "unit": UNITS[name],
+                "transport": transport,
+                "median": median(values),
+                "samples": values,
+            }
+            for (name, parameter), columns in sorted(self.samples.items())
+            for transport, values in columns.items()
+        ]
+
+
+def ratio(value: float | None, reference: float | None) -> float | None:
+    return value / reference if value is not None and reference else None
+
+
+def size_text(size: int) -> str:
+    for unit, shift in (("MiB", 20), ("KiB", 10)):
+        if size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"

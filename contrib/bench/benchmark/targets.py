@@ -1,0 +1,98 @@
+"""The project's performance targets, and whether a run meets them."""
+
+from dataclasses import dataclass
+
+from .results import FLOOR, MORE_IS_BETTER, Key, Results, ratio, size_text
+
+NOISE = 0.05  # "level" allows this much
+
+
+@dataclass(frozen=True)
+class Target:
+    transport: str
+    text: str
+    value: float | None  # None when a figure that it needs is missing
+    limit: float
+    at_least: bool = False
+
+    @property
+    def verdict(self) -> str:
+        if self.value is None:
+            return "not measured"
+        met = self.value >= self.limit if self.at_least else self.value <= self.limit
+        return "met" if met else "MISSED"
+
+
+@dataclass(frozen=True)
+class Judge:
+    results: Results
+    transport: str
+
+    def own(self, key: Key) -> float | None:
+        return self.results.median(self.transport, key)
+
+    def absolute(self, text: str, key: Key, limit: float) -> Target:
+        return Target(self.transport, text, self.own(key), limit)
+
+    def relative(self, text: str, key: Key, reference: float | None, limit: float) -> Target:
+        value = ratio(self.own(key), reference)
+        return Target(self.transport, text, value, limit, key[0] in MORE_IS_BETTER)
+
+    def level(self, text: str, key: Key, reference: float | None) -> Target:
+        limit = 1 - NOISE if key[0] in MORE_IS_BETTER else 1 + NOISE
+        return self.relative(text, key, reference, limit)
+
+    def level_with_best(self, text: str, key: Key) -> Target:
+        return self.level(f"{text} / best peer", key, self.results.best_peer(key))
+
+    def level_with_stock(self, text: str, key: Key) -> Target:
+        return self.level(f"{text} / stock", key, self.results.median("stock", key))
+
+    def worst_size(self, quantity: str) -> Target:
+        targets = [
+            self.level_with_best(f"worst {quantity} ({size_text(size)})", (quantity, size))
+            for size in self.results.parameters(quantity) or [8]
+        ]
+        sign = -1 if quantity in MORE_IS_BETTER else 1
+        return max(targets, key=lambda target: sign * (target.value or 0))
+
+
+def btl_targets(results: Results) -> list[Target]:
+    judge = Judge(results, "btl")
+    put, get = (results.median("stock", (name, 8)) for name in ("put", "get"))
+    return [
+        judge.absolute("instructions per send and receive", ("instructions", 8), 1250),
+        judge.level_with_best("8-byte latency", ("latency", 8)),
+        judge.level_with_best("message rate", ("rate", 8)),
+        judge.level_with_best("bandwidth at 64 KiB", ("bandwidth", 64 << 10)),
+        judge.level_with_best("bandwidth at 1 MiB", ("bandwidth", 1 << 20)),
+        # Our put is followed by a read that proves it visible; the stock one is not.
+        judge.level("put / stock put plus get", ("put", 8), put + get if put and get else None),
+        judge.level_with_stock("get", ("get", 8)),
+        judge.level_with_stock("fetch-and-op", ("fetch-and-op", 8)),
+        judge.level_with_stock("2-thread rate", ("thread-rate", 2)),
+        judge.absolute("MiB added at 16 ranks", ("memory", 16), 12),
+    ]
+
+
+def mtl_targets(results: Results) -> list[Target]:
+    judge = Judge(results, "mtl")
+    stream, shallow = ("stream-instructions", 8), ("matching", 4096)
+    latency, on_host = ("latency", 8), ("on-host", 8)
+    ucx = [value for name in ("ucx", "conda-ucx") if (value := results.median(name, stream))]
+    return [
+        judge.absolute("instructions per send and receive", ("instructions", 8), 800),
+        judge.relative("instructions in a stream / UCX", stream, min(ucx, default=None), 0.8),
+        judge.relative("8-byte latency / raw write", latency, results.median(FLOOR, latency), 1.1),
+        judge.worst_size("latency"),
+        judge.worst_size("bandwidth"),
+        judge.level_with_best("message rate", ("rate", 8)),
+        judge.relative("matching at 4,096 / best peer", shallow, results.best_peer(shallow), 0.25),
+        judge.relative("matching at 40,960 / 4,096", ("matching", 40960), judge.own(shallow), 1.25),
+        judge.relative("on-host latency / ob1", on_host, results.median(FLOOR, on_host), 1.2),
+        judge.absolute("MiB added at 16 ranks", ("memory", 16), 8),
+    ]
+
+
+def judge_all(results: Results) -> list[Target]:
+    return btl_targets(results) + mtl_targets(results)

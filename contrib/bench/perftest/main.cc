@@ -1,0 +1,167 @@
+// openib_perftest: measures whichever transport mpirun selects, and checks the data.
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <fstream>
+#include <string_view>
+
+#include "contrib/bench/perftest/counted.h"
+#include "contrib/bench/perftest/job.h"
+#include "contrib/bench/perftest/json.h"
+#include "contrib/bench/perftest/memory.h"
+#include "contrib/bench/perftest/one_sided.h"
+#include "contrib/bench/perftest/options.h"
+#include "contrib/bench/perftest/pairs.h"
+#include "contrib/bench/perftest/terminal.h"
+#include "contrib/bench/perftest/two_sided.h"
+
+namespace openib::perftest {
+namespace {
+
+constexpr Quantity kLatency{"latency", "Latency, half a round trip", "bytes", "us"};
+constexpr Quantity kBandwidth{"bandwidth", "Bandwidth, one way", "bytes", "MB/s"};
+constexpr Quantity kRate{"rate", "Message rate, window 64", "bytes", "messages/us"};
+constexpr Quantity kThreadRate{"thread-rate", "Total rate of 8-byte messages", "threads",
+                               "messages/us"};
+constexpr Quantity kMatching{"matching", "Receives matched in reverse", "depth", "ns/message"};
+constexpr Quantity kPut{"put", "MPI_Put and flush", "bytes", "us"};
+constexpr Quantity kGet{"get", "MPI_Get and flush", "bytes", "us"};
+constexpr Quantity kFetchAndOp{"fetch-and-op", "MPI_Fetch_and_op and flush", "bytes", "us"};
+constexpr Quantity kMemory{"memory", "Private memory that MPI adds to a rank", "ranks", "MiB"};
+constexpr Quantity kCountedBlocking{"counted-blocking", "Sent by MPI_Send", "bytes", "messages"};
+constexpr Quantity kCountedStream{"counted-stream", "Sent by MPI_Isend", "bytes", "messages"};
+constexpr Quantity kCountedStalls{"counted-stalls", "Waits for the other rank", "bytes", "turns"};
+
+bool wants(const Options& options, Test test) {
+    return std::ranges::find(options.tests, test) != options.tests.end();
+}
+
+bool engine_loaded() {
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+        if (line.find("/libopenib.so") != std::string::npos) return true;
+    }
+    return false;
+}
+
+Setting find_setting() {
+    std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> version{};
+    int length = 0;
+    MPI_Get_library_version(version.data(), &length);
+    const std::string mpi = version.data();
+
+    const int ranks = size_of(MPI_COMM_WORLD);
+    std::array<char, MPI_MAX_PROCESSOR_NAME> last_host{};
+    MPI_Get_processor_name(last_host.data(), &length);
+    MPI_Bcast(last_host.data(), last_host.size(), MPI_CHAR, ranks - 1, MPI_COMM_WORLD);
+    return {mpi.substr(0, mpi.find(',')), ranks, host_name(), last_host.data(), engine_loaded()};
+}
+
+void run_two_rank_tests(const Options& options, const Partner& partner, const Record& record) {
+    const double seconds = options.seconds;
+    if (wants(options, Test::kLatency)) {
+        for (const size_t size : options.sizes) {
+            record({&kLatency, size, measure_latency(partner, size, seconds)});
+        }
+    }
+    if (wants(options, Test::kBandwidth)) {
+        for (const size_t size : options.sizes) {
+            record({&kBandwidth, size, measure_bandwidth(partner, size, seconds)});
+        }
+    }
+    if (wants(options, Test::kRate)) record({&kRate, 8, measure_rate(partner, seconds)});
+    if (wants(options, Test::kThreadRate)) {
+        record({&kThreadRate, size_t(options.threads),
+                measure_thread_rate(partner, options.threads, seconds)});
+    }
+    if (wants(options, Test::kMatching)) {
+        for (const int depth : options.depths) {
+            record({&kMatching, size_t(depth), measure_matching(partner, depth, seconds)});
+        }
+    }
+    if (wants(options, Test::kOneSided)) {
+        const OneSidedLatency latency = measure_one_sided(partner, seconds);
+        record({&kPut, 8, latency.put});
+        record({&kGet, 8, latency.get});
+        record({&kFetchAndOp, 8, latency.fetch_and_op});
+    }
+    if (wants(options, Test::kCounted)) {
+        const CountedWork work = run_counted(partner);
+        record({&kCountedBlocking, 8, double(work.blocking)});
+        record({&kCountedStream, 8, double(work.stream)});
+        record({&kCountedStalls, 8, double(work.stalls)});
+    }
+}
+
+// The first and the last rank are the likeliest to be on different hosts.
+void run_tests(const Options& options, double mib_before_init, const Record& record) {
+    const int rank = rank_in(MPI_COMM_WORLD);
+    const int last = size_of(MPI_COMM_WORLD) - 1;
+    if (wants(options, Test::kMemory)) {
+        record({&kMemory, size_t(last) + 1, measure_added_mib(mib_before_init)});
+    }
+    // Making a communicator adds Open MPI's nonblocking collectives to every later progress call.
+    MPI_Comm pair = MPI_COMM_WORLD;
+    const bool in_pair = rank == 0 || rank == last;
+    if (last > 1) MPI_Comm_split(MPI_COMM_WORLD, in_pair ? 0 : 1, rank, &pair);
+    if (in_pair) {
+        run_two_rank_tests(options, {pair, 1 - rank_in(pair), last - rank, rank == 0}, record);
+    }
+    if (last > 1) MPI_Comm_free(&pair);
+    rest_until_all_arrive(MPI_COMM_WORLD);
+}
+
+void run(const Options& options) {
+    const double mib_before_init = private_mib();
+    const int level = wants(options, Test::kThreadRate) ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, level, &provided);
+    if (provided < level) refuse("the thread-rate test needs MPI_THREAD_MULTIPLE");
+    if (size_of(MPI_COMM_WORLD) < 2) refuse("needs two ranks or more: start it with mpirun -n 2");
+
+    const Setting setting = find_setting();
+    const bool prints = rank_in(MPI_COMM_WORLD) == 0;
+    if (options.pairs) {
+        const Fabric fabric = measure_pairs(options);
+        if (prints && options.json) std::puts(to_json(setting, fabric).c_str());
+        if (prints && !options.json) print_fabric(fabric);
+    } else if (options.json) {
+        std::vector<Figure> figures;
+        run_tests(options, mib_before_init, [&](const Figure& each) { figures.push_back(each); });
+        if (prints) std::puts(to_json(setting, figures).c_str());
+    } else {
+        FigureTable table;
+        if (prints) print_setting(setting);
+        run_tests(options, mib_before_init, [&](const Figure& figure) {
+            if (prints) table.print(figure);
+        });
+    }
+    std::fflush(stdout);
+    MPI_Finalize();
+}
+
+// Before MPI_Init, only the launcher knows the rank. The others must not fail: mpirun would end
+// rank 0 before it has spoken.
+int exit_early(const EarlyExit& exit) {
+    const char* rank = std::getenv("PMIX_RANK");
+    if (rank != nullptr && std::string_view(rank) != "0") return EXIT_SUCCESS;
+    std::fputs(exit.text.c_str(), exit.status == 0 ? stdout : stderr);
+    return exit.status;
+}
+
+}  // namespace
+}  // namespace openib::perftest
+
+int main(int argc, char** argv) try {
+    using namespace openib::perftest;
+    const auto parsed = parse_options(argc, argv);
+    if (const auto* exit = std::get_if<EarlyExit>(&parsed)) return exit_early(*exit);
+    run(std::get<Options>(parsed));
+    return EXIT_SUCCESS;
+} catch (const std::exception& error) {
+    std::fprintf(stderr, "openib_perftest: %s\n", error.what());
+    return EXIT_FAILURE;
+}

@@ -1,0 +1,133 @@
+#include "contrib/bench/perftest/terminal.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+#include "contrib/bench/perftest/slow_links.h"
+
+namespace openib::perftest {
+namespace {
+
+// The symbols carry the map by themselves in a log file; colour only adds to them.
+struct Shade {
+    double from_slowdown;
+    char symbol;
+    int background;  // of xterm's 256
+};
+constexpr std::array<Shade, 5> kShades{
+    {{0, '.', 71}, {1.25, '-', 149}, {1.5, '+', 221}, {2, '*', 208}, {4, '#', 160}}};
+constexpr size_t kColumnsPerLabel = 5;
+
+// mpirun gives its ranks a terminal even when its own output goes to a file, so ask the parent too.
+bool at_terminal() {
+    std::error_code unreadable;
+    const std::string output =
+        std::filesystem::read_symlink(fmt::format("/proc/{}/fd/1", getppid()), unreadable);
+    return isatty(STDOUT_FILENO) != 0 &&
+           (output.starts_with("/dev/pts/") || output.starts_with("/dev/tty"));
+}
+
+std::string paint(const Shade& shade) {
+    static const bool colour = std::getenv("NO_COLOR") == nullptr &&
+                               (std::getenv("FORCE_COLOR") != nullptr || at_terminal());
+    if (!colour) return {shade.symbol, ' '};
+    return fmt::format("\033[30;48;5;{}m{} \033[0m", shade.background, shade.symbol);
+}
+
+const Shade& shade_of(double slowdown) {
+    return *std::find_if(kShades.rbegin(), kShades.rend(),
+                         [&](const Shade& shade) { return slowdown >= shade.from_slowdown; });
+}
+
+void print_heat_map(const Fabric& fabric) {
+    const size_t count = fabric.ends.size();
+    std::vector<const Shade*> cells(count * count);
+    for (const Link& link : fabric.links) {
+        cells[link.first * count + link.second] = cells[link.second * count + link.first] =
+            &shade_of(slowdown(fabric, link));
+    }
+    size_t width = 0;
+    for (const auto& name : fabric.ends) width = std::max(width, name.size());
+
+    fmt::print("{:{}} {:4} ", "", width, "");
+    for (size_t column = 0; column < count; column += kColumnsPerLabel) {
+        fmt::print("{:<{}}", column, 2 * kColumnsPerLabel);
+    }
+    for (size_t row = 0; row < count; ++row) {
+        fmt::print("\n{:{}} {:4} ", fabric.ends[row], width, row);
+        for (size_t column = 0; column < count; ++column) {
+            const Shade* shade = cells[row * count + column];
+            fmt::print("{}", shade != nullptr ? paint(*shade) : "  ");
+        }
+    }
+    fmt::print("\n\nTimes slower than typical:  {}under {}", paint(kShades[0]),
+               kShades[1].from_slowdown);
+    for (size_t i = 1; i < kShades.size(); ++i) {
+        fmt::print("  {}from {}", paint(kShades[i]), kShades[i].from_slowdown);
+    }
+    fmt::print("\n\n");
+}
+
+void print_slow_links(const Fabric& fabric) {
+    std::vector<Link> slow;
+    std::copy_if(fabric.links.begin(), fabric.links.end(), std::back_inserter(slow),
+                 [](const Link& link) { return link.slow; });
+    std::sort(slow.begin(), slow.end(), [&](const Link& a, const Link& b) {
+        return slowdown(fabric, a) > slowdown(fabric, b);
+    });
+    std::vector<size_t> slow_links_of(fabric.ends.size());
+    for (const Link& link : slow) {
+        fmt::print("Slow link: {} - {}: {:.2f} us, {:.0f} MB/s, {:.1f} times slower\n",
+                   fabric.ends[link.first], fabric.ends[link.second], link.latency, link.bandwidth,
+                   slowdown(fabric, link));
+        ++slow_links_of[link.first];
+        ++slow_links_of[link.second];
+    }
+    for (size_t end = 0; end < fabric.ends.size(); ++end) {
+        if (slow_links_of[end] + 1 < fabric.ends.size()) continue;
+        fmt::print("Every link of {} is slow: check its adapter, cable and load.\n",
+                   fabric.ends[end]);
+    }
+    if (slow.empty()) fmt::print("No slow link among {}.\n", fabric.links.size());
+}
+
+}  // namespace
+
+void FigureTable::print(const Figure& figure) {
+    if (figure.quantity != current_) {
+        current_ = figure.quantity;
+        fmt::print("\n{}\n{:>12} {:>14}\n", current_->title, current_->parameter, current_->unit);
+    }
+    fmt::print("{:>12} {:>14.2f}\n", figure.parameter, figure.value);
+    std::fflush(stdout);
+}
+
+void print_setting(const Setting& setting) {
+    fmt::print("{}: rank 0 on {}, rank {} on {}\n", setting.mpi, setting.first_host,
+               setting.ranks - 1, setting.last_host);
+}
+
+void print_fabric(const Fabric& fabric) {
+    fmt::print("Typical link: {:.2f} us at 8 bytes, {:.0f} MB/s at 1 MiB\n\n",
+               fabric.typical_latency, fabric.typical_bandwidth);
+    if (fabric.links.size() == 1) {
+        fmt::print("{} - {} is the only link, so there is none to compare it with.\n",
+                   fabric.ends[0], fabric.ends[1]);
+        return;
+    }
+    print_heat_map(fabric);
+    print_slow_links(fabric);
+}
+
+void print_progress(const char* activity, size_t done, size_t total) {
+    const bool overwrite = at_terminal() && done < total;
+    fmt::print(stderr, "{} {} of {} links{}", activity, done, total, overwrite ? '\r' : '\n');
+}
+
+}  // namespace openib::perftest

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+#include "contrib/bench/perftest/job.h"
+
+// Both ends call each of these, and both get the result. `seconds` is the time to spend.
+namespace openib::perftest {
+
+// Messages in flight in a stream.
+constexpr int kWindow = 64;
+
+// Half a round trip, in microseconds.
+double measure_latency(const Partner& partner, size_t size, double seconds);
+
+// From the leader, in MB/s.
+double measure_bandwidth(const Partner& partner, size_t size, double seconds);
+
+// 8-byte messages from the leader per microsecond.
+double measure_rate(const Partner& partner, double seconds);
+
+// The same in total, with a stream and a communicator for each thread. Collective over the
+// partner's communicator, which holds these two ranks only.
+double measure_thread_rate(const Partner& partner, int threads, double seconds);
+
+// Nanoseconds per message when `depth` posted receives are matched from last to first.
+double measure_matching(const Partner& partner, int depth, double seconds);
+
+}  // namespace openib::perftest

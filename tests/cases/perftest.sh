@@ -1,0 +1,128 @@
+# shellcheck shell=bash
+# openib_perftest, and the benchmark that drives it. No case depends on how fast the machine is.
+
+# perftest_check_json FILE PYTHON-EXPRESSION, about `report`
+perftest_check_json() {
+    need_command python3 python3
+    python3 -c "import json, sys; report = json.load(open(sys.argv[1])); sys.exit(not ($2))" "$1" ||
+        fail "not true of $1: $2"
+}
+
+perftest_tables() {
+    expect_output '^Latency' mpi_run -n 3 openib_perftest --sizes 64KiB,13,8,1m --seconds 0.002
+    expect_count 1 'rank 0 on .*, rank 2 on'
+    expect_equal '8 13 65536 1048576 8 13 65536 1048576 8' \
+        "$(awk '$1 ~ /^[0-9]+$/ { print $1 }' stdout | xargs)"
+}
+test_case quick perftest/tables perftest_tables
+
+perftest_json() {
+    expect_silent mpi_run -n 2 openib_perftest --json --sizes 8 --depths 200 --seconds 0.002 \
+        --tests memory,latency,bandwidth,rate,thread-rate,matching,one-sided
+    perftest_check_json stdout '[f["name"] for f in report["figures"] if f["value"] > 0] ==
+        "memory latency bandwidth rate thread-rate matching put get fetch-and-op".split()'
+}
+test_case quick perftest/json perftest_json
+
+perftest_wrong_data() {
+    cat >corrupt.c <<'END'
+#include <mpi.h>
+#include <stdlib.h>
+int MPI_Recv(void* data, int count, MPI_Datatype type, int from, int tag, MPI_Comm comm,
+             MPI_Status* status) {
+    int result = PMPI_Recv(data, count, type, from, tag, comm, status), rank;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (rank == 1 && count > 0) ((char*)data)[atoi(getenv("WRONG_BYTE"))] ^= 1;
+    return result;
+}
+END
+    mpicc -shared -fPIC -o corrupt.so corrupt.c
+    local place
+    for place in '3:0 to 7' '50:48 to 55' '99:96 to 99'; do
+        expect_failure_once "rank 1 on .*: wrong data from rank 0 in bytes ${place#*:} of .* 100" \
+            mpi_run -n 2 -x LD_PRELOAD=./corrupt.so -x "WRONG_BYTE=${place%:*}" \
+            openib_perftest --tests latency --sizes 100 --seconds 0.002
+    done
+}
+test_case quick perftest/wrong-data perftest_wrong_data
+
+perftest_bad_requests() {
+    expect_failure_once 'latncy not in' mpi_run -n 2 openib_perftest --tests latncy
+    expect_failure_once 'sizes.*not in range 8' mpi_run -n 2 openib_perftest --sizes 4
+    expect_failure_once 'needs two ranks' mpi_run -n 1 openib_perftest
+    expect_failure_once 'needs two hosts' mpi_run -n 2 openib_perftest --pairs
+}
+test_case quick perftest/bad-requests perftest_bad_requests
+
+# The port of the last of four nodes is so slow that no load makes another look like it.
+perftest_pairs() {
+    need_softhca
+    printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' 'latency_us = 50000' >slow.ini
+    local pairs=(openib_perftest --pairs --seconds 0.002 "$@")
+    mpi_run --nodes na:2,nb:1,nc:1,nd:1 -n 4 "${pairs[@]}" : \
+        -n 1 env "SOFTHCA_PROFILE=$PWD/slow.ini" "${pairs[@]}"
+}
+
+perftest_slow_link() {
+    expect_success perftest_pairs
+    expect_count 1 '^Tested 6 of 6 links'
+    expect_count 3 '^Slow link: n[abc] - nd: '
+    expect_count 1 '^Every link of nd is slow'
+    expect_count 1 '^nd +3 # # # +$'
+}
+test_case quick perftest/slow-link perftest_slow_link
+
+perftest_slow_link_json() {
+    expect_success perftest_pairs --json
+    perftest_check_json stdout 'len(report["links"]) == 6 and
+        sum(link["slow"] and "nd" in link["hosts"] for link in report["links"]) == 3'
+}
+test_case quick perftest/slow-link-json perftest_slow_link_json
+
+perftest_benchmark() {
+    need_softhca
+    need_series 4.1
+    need_command python3 python3
+    need_command gnuplot gnuplot-nox
+    need_command ib_write_lat perftest
+    need_command valgrind valgrind
+    "$SRC/contrib/bench/run" --device softhca --prefix "$PREFIX" --out 'my results' "$@"
+}
+
+perftest_benchmark_figures() {
+    expect_success perftest_benchmark -t btl,stock -m instructions,latency,bandwidth \
+        --sizes 8,64k --rounds 2 --seconds 0.002
+    expect_count 1 '^\| BTL: instructions per send and receive .* (met|MISSED) \|$'
+    expect_count 1 '^\| 8-byte latency over raw RDMA write'
+    perftest_check_json 'my results/results.json' 'not report["failures"] and
+        {len(f["samples"]) for f in report["figures"] if f["name"] == "latency"} == {2}'
+    expect_success grep -q 'stock openib' 'my results/latency.svg'
+}
+test_case full perftest/benchmark --timeout 300 perftest_benchmark_figures
+
+perftest_benchmark_hung_peer() {
+    expect_success perftest_benchmark -t stock -m rate --timeout 0.01
+    expect_count 1 '^- stock openib, sweep: hung'
+}
+test_case full perftest/benchmark-hung-peer perftest_benchmark_hung_peer
+
+# MPI_Send spends 100 itself and 10 in memcpy. The device spends 500, and 30 in the same memcpy.
+perftest_device_is_subtracted() {
+    need_command python3 python3
+    printf '%s\n' ob=/bin/openib_perftest fn=counted_calls '0 7' \
+        cob=/lib/libmpi.so.40 cfn=PMPI_Send 'calls=1 0' '0 640' \
+        ob=/lib/libmpi.so.40 fn=PMPI_Send '0 100' \
+        cob=/lib/libc.so.6 cfn=memcpy 'calls=1 0' '0 10' \
+        cob=/lib/libsofthca.so cfn=post 'calls=1 0' '0 530' \
+        ob=/lib/libsofthca.so fn=post '0 200' cfn=move 'calls=1 0' '0 330' \
+        fn=move '0 300' cob=/lib/libc.so.6 cfn=memcpy 'calls=1 0' '0 30' \
+        ob=/lib/libc.so.6 fn=memcpy '0 40' >profile
+    expect_output "^send: 110 instructions per message, without the device's 530$" \
+        env PYTHONPATH="$SRC/contrib/bench" python3 -B -c 'from pathlib import Path
+from benchmark.callgrind import Profile
+profile = Profile()
+profile.read(Path("profile"))
+print(profile.describe("send", 1))'
+    expect_count 1 '^ +10\.0  memcpy'
+}
+test_case quick perftest/device-is-subtracted perftest_device_is_subtracted
