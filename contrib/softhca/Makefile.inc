@@ -6,6 +6,13 @@ contrib_softhca_libsofthca_core_la_LIBADD = $(INIH_LIBS)
 contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/bell.cc \
     contrib/softhca/bell.h \
+    contrib/softhca/cm_address.cc \
+    contrib/softhca/cm_channel.cc \
+    contrib/softhca/cm_connection.cc \
+    contrib/softhca/cm_id.h \
+    contrib/softhca/cm_network.cc \
+    contrib/softhca/cm_network.h \
+    contrib/softhca/cm_queue_pair.cc \
     contrib/softhca/context.cc \
     contrib/softhca/context.h \
     contrib/softhca/control.cc \
@@ -31,6 +38,7 @@ contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/queue_pair.h \
     contrib/softhca/queues.cc \
     contrib/softhca/queues.h \
+    contrib/softhca/rdma_cm.cc \
     contrib/softhca/request.cc \
     contrib/softhca/responder.cc \
     contrib/softhca/responder.h \

@@ -38,10 +38,10 @@ void Unacknowledged::wait(std::string_view verb) const {
     }
 }
 
-Context::Context(Device& device)
+Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     : verbs_context{},
       profile_(device.profile),
-      fabric_(process().current_fabric()),
+      fabric_(std::move(fabric)),
       node_(fabric_->join(bell_)),
       heap_(*fabric_, node_),
       events_(heap_.make<AsyncMailbox>(bell_)),

@@ -34,7 +34,7 @@ private:
 class Context : private verbs_context {
 public:
     // These two run under the process's mutex instead.
-    explicit Context(Device& device);
+    Context(Device& device, std::shared_ptr<Fabric> fabric);
     ~Context();
     Context(const Context&) = delete;
     Context& operator=(const Context&) = delete;
@@ -82,10 +82,13 @@ public:
 
     std::mutex mutex;
     std::map<uint32_t, QueuePair*> qps;
+    bool belongs_to_cm = false;  // under the process's mutex
     // What the device's limits and the table of regions have left.
     struct Usage {
         int domains = 0;
         int cqs = 0;
+        int channels = 0;
+        bool lent = false;  // by rdma_get_devices, for good
         int srqs = 0;
         int address_handles = 0;
         int regions = 0;

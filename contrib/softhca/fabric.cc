@@ -12,7 +12,7 @@ namespace softhca {
 namespace {
 
 // Change this with the meaning of anything in the segment, so that different builds stay apart.
-constexpr int kLayoutVersion = 1;
+constexpr int kLayoutVersion = 2;
 constexpr size_t kMaxNodes = 2048;
 constexpr size_t kChunks = 32768;
 constexpr uint32_t kDirectorySize = 1U << 18U;
@@ -80,6 +80,7 @@ struct Fabric::Segment {
     uint64_t joins;
     uint32_t nodes_used;
     uint32_t last_qp_number;
+    std::atomic<uint32_t> ports_given;
     std::array<uint16_t, kChunks> chunk_owners;  // a node's index plus one
     std::array<Node, kMaxNodes> nodes;
     std::array<DirectoryEntry, kDirectorySize> directory;
@@ -124,6 +125,7 @@ Node& Fabric::join(const Bell& bell) {
     node->bell = bell.name();
     node->pid = getpid();
     node->ports = {};
+    node->office = nullptr;
     node->id = ++segment_->joins * kMaxNodes + (node - segment_->nodes.data());
     return *node;
 }
@@ -173,6 +175,17 @@ void Fabric::publish(const Node& owner, SharedQp& qp) {
 void Fabric::withdraw(const SharedQp& qp) {
     segment_->directory[qp.number % kDirectorySize].owner = 0;
 }
+
+std::vector<uint64_t> Fabric::node_ids() {
+    const std::lock_guard guard(segment_->lock);
+    std::vector<uint64_t> ids;
+    for (uint32_t index = 0; index < segment_->nodes_used; ++index) {
+        if (const uint64_t id = segment_->nodes[index].id; id != 0) ids.push_back(id);
+    }
+    return ids;
+}
+
+uint16_t Fabric::next_ephemeral_port() { return 32768 + segment_->ports_given++ % 28232; }
 
 Visit Fabric::visit_node(uint64_t id) {
     if (id == 0) return {};

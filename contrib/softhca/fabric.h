@@ -3,6 +3,7 @@
 
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "contrib/softhca/layout.h"
 
@@ -37,6 +38,10 @@ public:
     void publish(const Node& owner, SharedQp& qp);
     // Under the owner's `inbound`.
     void withdraw(const SharedQp& qp);
+
+    std::vector<uint64_t> node_ids();
+    // For the connection manager. Consecutive ones differ, whichever process asks.
+    uint16_t next_ephemeral_port();
 
     Visit visit_node(uint64_t id);
     Visit visit_qp(uint32_t number);

@@ -95,7 +95,9 @@ struct Region {
 inline constexpr uint32_t kMaxRegions = 1U << 16U;
 inline constexpr uint32_t kRemoteKeyBit = 1U << 31U;
 
-// One open context.
+struct CmOffice;
+
+// One open context, or one event channel of the connection manager.
 struct Node {
     // Held by whoever delivers to this node, and by its owner to change what they may touch.
     // Taking it is therefore a fence against everything in flight.
@@ -109,6 +111,7 @@ struct Node {
     bool atomics_work = false;
     Link<AsyncMailbox> events;
     Link<Region> regions;
+    Link<CmOffice> office;  // only an event channel has one, and it has nothing else
     std::array<Port, kMaxPorts> ports{};
 
     Port& port(unsigned number) { return ports[number - 1]; }

@@ -10,6 +10,13 @@ bool same_gid(const ibv_gid& a, const ibv_gid& b) {
 
 bool is_zero(const ibv_gid& gid) { return same_gid(gid, ibv_gid{}); }
 
+ibv_gid gid_of_ipv4(uint32_t ipv4) {
+    ibv_gid gid{};
+    gid.raw[10] = gid.raw[11] = 0xff;
+    std::memcpy(gid.raw + 12, &ipv4, sizeof ipv4);
+    return gid;
+}
+
 bool is_ipv4(const ibv_gid& gid) {
     constexpr std::array<uint8_t, 12> kMapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
     return std::memcmp(gid.raw, kMapped.data(), kMapped.size()) == 0;

@@ -25,6 +25,7 @@ struct Gid {
 
 bool same_gid(const ibv_gid& a, const ibv_gid& b);
 bool is_zero(const ibv_gid& gid);
+ibv_gid gid_of_ipv4(uint32_t ipv4);
 bool is_ipv4(const ibv_gid& gid);
 bool is_link_local(const ibv_gid& gid);
 inline uint32_t mtu_bytes(ibv_mtu mtu) { return 128U << static_cast<unsigned>(mtu); }

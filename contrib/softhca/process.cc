@@ -64,6 +64,8 @@ void start_child() {
     Process& state = process();
     for (Context* context : state.contexts) context->disown();
     state.contexts.clear();
+    for (const auto& [bell, fabric] : state.cm_channels) bell->close();
+    state.cm_channels.clear();
     state.contexts_opened = 0;
     state.pinned_bytes = 0;
     state.port_counters.clear();
@@ -115,6 +117,11 @@ const std::vector<Device*>& Process::current_devices() {
                              : parse_profile(read_profile(path), path));
     }
     return devices;
+}
+
+Context& Process::open(Device& device, std::shared_ptr<Fabric> fabric) {
+    require(device.profile.open_error == 0, device.profile.open_error);
+    return *contexts.emplace_back(new Context(device, std::move(fabric)));
 }
 
 std::shared_ptr<Fabric> Process::current_fabric() {

@@ -36,6 +36,7 @@ struct Process {
     std::string fabric_name;
     std::map<std::string, std::weak_ptr<Fabric>> fabrics;
     std::vector<Context*> contexts;
+    std::map<Bell*, Fabric*> cm_channels;
     std::map<std::pair<std::string, int>, Counters> port_counters;
     uint64_t contexts_opened = 0;
     uint64_t rank = 0;
@@ -49,6 +50,7 @@ struct Process {
     // Reads SOFTHCA_PROFILE unless a profile is installed. Throws if the environment is bad.
     const std::vector<Device*>& current_devices();
     std::shared_ptr<Fabric> current_fabric();
+    Context& open(Device& device, std::shared_ptr<Fabric> fabric);
 };
 
 Process& process();

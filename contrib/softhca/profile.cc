@@ -207,10 +207,14 @@ void read_cm(Section& section, CmProfile& cm) {
             target = std::chrono::milliseconds(parse_number(text, 0, UINT32_MAX));
         });
     };
-    section.take_flag("cm", cm.present);
+    section.take("cm", [&](Text text) {
+        if (parse_flag(text) && !cm.present) refuse(text, "possible on InfiniBand");
+        cm.present = parse_flag(text);
+    });
     section.take("cm_lookup_failures",
                  [&](Text text) { cm.lookup_failure_rate = parse_rate(text); });
     delay("cm_accept_delay_ms", cm.accept_delay);
+    delay("cm_timeout_ms", cm.timeout);
     delay("cm_late_disconnect_ms", cm.late_disconnect_delay);
     section.take("cm_disconnect_event", [&](Text text) {
         using enum DisconnectEvent;

@@ -16,6 +16,7 @@ struct CmProfile {
     bool present = false;
     double lookup_failure_rate = 0;
     Duration accept_delay{};
+    Duration timeout = 10s;
     DisconnectEvent disconnect_event = DisconnectEvent::kNormal;
     Duration late_disconnect_delay = 2s;
 };

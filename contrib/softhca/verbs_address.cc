@@ -8,13 +8,6 @@
 namespace softhca {
 namespace {
 
-ibv_gid mapped(uint32_t ipv4) {
-    ibv_gid gid{};
-    gid.raw[10] = gid.raw[11] = 0xff;
-    std::memcpy(gid.raw + 12, &ipv4, sizeof ipv4);
-    return gid;
-}
-
 // The route back to where a datagram with this header came from.
 ibv_global_route reverse_route(const Port& port, const ibv_grh& header) {
     const uint32_t first_word = be32toh(header.version_tclass_flow);
@@ -28,9 +21,9 @@ ibv_global_route reverse_route(const Port& port, const ibv_grh& header) {
     } else if (first_word >> 28U != 6) {
         iphdr ip{};
         std::memcpy(&ip, reinterpret_cast<const char*>(&header + 1) - sizeof ip, sizeof ip);
-        route.dgid = mapped(ip.saddr);
+        route.dgid = gid_of_ipv4(ip.saddr);
         route.traffic_class = ip.tos;
-        ours = mapped(ip.daddr);
+        ours = gid_of_ipv4(ip.daddr);
         type = IBV_GID_TYPE_ROCE_V2;
     }
     const int index = port.index_of(ours, type);

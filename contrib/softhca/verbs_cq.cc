@@ -28,14 +28,17 @@ ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
         channel->mailbox = owner.heap().make<CompletionMailbox>(channel->bell);
         channel->context = context;
         channel->fd = channel->bell.fd();
+        ++owner.usage.channels;
         return channel.release();
     });
 }
 
 int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
     return zero_or_errno([&] {
-        const std::lock_guard guard(Context::of(channel->context).mutex);
+        Context& owner = Context::of(channel->context);
+        const std::lock_guard guard(owner.mutex);
         require(channel->refcnt == 0, EBUSY);
+        --owner.usage.channels;
         delete static_cast<CompletionChannel*>(channel);
     });
 }

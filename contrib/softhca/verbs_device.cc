@@ -94,10 +94,8 @@ __be64 ibv_get_device_guid(ibv_device* device) {
 
 ibv_context* ibv_open_device(ibv_device* device) {
     return object_or_null([&] {
-        Device& ours = *static_cast<Device*>(device);
         const std::lock_guard guard(process().mutex);
-        require(ours.profile.open_error == 0, ours.profile.open_error);
-        return process().contexts.emplace_back(new Context(ours))->handle();
+        return process().open(*static_cast<Device*>(device), process().current_fabric()).handle();
     });
 }
 
