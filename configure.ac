@@ -43,6 +43,10 @@ AS_IF([test $have_test_libraries = no],
 AM_CONDITIONAL([HAVE_TEST_LIBRARIES], [test $have_test_libraries = yes])
 AS_IF([test -z "$FC"], [AC_MSG_NOTICE([the Fortran tests need the Debian package gfortran])])
 AM_CONDITIONAL([HAVE_FORTRAN], [test -n "$FC"])
+PKG_CHECK_MODULES([OPENCL], [OpenCL], [have_opencl=yes],
+    [AC_MSG_NOTICE([the OpenCL test needs the Debian package ocl-icd-opencl-dev])])
+AM_CONDITIONAL([HAVE_OPENCL], [test "$have_opencl" = yes])
+AM_CONDITIONAL([HAVE_SESSIONS], [test $OMPI_SERIES != 4.1])
 
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT

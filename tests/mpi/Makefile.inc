@@ -11,6 +11,7 @@ tests_mpi_libharness_la_CPPFLAGS = $(mpi_test_cppflags)
 
 check_PROGRAMS += tests/mpi/mpi_tests
 tests_mpi_mpi_tests_SOURCES = \
+    tests/mpi/accounting.c \
     tests/mpi/atomics.c \
     tests/mpi/buffers.c \
     tests/mpi/collectives.c \
@@ -29,3 +30,27 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/windows.c
 tests_mpi_mpi_tests_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_tests_LDADD = $(mpi_test_libs)
+
+check_PROGRAMS += tests/mpi/mpi_dynamic
+tests_mpi_mpi_dynamic_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_dynamic_LDADD = $(mpi_test_libs)
+
+check_PROGRAMS += tests/mpi/mpi_profiled
+tests_mpi_mpi_profiled_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_profiled_LDFLAGS = -export-dynamic
+tests_mpi_mpi_profiled_LDADD = $(mpi_test_libs)
+
+if HAVE_SESSIONS
+check_PROGRAMS += tests/mpi/mpi_sessions
+tests_mpi_mpi_sessions_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_sessions_LDADD = $(mpi_test_libs)
+endif
+
+if HAVE_OPENCL
+check_PROGRAMS += tests/mpi/mpi_opencl
+tests_mpi_mpi_opencl_CPPFLAGS = $(mpi_test_cppflags) $(OPENCL_CFLAGS)
+tests_mpi_mpi_opencl_LDADD = $(mpi_test_libs) $(OPENCL_LIBS)
+endif
+
+# The cases compile the Fortran programs as a user would, against the installed library.
+EXTRA_DIST += tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 tests/mpi/ring.py

@@ -24,7 +24,7 @@ static const char kUsage[] =
 static const Test* const kTables[] = {
     kSizeTests,   kBufferTests,     kDatatypeTests, kModeTests,    kMatchingTests,
     kFlowTests,   kCollectiveTests, kThreadTests,   kPageTests,    kForkTests,
-    kWindowTests, kAtomicTests,     kTrafficTests,  kFailureTests,
+    kWindowTests, kAtomicTests,     kTrafficTests,  kFailureTests, kAccountingTests,
 };
 
 enum { kMostTests = 512 };

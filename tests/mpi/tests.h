@@ -31,3 +31,4 @@ extern const Test kWindowTests[];
 extern const Test kAtomicTests[];
 extern const Test kTrafficTests[];
 extern const Test kFailureTests[];
+extern const Test kAccountingTests[];

@@ -1,0 +1,78 @@
+# shellcheck shell=bash
+# Debian's MPI programs, unmodified.
+source "$SRC/tests/lib/mpi_tests.sh"
+
+# apps_hpcc MATRIX-SIZE [MPI_RUN-ARG...]: the other benchmarks' sizes follow from the matrix's.
+apps_hpcc() {
+    need_command hpcc hpcc
+    # HPL's input, a value a line: one matrix in blocks of 40 on a 2 x 2 grid, and usual algorithms.
+    printf '%s\n' title title HPL.out 8 1 "$1" 1 40 0 1 2 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 \
+        separator 0 0 0 0 >hpccinf.txt
+    OPENBLAS_NUM_THREADS=1 expect_silent mpi_run "${@:2}" -n 4 hpcc
+    expect_output '^Success=1' cat hpccoutf.txt
+    expect_count 0 'FAILED|\(failed\)|^MPIRandomAccess(_LCG)?_Errors=[^0]'
+    expect_count 1 '^CommWorldProcs=4$'
+}
+
+# apps_netpipe LARGEST-MESSAGE
+apps_netpipe() {
+    need_command NPopenmpi netpipe-openmpi
+    expect_success mpi_run -n 2 NPopenmpi -i -n 5 -u "$1" -o "$PWD/netpipe.out"
+    expect_count 0 'Integrity check failed|openib'
+    (($(grep -c 'Integrity check passed' stderr) > 25)) || fail "too few sizes were checked"
+}
+
+apps_mpi4py() {
+    /usr/bin/python3 -c 'import mpi4py' || skip "needs the Debian package python3-mpi4py"
+    expect_output '^ok ring' mpi_run "$@" /usr/bin/python3 -m mpi4py "$SRC/tests/mpi/ring.py"
+}
+
+apps_melt() {
+    expect_silent mpi_run -n 4 lmp -in "$SRC/tests/mpi/melt.lammps" -log none
+    sed -n '/^ *Step/,/^Loop time/p' stdout | sed '$d' >"$1"
+}
+
+apps_lammps() {
+    need_command lmp lammps
+    export OMP_NUM_THREADS=1
+    over_tcp apps_melt tcp.thermo
+    apps_melt openib.thermo
+    expect_equal 12 "$(wc -l <openib.thermo)"
+    diff tcp.thermo openib.thermo
+}
+
+# apps_trace PROGRAM: leaves the names of the calls that two ranks made, one a line, in stdout.
+apps_trace() {
+    expect_success mpi_run -n 2 eztrace -t openmpi "$1"
+    otf2-print "${1##*/}"_trace/eztrace_log.otf2 >events
+    expect_success sed -n 's/^ENTER.*Region: "\([^"]*\)".*/\L\1/p' events
+}
+
+apps_eztrace() {
+    need_command eztrace eztrace
+    need_command otf2-print otf2-tools
+    apps_trace "$BUILD/tests/mpi/mpi_profiled"
+    compile_fortran "$SRC/tests/mpi/ring.F90" -o ring
+    apps_trace ./ring
+    expect_count 12 '^mpi_sendrecv_?$'
+    expect_count 2 '^mpi_allreduce_?$'
+    expect_count 0 '^mpi_(i?send|i?recv|barrier|bcast)_?$'
+}
+
+mpi_case both apps/hpcc apps_hpcc 500
+mpi_case quick apps/netpipe apps_netpipe 4194304
+mpi_case quick apps/mpi4py apps_mpi4py --nodes na:2,nb:1 -n 3
+mpi_case full apps/hpcc-hostile --timeout 400 apps_hpcc 1000 --hostile 1 --timeout 380
+mpi_case full apps/lammps apps_lammps
+mpi_case full apps/eztrace apps_eztrace
+
+for device in rxe siw; do
+    for hosts in 1 2; do
+        options='' name=$device
+        [[ $device == siw ]] && options='--device siw'
+        [[ $hosts == 2 ]] && options+="${options:+ }--hosts 2" name+=-two-hosts
+        mpi_case full apps/hpcc-$name --guest "$options" --timeout 900 apps_hpcc 200 --timeout 880
+        mpi_case full apps/netpipe-$name --guest "$options" apps_netpipe 1048576
+        mpi_case full apps/mpi4py-$name --guest "$options" apps_mpi4py -n 2
+    done
+done

@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# What the cases that run the programs of tests/mpi share.
+
+# mpi_case TIER NAME [OPTION VALUE]... COMMAND...: as test_case, for the BTL. The same over the MTL
+# becomes NAME-mtl, in the full tier; the TIER "both" makes the two of them quick.
+mpi_case() {
+    local btl_tier=$1 mtl_tier=full name=$2 options=()
+    shift 2
+    if [[ $btl_tier == both ]]; then btl_tier=quick mtl_tier=quick; fi
+    while [[ $1 == --* ]]; do
+        options+=("$1" "$2")
+        shift 2
+    done
+    test_case "$btl_tier" "$name" "${options[@]}" "$@"
+    test_case "$mtl_tier" "$name-mtl" "${options[@]}" over_mtl "$@"
+}
+
+over_mtl() {
+    export TEST_MTL=1
+    "$@"
+}
+
+# mpi_tests MPI_RUN-ARGS... -- MPI_TESTS-ARGS...: emulated guests get the light effort.
+mpi_tests() {
+    local launch=() effort=normal
+    while [[ $1 != -- ]]; do
+        launch+=("$1")
+        shift
+    done
+    if [[ -v GUEST_DEVICE ]]; then effort=light; fi
+    TMPDIR=$SCRATCH expect_output '^ok ' mpi_run "${launch[@]}" -x TMPDIR \
+        "$BUILD/tests/mpi/mpi_tests" --effort "$effort" "${@:2}"
+}
+
+# over_tcp COMMAND...: its jobs use the TCP BTL, on one host, as the control for a run over openib.
+over_tcp() {
+    TEST_MTL=0 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo "$@"
+}
+
+# need_library NAME DEBIAN-PACKAGE
+need_library() {
+    [[ $(PATH=$PATH:/sbin ldconfig -p) == *"$1 "* ]] || skip "needs $1, from the Debian package $2"
+}
+
+# compile_fortran MPIFORT-ARGS...
+compile_fortran() {
+    need_command gfortran gfortran
+    "$(command -v mpifort.openmpi || echo mpifort)" "$@"
+}
+
+# Ends the server that `mpi_run --name-server uri` starts, when the case ends.
+stop_name_server_at_exit() {
+    trap '[[ ! -s $SCRATCH/uri.pid ]] || kill "$(<"$SCRATCH/uri.pid")"' EXIT
+}

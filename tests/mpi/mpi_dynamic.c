@@ -1,0 +1,143 @@
+// Dynamic processes: spawning, and separately started jobs that meet by name.
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tests/mpi/harness.h"
+
+static const char kUsage[] =
+    "usage: mpi_dynamic spawn|serve|connect ROUNDS stay|leave\n"
+    "       mpi_dynamic publish PORT\n"
+    "Meets ROUNDS other jobs in turn. With 'stay' it waits, after each, until that job has gone\n"
+    "and our transport has released its connections and descriptors.\n"
+    "'publish' prints what a lookup then finds, and exits without unpublishing.\n";
+
+static const char kService[] = "mpi_dynamic";
+
+enum { kChildren = 2, kDeadlineSeconds = 60 };
+
+static void exchange_with_all(MPI_Comm comm, int peers) {
+    for (int peer = 0; peer < peers; ++peer) {
+        for (int i = 0; i < kProtocolSizeCount; ++i) {
+            exchange_payloads(kProtocolSizes[i], i, peer, comm);
+        }
+    }
+}
+
+static void talk_and_disconnect(MPI_Comm other) {
+    int peers = 0;
+    MPI_Comm_remote_size(other, &peers);
+    exchange_with_all(other, peers);
+
+    MPI_Comm merged;
+    int ranks = 1;
+    MPI_Intercomm_merge(other, 0, &merged);
+    MPI_Allreduce(MPI_IN_PLACE, &ranks, 1, MPI_INT, MPI_SUM, merged);
+    CHECK(ranks == job.size + peers, "the two jobs have %d ranks", ranks);
+    MPI_Comm_free(&merged);
+
+    // MPI_Comm_disconnect makes no progress, so these must leave without help.
+    for (int i = 0; job.rank == 0 && i < 500; ++i) send_payload(40, key_of(i, 0, 0), 0, 1, other);
+    for (int i = 0; job.rank == 0 && i < 500; ++i)
+        receive_payload(40, key_of(i, 0, 0), 0, 1, other);
+    MPI_Comm_disconnect(&other);
+}
+
+static MPI_Comm spawn_children(const char* program) {
+    MPI_Comm children;
+    MPI_Comm_spawn(program, MPI_ARGV_NULL, kChildren, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &children,
+                   MPI_ERRCODES_IGNORE);
+    return children;
+}
+
+static MPI_Comm accept_client(void) {
+    char port[MPI_MAX_PORT_NAME] = "";
+    MPI_Comm client;
+    if (job.rank == 0) MPI_Open_port(MPI_INFO_NULL, port);
+    if (job.rank == 0) MPI_Publish_name(kService, MPI_INFO_NULL, port);
+    MPI_Comm_accept(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &client);
+    if (job.rank == 0) MPI_Unpublish_name(kService, MPI_INFO_NULL, port);
+    if (job.rank == 0) MPI_Close_port(port);
+    return client;
+}
+
+static MPI_Comm connect_to_server(void) {
+    char port[MPI_MAX_PORT_NAME] = "";
+    MPI_Comm server;
+    const double deadline = now() + kDeadlineSeconds;
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    while (job.rank == 0 && MPI_Lookup_name(kService, MPI_INFO_NULL, port) != MPI_SUCCESS) {
+        CHECK(now() < deadline, "nobody published %s", kService);
+        sleep_seconds(0.05);
+    }
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+    MPI_Comm_connect(port, MPI_INFO_NULL, 0, MPI_COMM_WORLD, &server);
+    return server;
+}
+
+static int count_descriptors(void) {
+    DIR* folder = opendir("/proc/self/fd");
+    CHECK(folder != NULL, "cannot list /proc/self/fd");
+    int count = 0;
+    while (readdir(folder) != NULL) ++count;
+    closedir(folder);
+    return count;
+}
+
+// Waits outside MPI's communication calls, as a server that computes would.
+static void await_release(unsigned long long own_connections, int most_descriptors) {
+    const double deadline = now() + kDeadlineSeconds;
+    while (read_counter("connections") > own_connections ||
+           count_descriptors() > most_descriptors) {
+        CHECK(now() < deadline, "%llu connections and %d descriptors remain, not %llu and %d",
+              read_counter("connections"), count_descriptors(), own_connections, most_descriptors);
+        sleep_seconds(0.02);
+    }
+}
+
+static void meet_jobs(const char* program, const char* role, int rounds, bool stays) {
+    exchange_with_all(MPI_COMM_WORLD, job.size);
+    const unsigned long long own_connections = stays ? read_counter("connections") : 0;
+    int descriptors = 1 << 30;  // the first meeting may open some for good
+    for (int round = 0; round < rounds; ++round) {
+        const unsigned long long sent = stays ? read_counter("rail0_bytes") : 0;
+        if (strcmp(role, "spawn") == 0) talk_and_disconnect(spawn_children(program));
+        if (strcmp(role, "serve") == 0) talk_and_disconnect(accept_client());
+        if (strcmp(role, "connect") == 0) talk_and_disconnect(connect_to_server());
+        if (!stays) continue;
+        CHECK(read_counter("rail0_bytes") > sent + kMiB, "another transport carried the traffic");
+        await_release(own_connections, descriptors);
+        if (round == 0) descriptors = count_descriptors();
+        exchange_with_all(MPI_COMM_WORLD, job.size);
+    }
+    if (job.rank == 0) printf("ok %s\n", role);
+}
+
+static void publish_and_look_up(const char* port) {
+    char found[MPI_MAX_PORT_NAME];
+    MPI_Publish_name(kService, MPI_INFO_NULL, port);
+    MPI_Lookup_name(kService, MPI_INFO_NULL, found);
+    printf("found %s\n", found);
+}
+
+int main(int argc, char** argv) {
+    MPI_Comm parent;
+    job.test = "dynamic";
+    start_job(MPI_THREAD_SINGLE);
+    MPI_Comm_get_parent(&parent);
+    if (parent != MPI_COMM_NULL) {
+        talk_and_disconnect(parent);
+    } else if (argc == 3 && strcmp(argv[1], "publish") == 0) {
+        publish_and_look_up(argv[2]);
+    } else {
+        CHECK(argc == 4, "%s", kUsage);
+        const bool known = strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "serve") == 0 ||
+                           strcmp(argv[1], "connect") == 0;
+        const long rounds = strtol(argv[2], NULL, 10);
+        CHECK(known && rounds > 0, "%s", kUsage);
+        meet_jobs(argv[0], argv[1], (int)rounds, strcmp(argv[3], "stay") == 0);
+    }
+    MPI_Finalize();
+    return 0;
+}
