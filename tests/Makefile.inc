@@ -1,4 +1,6 @@
 EXTRA_DIST += tests/run tests/lib tests/cases
+EXTRA_DIST += contrib/check contrib/debian13 contrib/lib contrib/lint contrib/quickstart \
+    contrib/sanitize
 CLEANFILES += stage.sh
 
 # Installs under the build folder, where tests/run looks.

@@ -1,2 +1,2 @@
 EXTRA_DIST += contrib/guest/run contrib/guest/init contrib/guest/boot.sh contrib/guest/kernel.sh \
-    contrib/guest/network.sh contrib/guest/bin contrib/lib contrib/debian13
+    contrib/guest/network.sh contrib/guest/bin

@@ -76,3 +76,30 @@ cached() {
         mv "$target.partial" "$target"
     ) 8>"$target.lock"
 }
+
+# usage ARGUMENT: prints the comment at the top of the script, as an error unless it was asked for.
+usage() {
+    local text
+    text=$(sed -n '2,/^set /s/^# \?//p' "$0")
+    [[ $1 == -h || $1 == --help ]] && echo "$text" && exit
+    echo "$text" >&2
+    echo >&2
+    die "${1:+unknown argument }${1:-an argument is missing}"
+}
+
+# run_steps PREFIX STEP...: runs each function PREFIX+STEP, also after one has failed.
+run_steps() {
+    local prefix=$1 step start status failed=()
+    shift
+    for step in "$@"; do
+        start=$SECONDS
+        # Not `STEP || ...`, which would switch off `set -e` inside the step.
+        set +e
+        (set -e && "$prefix$step")
+        status=$?
+        set -e
+        say "$step: status $status after $((SECONDS - start)) s"
+        ((status == 0)) || failed+=("$step")
+    done
+    ((${#failed[@]} == 0)) || die "failed: ${failed[*]}"
+}

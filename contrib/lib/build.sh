@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# Builds in folders under build/, one per purpose and Debian release.
+
+export CCACHE_DIR=${CCACHE_DIR-$CACHE/ccache} CCACHE_BASEDIR=$SRC CCACHE_NOHASHDIR=1
+
+# build_folder PURPOSE
+build_folder() {
+    # shellcheck source=/dev/null
+    echo "$SRC/build/$1-$(source /etc/os-release && echo "$ID${VERSION_ID-}")"
+}
+
+generate_configure() {
+    mkdir -p "$SRC/build"
+    if [[ ! -x $SRC/configure || -n $(find "$SRC" -path "$SRC/build" -prune -o \
+        \( -name '*.inc' -o -name '*.am' -o -name '*.ac' -o -name openib.m4 \) \
+        -newer "$SRC/Makefile.in" -print -quit) ]]; then
+        logged "$SRC/build/autogen.log" "$SRC/autogen.sh"
+    fi
+}
+
+# configure_in FOLDER [CONFIGURE-ARG...]: does nothing if that has been done.
+configure_in() {
+    local folder=$1
+    shift
+    generate_configure
+    [[ -f $folder/Makefile && $(cat "$folder/arguments" 2>/dev/null) == "$*" ]] && return
+    rm -rf "$folder"
+    mkdir -p "$folder"
+    # By a relative path, so that every clone uses the same ccache entries.
+    logged "$folder/configure.log" env -C "$folder" ../../configure "$@"
+    echo "$*" >"$folder/arguments"
+}
+
+# make_in FOLDER TARGET...
+make_in() {
+    say "building in ${1#"$SRC"/}"
+    logged "$1/make.log" make -C "$1" -j "$(nproc)" "${@:2}"
+}
+
+# shellcheck disable=SC2034 # used by the scripts that source this
+cached_compilers=(CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}")
+
+has_active_port() {
+    grep -qs ACTIVE /sys/class/infiniband/*/ports/*/state
+}

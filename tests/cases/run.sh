@@ -1,0 +1,71 @@
+# shellcheck shell=bash disable=SC2016 # commands for the ranks' shells
+# openib_run.
+
+run_show='echo "$(hostname) pml=$OMPI_MCA_pml btl=$OMPI_MCA_btl mtl=$OMPI_MCA_mtl $LD_PRELOAD"'
+
+run_reaches_every_context() {
+    need_softhca
+    expect_silent mpi_run --shared-memory --nodes na:1,nb:1 \
+        -n 1 sh -c "$run_show" : -n 1 sh -c "$run_show"
+    expect_count 2 '^n[ab] pml=ob1 btl=openib,self,(vader|sm) mtl= .*libsofthca.so$'
+}
+
+run_user_settings_win() {
+    expect_output 'pml=cm .* mtl=openib' mpi_run --mtl -n 1 sh -c "$run_show"
+    OMPI_MCA_pml=mine expect_output 'pml=mine btl=tcp,self ' \
+        mpi_run --mtl --mca btl tcp,self -n 1 sh -c "$run_show"
+}
+
+run_keeps_user_preloads() {
+    need_softhca
+    expect_output ' libm.so.6:.*libsofthca.so$' mpi_run -x LD_PRELOAD=libm.so.6 -n 1 sh -c "$run_show"
+    LD_PRELOAD=libm.so.6 expect_output ' libm.so.6:.*libsofthca.so$' mpi_run -n 1 sh -c "$run_show"
+}
+
+run_beside_env_list() {
+    expect_output intact mpi_run --mca mca_base_env_list A=1 -n 2 "$BUILD/examples/pingpong"
+}
+
+run_moved_installation() {
+    cp -a "$PREFIX" "moved here"
+    mkdir links
+    ln -s "$PWD/moved here/bin/openib_run" links
+    cp "$BUILD/examples/pingpong" "ping pong"
+    PATH=$PWD/links:$PATH
+    expect_output "/moved here/" mpi_run -n 1 printenv OMPI_MCA_mca_base_component_path
+    expect_output intact mpi_run --nodes na:1,nb:1 -n 2 "./ping pong"
+}
+
+run_soft_is_never_silent() {
+    expect_output '^preload=$' with_deadline 60 openib_run -n 1 sh -c 'echo "preload=$LD_PRELOAD"'
+}
+
+run_bad_arguments() {
+    expect_failure_once '^Usage' openib_run --soft
+    expect_failure_once 'needs a file name' openib_run --name-server -n 1 true
+    expect_failure_once 'cannot write .* missing/uri' openib_run --name-server missing/uri -n 1 true
+}
+
+run_name_server() {
+    local first
+    trap 'kill "$(<"my uri.pid")"' EXIT
+    mpi_run --name-server "my uri" -n 1 true &
+    expect_output intact mpi_run --name-server "my uri" -n 2 "$BUILD/examples/pingpong"
+    wait $!
+    first=$(<"my uri.pid")
+    expect_silent mpi_run --name-server "my uri" -n 1 true
+    expect_equal "$first" "$(<"my uri.pid")"
+
+    kill -KILL "$first"
+    flock "my uri.pid" true
+    expect_output intact mpi_run --name-server "my uri" -n 2 "$BUILD/examples/pingpong"
+}
+
+test_case quick run/reaches-every-context run_reaches_every_context
+test_case quick run/user-settings-win run_user_settings_win
+test_case quick run/keeps-user-preloads run_keeps_user_preloads
+test_case quick run/beside-env-list run_beside_env_list
+test_case quick run/moved-installation run_moved_installation
+test_case quick run/soft-is-never-silent run_soft_is_never_silent
+test_case quick run/bad-arguments run_bad_arguments
+test_case quick run/name-server run_name_server
