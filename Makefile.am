@@ -18,7 +18,7 @@ component_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
 TESTS =
-EXTRA_DIST = autogen.sh
+EXTRA_DIST = autogen.sh AUTHORS CONTRIBUTING.md LICENSE debian
 
 # Builds the test programs without running them.
 .PHONY: test-programs

@@ -21,7 +21,8 @@ generate_configure() {
 # configure_in FOLDER [CONFIGURE-ARG...]: does nothing if that has been done.
 configure_in() {
     local folder=$1
-    shift
+    # Line tables alone serve backtraces and profiles, and save a third of the compiler's time.
+    set -- CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}" CFLAGS='-O2 -g1' CXXFLAGS='-O2 -g1' "${@:2}"
     generate_configure
     [[ -f $folder/Makefile && $(cat "$folder/arguments" 2>/dev/null) == "$*" ]] && return
     rm -rf "$folder"
@@ -36,9 +37,6 @@ make_in() {
     say "building in ${1#"$SRC"/}"
     logged "$1/make.log" make -C "$1" -j "$(nproc)" "${@:2}"
 }
-
-# shellcheck disable=SC2034 # used by the scripts that source this
-cached_compilers=(CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}")
 
 has_active_port() {
     grep -qs ACTIVE /sys/class/infiniband/*/ports/*/state

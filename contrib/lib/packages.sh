@@ -2,15 +2,15 @@
 # The Debian packages that the scripts in contrib install, by purpose.
 
 build_packages=(
-    autoconf automake libtool make pkgconf g++ gfortran
+    autoconf automake libtool make ccache pkgconf g++ gfortran
     libopenmpi-dev openmpi-bin libpmix-dev libhwloc-dev libevent-dev
     libibverbs-dev librdmacm-dev ibverbs-providers
     libcli11-dev libfmt-dev libinih-dev libxxhash-dev nlohmann-json3-dev
 )
 
 test_packages=(
-    ccache libgtest-dev librapidcheck-dev
-    ibverbs-utils rdmacm-utils perftest iproute2 procps
+    libgtest-dev librapidcheck-dev
+    ibverbs-utils rdmacm-utils perftest iproute2 procps environment-modules
     hpcc netpipe-openmpi python3-mpi4py python3-numpy
 )
 

@@ -9,3 +9,14 @@ contrib/tools/openib_run: contrib/tools/openib_run.in Makefile
 	    -e "s|[@]MPI_BIN@|$$(dirname '$(MPICC)')|" \
 	    -e "s|[@]COMPONENTS_FROM_BIN@|$$(realpath -ms --relative-to='$(bindir)' '$(componentdir)')|" \
 	    $(srcdir)/contrib/tools/openib_run.in >$@ && chmod +x $@
+
+modulefiledir = $(pkgdatadir)/modulefiles
+modulefile_DATA = contrib/tools/modulefiles/openib
+CLEANFILES += $(modulefile_DATA)
+EXTRA_DIST += contrib/tools/modulefile.in
+
+contrib/tools/modulefiles/openib: contrib/tools/modulefile.in Makefile
+	$(AM_V_GEN)$(MKDIR_P) $(@D) && sed \
+	    -e 's|[@]OMPI_SERIES@|$(OMPI_SERIES)|' -e 's|[@]componentdir@|$(componentdir)|' \
+	    -e 's|[@]bindir@|$(bindir)|' -e 's|[@]libdir@|$(libdir)|' \
+	    $(srcdir)/contrib/tools/modulefile.in >$@

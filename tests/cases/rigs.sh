@@ -48,9 +48,10 @@ rigs_reaches_host2() {
 }
 
 rigs_links() {
-    guest link 0 down
-    expect_output PORT_DOWN ibv_devinfo -d rxe0
-    guest link 0 up
+    guest link 0 unplug
+    until [[ $(ibv_devinfo -d rxe0) == *PORT_DOWN* ]]; do sleep 0.1; done
+    guest link 0 plug
+    until [[ $(ibv_devinfo -d rxe0) == *PORT_ACTIVE* ]]; do sleep 0.1; done
     rigs_reaches_host2
     guest link 0 drop
     expect_output PORT_ACTIVE ibv_devinfo -d rxe0
@@ -60,6 +61,11 @@ rigs_links() {
     guest reset
     expect_output 'active_mtu:.*4096' guest on host2 ibv_devinfo -d rxe0
     rigs_rping 10.1.0.2
+
+    guest link 0 down
+    expect_output PORT_DOWN ibv_devinfo -d rxe0
+    guest link 0 up
+    expect_output PORT_ACTIVE ibv_devinfo -d rxe0
 }
 
 rigs_unprivileged() {
@@ -90,7 +96,7 @@ test_case full rigs/guest-output rigs_guest_output
 test_case full rigs/guest-panic rigs_guest_panic
 test_case full rigs/guest-huge-pages --guest '' rigs_huge_pages
 test_case full rigs/guest-tcp --guest '--hosts 2' rigs_over_tcp --mca btl_tcp_if_include rail0
-test_case full rigs/guest-links --guest '--hosts 2' rigs_links
+test_case full rigs/guest-links --timeout 90 --guest '--hosts 2 --rails 1' rigs_links
 test_case full rigs/guest-unprivileged --guest '--hosts 2' rigs_unprivileged
 test_case full rigs/guest-iwarp --guest '--device siw --hosts 2' rigs_rping 10.1.0.2
 test_case full rigs/guest-ipv6 --guest '--hosts 2 --network ipv6' rigs_rping fd00::2

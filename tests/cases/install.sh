@@ -1,0 +1,104 @@
+# shellcheck shell=bash disable=SC2016 # commands for inner shells
+# Installing: from the tarball, and in Debian trees that have nothing but apt.
+
+install_make_dist() {
+    make -s -C "$BUILD" distdir distdir="$SCRATCH/openib" top_distdir="$SCRATCH/openib"
+}
+
+# install_fresh_tree SUITE [PACKAGE...]: a tree in ./root, with the sources in its /src/openib.
+install_fresh_tree() {
+    ((EUID == 0)) || skip "making a Debian tree needs root"
+    source "$SRC/contrib/lib/common.sh"
+    source "$SRC/contrib/lib/debian-tree.sh"
+    make_debian_tree "$1" "$PWD/root" mount "${@:2}"
+    install_make_dist
+    mkdir root/src
+    mv openib root/src
+    # As in a git clone.
+    rm -r root/src/openib/{configure,Makefile.in,aclocal.m4,build-aux}
+}
+
+# install_in_tree SCRIPT: the cache is this machine's, which saves compiling the same files again.
+install_in_tree() {
+    in_debian_tree "$SCRATCH/root" --bind "$CACHE" env -i PATH=/usr/sbin:/usr/bin HOME=/root \
+        XDG_CACHE_HOME="${CACHE%/*}" DEBIAN_FRONTEND=noninteractive \
+        bash -euxo pipefail -c "cd /src/openib && $1"
+}
+
+install_readme_commands='contrib/quickstart | grep intact && contrib/check'
+
+install_readme_as_root() {
+    install_fresh_tree "$1"
+    install_in_tree "$install_readme_commands"
+}
+
+install_readme_as_user() {
+    install_fresh_tree "$1" sudo
+    install_in_tree 'useradd -m user && echo "user ALL=(ALL) NOPASSWD: ALL" >/etc/sudoers.d/user
+        mkdir -p ~user/.cache/openib && cp -r "$XDG_CACHE_HOME/openib/ccache" ~user/.cache/openib
+        chown -R user . ~user'
+    install_in_tree "sudo -u user bash -eo pipefail -c '$install_readme_commands'"
+}
+
+install_packages_work() {
+    install_fresh_tree "$1" build-essential ccache lintian
+    install_in_tree 'apt-get -y build-dep --no-install-recommends ./
+        export CCACHE_DIR=$XDG_CACHE_HOME/openib/ccache
+        PATH=/usr/lib/ccache:$PATH dpkg-buildpackage -us -uc -b
+        lintian --allow-root --fail-on error ../*.changes
+        ls ../openib-dbgsym_*.deb
+        mpicc -o /pingpong examples/pingpong.c'
+    install_in_tree 'cd .. && rm -r openib
+        state() {
+            dpkg-divert --list
+            find /etc/openmpi /usr/lib/*/openmpi -type l -printf "%p %l\n" -o -type f \
+                -exec md5sum {} + | sort
+        }
+        state >before
+        apt-get -y install --no-install-recommends ./*.deb
+        LD_PRELOAD=$(echo /usr/lib/*/openib/libsofthca.so) timeout -k 5 60 mpirun --allow-run-as-root \
+            --oversubscribe --mca btl openib --mca btl_openib_summary 1 -n 2 /pingpong 2>&1 | tee job
+        grep intact job
+        grep "^openib.*soft0" job
+        timeout -k 5 60 openib_run --soft --allow-run-as-root --oversubscribe \
+            --mca btl openib,self -n 2 /pingpong | grep intact
+        apt-get -y install --reinstall ./openib_*.deb
+        apt-get -y remove openib "libopenib-f77*"
+        state | diff before -
+        test ! -e /usr/lib/*/openib'
+}
+
+install_private_prefix() {
+    need_softhca
+    need_command modulecmd environment-modules
+    install_make_dist
+    (
+        source "$SRC/contrib/lib/common.sh"
+        source "$SRC/contrib/lib/build.sh"
+        SRC=$SCRATCH/openib CCACHE_BASEDIR=$SCRATCH/openib
+        configure_in "$SRC/build/private" --prefix="$SCRATCH/prefix"
+        make_in "$SRC/build/private" install
+    )
+    rm -r openib
+    eval "$(MODULEPATH=$PWD/prefix/share/openib/modulefiles modulecmd bash load openib)"
+    expect_equal "$PWD/prefix/bin/openib_run" "$(command -v openib_run)"
+    allow_oversubscription
+    LD_PRELOAD=$PWD/prefix/lib/openib/libsofthca.so expect_success with_deadline 60 \
+        mpirun --mca btl openib --mca btl_openib_summary 1 -n 2 "$BUILD/examples/pingpong"
+    expect_count 1 intact
+    grep '^openib.*soft0' stderr
+}
+
+install_distcheck() {
+    need_softhca
+    make -C "$BUILD" -j "$(nproc)" distcheck \
+        DISTCHECK_CONFIGURE_FLAGS="CC='ccache gcc' CXX='ccache g++' CXXFLAGS='-O2 -g1'"
+}
+
+test_case full install/private-prefix --timeout 1800 install_private_prefix
+test_case full install/distcheck --timeout 3600 install_distcheck
+for install_suite in bookworm trixie; do
+    test_case full "install/$install_suite-root" --timeout 3600 install_readme_as_root "$install_suite"
+    test_case full "install/$install_suite-user" --timeout 3600 install_readme_as_user "$install_suite"
+    test_case full "install/$install_suite-packages" --timeout 3600 install_packages_work "$install_suite"
+done
