@@ -61,6 +61,14 @@ run_name_server() {
     expect_output intact mpi_run --name-server "my uri" -n 2 "$BUILD/examples/pingpong"
 }
 
+run_plain_mpirun() {
+    export_component_path
+    allow_oversubscription
+    expect_output intact on_device \
+        timeout --foreground -k 5 60 mpirun --mca btl openib -n 2 "$BUILD/examples/pingpong"
+}
+
+test_case quick run/plain-mpirun run_plain_mpirun
 test_case quick run/reaches-every-context run_reaches_every_context
 test_case quick run/user-settings-win run_user_settings_win
 test_case quick run/keeps-user-preloads run_keeps_user_preloads

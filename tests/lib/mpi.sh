@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
 mpi_run() (
-    local seconds=100 nodes='' shared_memory=no own=() placement=() user=()
+    local seconds=100 nodes='' shared_memory=no own=() placement=() user=() cluster=()
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
     [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
@@ -41,11 +41,18 @@ mpi_run() (
         placement=(-H "$nodes")
     elif [[ -n $nodes ]]; then
         use_pretend_nodes
+        cluster=(pretend-cluster)
         placement=(-H "$nodes")
     fi
-    with_deadline "$seconds" "${user[@]}" \
+    with_deadline "$seconds" "${user[@]}" "${cluster[@]}" \
         openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
 )
+
+# Lets plain mpirun find the staged components.
+export_component_path() {
+    export OMPI_MCA_mca_base_component_path=$COMPONENTS:SYSTEM_DEFAULT
+    [[ $OMPI_SERIES == 4.1 ]] || export PMIX_MCA_mca_base_component_path=:
+}
 
 # on_device PROGRAM...: runs a verbs program that does not use MPI.
 on_device() {
@@ -71,26 +78,19 @@ allow_oversubscription() {
         export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_rmaps_base_oversubscribe=1
     else
         export PRTE_MCA_hwloc_default_binding_policy=none
-        export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+        export PRTE_MCA_rmaps_default_mapping_policy=slot:oversubscribe
     fi
 }
 
 # Makes mpirun start the daemon of each node in -H here, under that host name.
 use_pretend_nodes() {
     export PATH=$SRC/tests/lib:$PATH
-    pretend-node probe true || skip "pretend nodes need root or user namespaces"
+    pretend-cluster true || skip "pretend nodes need root or user namespaces"
     if [[ $OMPI_SERIES == 4.1 ]]; then
         export OMPI_MCA_plm_rsh_agent=pretend-node OMPI_MCA_plm_rsh_no_tree_spawn=1
         export OMPI_MCA_if_base_do_not_resolve=1 OMPI_MCA_oob_tcp_if_include=lo
     else
         export PRTE_MCA_plm_ssh_agent=pretend-node PRTE_MCA_plm_ssh_no_tree_spawn=1
-        export PRTE_MCA_prte_do_not_resolve=1
+        export PRTE_MCA_prte_do_not_resolve=1 PRTE_MCA_prte_if_include=pretend0
     fi
-    with_deadline() {
-        local wrappers=()
-        # Processes in sibling user namespaces may not read each other's memory, as softhca must.
-        ((EUID == 0)) || wrappers+=(unshare --map-root-user)
-        [[ $OMPI_SERIES == 4.1 ]] || wrappers+=(private-network)
-        timeout --foreground -k 5 "$1" "${wrappers[@]}" "${@:2}"
-    }
 }
