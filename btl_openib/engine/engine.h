@@ -1,0 +1,127 @@
+// The transport: reliable ordered messages, puts, gets and atomics between the processes of any
+// number of jobs. Every function may be called from any thread, and from within a delivery or a
+// completion.
+#pragma once
+
+#include "btl_openib/engine/core.h"
+#include "btl_openib/engine/inbound.h"
+
+namespace openib {
+
+class Service;
+
+class Engine {
+public:
+    enum class Sent : uint8_t {
+        kDone,      // the engine has it, and will get it there without another call
+        kHeldBack,  // likewise, but the sender is far ahead and should wait for `departure`
+        kLost,      // the peer is lost; the message was dropped
+    };
+
+    // Publishes the card. `fabric` must have a port. Throws Error or std::system_error.
+    Engine(const Config& config, Fabric fabric, Host host);
+    Engine(const Engine&) = delete;
+    Engine& operator=(const Engine&) = delete;
+    // Gives what has been sent up to Config::close_timeout to arrive. Runs no completion.
+    ~Engine();
+
+    // Looks the process up; nothing is connected until there is traffic. May block in the
+    // directory. Throws Error, with the reason and the remedy, if no path can exist.
+    Peer& reach(ProcessName process);
+
+    // Sends a message of at most kRingPayload bytes, if that can be done at the least cost.
+    // Otherwise it does nothing, and allocate() and send() will do. `fill(std::byte*)` writes the
+    // message, under the engine's lock.
+    template <class Fill>
+    [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
+        core_.lock.lock();
+        const bool open = peer.sender.ring_is_open(size);
+        if (open && !peer.sender.send_in_ring(tag, size, core_.counters, fill)) [[unlikely]] core_.pump(peer);
+        core_.lock.unlock();
+        return open;
+    }
+
+    // A buffer whose payload_of() holds `size` bytes, up to kMaxMessageSize, aligned to 16.
+    Buffer* allocate(Peer& peer, size_t size);
+    // The same, but null if the message would be held back or lost.
+    Buffer* allocate_if_clear(Peer& peer, size_t size);
+    void discard(Buffer* buffer);
+    // Takes the buffer. Messages to one peer arrive in the order of the calls that sent them.
+    // `departure` runs only after kHeldBack; without one, the result is never kHeldBack.
+    Sent send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* departure);
+    // Larger messages are cut up and put together again, which costs two more copies.
+    size_t largest_whole_message() const { return core_.pools.largest_payload(); }
+
+    // Null if it cannot be registered. The peer needs Region::remote to reach it.
+    Region* register_memory(const void* address, size_t size, Rights rights) {
+        return core_.cache.acquire(address, size, rights);
+    }
+    void deregister_memory(Region* region) { core_.cache.release(region); }
+
+    // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
+    void start(Peer& peer, Transfer& transfer);
+
+    // Calls deliver(Peer&, uint8_t tag, ByteView) for messages, and runs completions, with no lock
+    // held. The bytes are aligned to 8 and last for the call. Returns how many events there were;
+    // there may be more. Calls that overlap, by nesting or on several threads, deliver in no order.
+    template <class Deliver>
+    [[gnu::always_inline]] int progress(Deliver&& deliver) {
+        core_.lock.lock();
+        if (!core_.mailbox.wants_attention) [[likely]] {
+            for (Peer* const* peer = core_.polled.data(); *peer; ++peer) {
+                if (!(*peer)->receiver.ring_has_data()) continue;
+                if (deliver_from_ring(**peer, deliver)) [[likely]] return 1;
+            }
+        }
+        return progress_slowly(deliver);
+    }
+
+    // The cheapest part of progress(): delivers the peer's next message if that lies in its ring.
+    template <class Deliver>
+    [[gnu::always_inline]] bool poll_ring(Peer& peer, Deliver&& deliver) {
+        core_.lock.lock();
+        if (!core_.mailbox.wants_attention && deliver_from_ring(peer, deliver)) return true;
+        core_.lock.unlock();
+        return false;
+    }
+
+    // As it was published.
+    const Card& card() const { return published_card_; }
+    Counters counters();
+
+private:
+    struct Deliverer {
+        template <class Deliver>
+        Deliverer(Deliver& deliver)  // NOLINT(google-explicit-constructor)
+            : context(&deliver), call([](const void* context, Peer& peer, uint8_t tag, ByteView bytes) {
+                  (*static_cast<Deliver*>(const_cast<void*>(context)))(peer, tag, bytes);
+              }) {}
+
+        const void* context;
+        void (*call)(const void*, Peer&, uint8_t, ByteView);
+    };
+
+    // Unlocks only if it delivers.
+    template <class Deliver>
+    [[gnu::always_inline]] bool deliver_from_ring(Peer& peer, Deliver& deliver) {
+        Slot copy;
+        if (!peer.receiver.take_from_ring(copy)) return false;
+        peer.sender.hear(copy.header.ack);
+        if (peer.receiver.needs_settling() || peer.sender.eager_for_acks()) [[unlikely]] after_ring_message(peer);
+        core_.lock.unlock();
+        deliver(peer, static_cast<uint8_t>(copy.header.tag), ByteView(copy.payload, copy.header.length - sizeof(SlotHeader)));
+        return true;
+    }
+
+    void after_ring_message(Peer& peer);
+    // Called with the lock, and returns without.
+    int progress_slowly(Deliverer deliver);
+    bool run_one_event(Deliverer deliver);
+
+    Core core_;
+    Inbound inbound_{core_};
+    Card published_card_;
+    std::unique_ptr<Service> service_;
+};
+
+}  // namespace openib

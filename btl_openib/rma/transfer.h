@@ -1,0 +1,29 @@
+#pragma once
+
+#include "btl_openib/base/completion.h"
+#include "btl_openib/memory/registration_cache.h"
+
+namespace openib {
+
+// A put, get or 64-bit atomic. The local bytes belong to the engine until it completes, and a put
+// completes only when it is visible at the peer.
+struct Transfer : Completion {
+    enum class Op : uint8_t { kPut, kGet, kFetchAdd, kCompareSwap };
+
+    bool is_atomic() const { return op >= Op::kFetchAdd; }
+
+    Op op = Op::kPut;
+    void* local = nullptr;           // for an atomic, where the old value goes; may be null
+    const Region* region = nullptr;  // covers `local`; null has the bytes copied
+    size_t size = 0;
+    uint64_t remote_address = 0;
+    RemoteKey key;
+    uint64_t operand = 0;
+    uint64_t compare = 0;
+
+    // The engine's.
+    size_t unfinished = 0;
+    bool internal = false;  // `run` is called at once, under the engine's lock
+};
+
+}  // namespace openib

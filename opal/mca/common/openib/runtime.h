@@ -1,0 +1,50 @@
+// The process's one engine, which the BTL and the MTL share.
+#pragma once
+
+#include "btl_openib/engine/engine.h"
+#include "opal/mca/common/openib/host_log.h"
+#include "opal/mca/common/openib/memory_hooks.h"
+#include "opal/mca/common/openib/pmix_directory.h"
+#include "opal/mca/common/openib/settings.h"
+
+namespace openib {
+
+// The engine's tags from here up are the MTL's; those below are Open MPI's own BTL tags.
+inline constexpr uint8_t kFirstMtlTag = 0xf0;
+
+// For each component's register function.
+void register_shared_variables(const mca_base_component_t* component);
+
+class Runtime {
+public:
+    // For btl_init and mtl_init. Null if this process has no usable port, which is reported if the
+    // user asked for openib. Bad settings end the job. Each success needs a release().
+    static Runtime* acquire();
+    static void release();
+
+    // Null if there is no path. That is reported if the user asked for openib.
+    Peer* reach(const opal_proc_t* process);
+
+    // Ends the job. The reason must have been reported.
+    [[noreturn]] static void abort_job();
+
+    Engine& engine() { return *engine_; }
+
+    Settings settings;
+    HostLog log;
+
+    // While the MTL is in use it alone calls Engine::progress, and hands on what is not its own.
+    bool mtl_owns_progress = false;
+    void (*deliver_to_btl)(Peer&, uint8_t tag, ByteView) = nullptr;
+    // Lets Open MPI deal with a lost peer. If it is unset or gives false, the job ends.
+    bool (*survive_loss)(Peer&) = nullptr;
+
+private:
+    bool start();
+
+    PmixDirectory directory_;
+    MemoryHooks hooks_;
+    std::optional<Engine> engine_;
+};
+
+}  // namespace openib
