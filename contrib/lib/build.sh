@@ -18,18 +18,20 @@ generate_configure() {
     fi
 }
 
-# configure_in FOLDER [CONFIGURE-ARG...]: does nothing if that has been done.
+# configure_in FOLDER [CONFIGURE-ARG...]: does nothing if that has been done with the same packages.
 configure_in() {
-    local folder=$1
+    local folder=$1 inputs
     # Line tables alone serve backtraces and profiles, and save a third of the compiler's time.
     set -- CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}" CFLAGS='-O2 -g1' CXXFLAGS='-O2 -g1' "${@:2}"
+    inputs="$* $(cksum /var/lib/dpkg/status 2>/dev/null || true)"
     generate_configure
-    [[ -f $folder/Makefile && $(cat "$folder/arguments" 2>/dev/null) == "$*" ]] && return
+    [[ -f $folder/Makefile && $(cat "$folder/inputs" 2>/dev/null) == "$inputs" ]] && return
     rm -rf "$folder"
     mkdir -p "$folder"
     # By a relative path, so that every clone uses the same ccache entries.
     logged "$folder/configure.log" env -C "$folder" ../../configure "$@"
-    echo "$*" >"$folder/arguments"
+    ln -s ../../contrib/lib/batches.mk "$folder/GNUmakefile"
+    echo "$inputs" >"$folder/inputs"
 }
 
 # make_in FOLDER TARGET...

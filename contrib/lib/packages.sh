@@ -10,8 +10,13 @@ build_packages=(
 
 test_packages=(
     libgtest-dev librapidcheck-dev
-    ibverbs-utils rdmacm-utils perftest iproute2 procps environment-modules
+    ibverbs-utils rdmacm-utils perftest iproute2 procps jq
     hpcc netpipe-openmpi python3-mpi4py python3-numpy
+)
+
+full_test_packages=(
+    environment-modules eztrace gnuplot-nox lammps libjemalloc2 ocl-icd-opencl-dev otf2-tools
+    pocl-opencl-icd valgrind
 )
 
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils iproute2 socat)

@@ -64,7 +64,7 @@ mpi_opencl() {
     need_library libpocl.so.2 pocl-opencl-icd
     POCL_CACHE_DIR=$SCRATCH expect_output '^ok opencl' mpi_run -n 2 "$BUILD/tests/mpi/mpi_opencl"
 }
-mpi_case quick mpi/opencl mpi_opencl
+mpi_case full mpi/opencl mpi_opencl
 
 mpi_case quick mpi/profiler expect_output '^ok profiled' mpi_run -n 2 "$BUILD/tests/mpi/mpi_profiled"
 

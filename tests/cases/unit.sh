@@ -1,9 +1,10 @@
 # shellcheck shell=bash
 # The engine's unit and property tests. They link softhca, so they need no adapter.
 
-unit_engine() {
-    [[ -x $BUILD/tests/unit/unit_tests ]] ||
-        skip "needs the Debian packages libgtest-dev and librapidcheck-dev"
-    expect_success "$BUILD/tests/unit/unit_tests" --gtest_brief=1
+unit_program() {
+    [[ -x $BUILD/$1 ]] || skip "needs the Debian packages libgtest-dev and librapidcheck-dev"
+    expect_success "$BUILD/$1" --gtest_brief=1
 }
-test_case quick unit/engine unit_engine
+test_case quick unit/engine unit_program tests/unit/unit_tests
+test_case quick unit/settings unit_program tests/common/settings_test
+test_case quick unit/memory-hooks unit_program tests/common/memory_hooks_test

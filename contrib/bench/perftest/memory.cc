@@ -14,7 +14,7 @@ namespace {
 // Enough messages for a transport to treat the peer as a busy one.
 constexpr int kMessagesPerPeer = 32;
 constexpr size_t kMessageSize = 256;
-constexpr int kTag = 1;
+constexpr int kAllToAllTag = 1;
 
 // Not MPI_Alltoall, which reaches most ranks through others when messages are small.
 void exchange_with_all() {
@@ -28,10 +28,11 @@ void exchange_with_all() {
         out.fill(rank);
         std::array<MPI_Request, size_t{2} * kMessagesPerPeer> requests{};
         for (int i = 0; i < kMessagesPerPeer; ++i) {
-            MPI_Irecv(in.message(i), in.size(), MPI_BYTE, from, kTag, MPI_COMM_WORLD, &requests[i]);
+            MPI_Irecv(in.message(i), in.size(), MPI_BYTE, from, kAllToAllTag, MPI_COMM_WORLD,
+                      &requests[i]);
         }
         for (int i = 0; i < kMessagesPerPeer; ++i) {
-            MPI_Isend(out.message(i), out.size(), MPI_BYTE, to, kTag, MPI_COMM_WORLD,
+            MPI_Isend(out.message(i), out.size(), MPI_BYTE, to, kAllToAllTag, MPI_COMM_WORLD,
                       &requests[kMessagesPerPeer + i]);
         }
         MPI_Waitall(requests.size(), requests.data(), MPI_STATUSES_IGNORE);
