@@ -68,11 +68,11 @@ mpi_case full apps/eztrace apps_eztrace
 
 for device in rxe siw; do
     for hosts in 1 2; do
-        options='' name=$device
-        [[ $device == siw ]] && options='--device siw'
-        [[ $hosts == 2 ]] && options+="${options:+ }--hosts 2" name+=-two-hosts
-        mpi_case full apps/hpcc-$name --guest "$options" --timeout 900 apps_hpcc 200 --timeout 880
-        mpi_case full apps/netpipe-$name --guest "$options" apps_netpipe 1048576
-        mpi_case full apps/mpi4py-$name --guest "$options" apps_mpi4py -n 2
+        apps_guest='' name=$device
+        [[ $device == siw ]] && apps_guest='--device siw'
+        [[ $hosts == 2 ]] && apps_guest+="${apps_guest:+ }--hosts 2" name+=-two-hosts
+        mpi_case full apps/hpcc-$name --guest "$apps_guest" --timeout 900 apps_hpcc 200 --timeout 880
+        mpi_case full apps/netpipe-$name --guest "$apps_guest" apps_netpipe 1048576
+        mpi_case full apps/mpi4py-$name --guest "$apps_guest" apps_mpi4py -n 2
     done
 done

@@ -96,3 +96,8 @@ fabric_info_in_guest() {
 test_case full fabric/info-rxe --guest '' fabric_info_in_guest
 test_case full fabric/info-siw --guest '--device siw' fabric_info_in_guest
 
+fabric_smallest_device() {
+    expect_output '^ok ' mpi_run --profile "$fabric_profiles/tiny.ini" -n 2 \
+        "$BUILD/tests/mpi/mpi_tests" "${fabric_workout[@]}"
+}
+test_case quick fabric/smallest-device fabric_smallest_device

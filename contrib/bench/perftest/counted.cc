@@ -19,7 +19,7 @@ extern "C" [[gnu::noinline]] void end_blocking_part() { asm volatile(""); }
 namespace openib::perftest {
 namespace {
 
-constexpr int kTag = 1;
+constexpr int kCountedTag = 1;
 constexpr int kWarmUpMessages = 1024;
 constexpr int kMessages = 10000;
 constexpr int kWarmUpWindows = kWarmUpMessages / kWindow;
@@ -60,7 +60,7 @@ private:
     void send_one() {
         payload_.stamp(0, ++serial_);
         call([&] {
-            MPI_Send(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kTag,
+            MPI_Send(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
                      partner_.comm);
         });
         turn_.pass();
@@ -70,7 +70,7 @@ private:
     void receive_one() {
         turn_.await();
         call([&] {
-            MPI_Recv(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kTag,
+            MPI_Recv(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
                      partner_.comm, MPI_STATUS_IGNORE);
         });
         payload_.check_stamp(0, ++serial_);
@@ -101,7 +101,7 @@ private:
         counting_ = turn_.mine().started++ >= kWarmUpWindows;
         call([&] {
             for (int i = 0; i < kWindow; ++i) {
-                start(payload_.message(i), payload_.size(), MPI_BYTE, partner_.rank, kTag,
+                start(payload_.message(i), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
                       partner_.comm, &requests_[i]);
             }
         });
@@ -114,7 +114,7 @@ private:
         int done = 0;
         call([&] {
             if (!in_window) {
-                MPI_Iprobe(partner_.rank, kTag, partner_.comm, &done, MPI_STATUS_IGNORE);
+                MPI_Iprobe(partner_.rank, kCountedTag, partner_.comm, &done, MPI_STATUS_IGNORE);
                 return;
             }
             for (int polls = 0; done == 0 && polls <= kWindow; ++polls) {
