@@ -285,7 +285,9 @@ std::unique_ptr<CmEvent> CmId::receive_ending(const CmPacket& packet) {
         stop_qp();
         CmPacket refusal = packet;
         if (packet.kind != CmKind::kReject) refusal.status = kRejectedByConsumer;
-        if (is_iwarp()) refusal.status = -ECONNREFUSED;
+        if (is_iwarp()) {
+            refusal.status = refusal.status == kInvalidServiceId ? -ECONNREFUSED : -ECONNRESET;
+        }
         return make_event(RDMA_CM_EVENT_REJECTED, refusal);
     }
     if (is_iwarp()) stop_qp();

@@ -181,6 +181,20 @@ softhca_counters() {
 }
 test_case quick softhca/counters softhca_counters
 
+# softhca_verbs_in NM-OPTION FILE...
+softhca_verbs_in() {
+    nm -D "$@" | grep -Po ' \K_?(ibv|rdma)_\w+' | sort -u
+}
+
+# A verb that softhca leaves out reaches the real library, which crashes on softhca's objects.
+softhca_covers_our_verbs() {
+    softhca_verbs_in --undefined-only "$COMPONENTS"/*.so "$PREFIX/bin/openib_info" >used
+    softhca_verbs_in --defined-only "$COMPONENTS/libsofthca.so" >defined
+    expect_success grep -x ibv_open_device used
+    expect_equal '' "$(comm -23 used defined | grep -Ev '_str$|_to_(mult|mbps|rate)$' || true)"
+}
+test_case quick softhca/covers-our-verbs softhca_covers_our_verbs
+
 softhca_bad_settings() {
     need_softhca
     printf '%s\n' 'version = 1' '[device soft0]' 'max_sge = many' >bad.ini

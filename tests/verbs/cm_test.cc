@@ -39,6 +39,8 @@ public:
     ManagedQp(const ManagedQp&) = delete;
     ManagedQp& operator=(const ManagedQp&) = delete;
 
+    ibv_sge room() { return {reinterpret_cast<uintptr_t>(&word_), sizeof word_, mr_->lkey}; }
+
     ibv_wc_status next_status() {
         ibv_wc wc{};
         must(eventually([&] { return ibv_poll_cq(cq_.get(), 1, &wc) == 1; }), "no completion came");
@@ -49,6 +51,8 @@ private:
     rdma_cm_id* id_;
     Owned<ibv_pd> pd_;
     Owned<ibv_cq> cq_;
+    uint64_t word_ = 0;
+    Owned<ibv_mr> mr_{ibv_reg_mr(pd_.get(), &word_, sizeof word_, IBV_ACCESS_LOCAL_WRITE)};
 };
 
 TEST(Cm, RunsItsOwnQueuePairsFromConnectionToFlush) {
@@ -59,8 +63,9 @@ TEST(Cm, RunsItsOwnQueuePairsFromConnectionToFlush) {
     ASSERT_EQ(rdma_connect(active, nullptr), 0);
     rdma_cm_id* passive = server.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id;
     ManagedQp receiver(passive);
-    ibv_recv_wr second{};
-    ibv_recv_wr receives{0, &second, nullptr, 0};
+    ibv_sge room = receiver.room();
+    ibv_recv_wr second{0, nullptr, &room, 1};
+    ibv_recv_wr receives{0, &second, &room, 1};
     ibv_recv_wr* bad_receive = nullptr;
     ASSERT_EQ(ibv_post_recv(passive->qp, &receives, &bad_receive), 0);
     ASSERT_EQ(rdma_accept(passive, nullptr), 0);
@@ -91,7 +96,7 @@ TEST(Cm, ARejectionCarriesPrivateData) {
     ASSERT_EQ(rdma_reject(server.expect(RDMA_CM_EVENT_CONNECT_REQUEST).id, pattern(9, 4).data(), 9),
               0);
     const CmEvent event = client.expect(RDMA_CM_EVENT_REJECTED);
-    EXPECT_EQ(event.status, is_iwarp(host) ? -ECONNREFUSED : 28);
+    EXPECT_EQ(event.status, is_iwarp(host) ? -ECONNRESET : 28);
     EXPECT_EQ(first(event.data, 9), pattern(9, 4));
 }
 

@@ -41,7 +41,15 @@ TEST(Errors, ABadLocalKeyIsAProtectionError) {
     auto [a, b] = Pair();
     ibv_sge entry = a.range(0, 100);
     entry.lkey ^= 0x10001U;
-    EXPECT_EQ(a.run(IBV_WR_RDMA_WRITE, {entry}, b.remote()), IBV_WC_LOC_PROT_ERR);
+    b.fill(0, pattern(100, 1));
+    const ibv_wc_status status = a.run(IBV_WR_RDMA_WRITE, {entry}, b.remote());
+    // Linux 6.12's Soft-RoCE loses the cause, and reports the request as flushed.
+    const bool soft_roce = std::string_view(a.context->device->name).starts_with("rxe");
+    if (!soft_roce || status != IBV_WC_WR_FLUSH_ERR) {
+        EXPECT_EQ(status, IBV_WC_LOC_PROT_ERR);
+    }
+    EXPECT_EQ(a.state(), IBV_QPS_ERR);
+    EXPECT_EQ(b.bytes(0, 100), pattern(100, 1));
 }
 
 TEST(Errors, AShortReceiveFailsBothEnds) {
