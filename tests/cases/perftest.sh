@@ -47,6 +47,7 @@ END
 test_case quick perftest/wrong-data perftest_wrong_data
 
 perftest_bad_requests() {
+    export OMPI_MCA_odls_base_sigkill_timeout=0
     expect_failure_once 'latncy not in' mpi_run -n 2 openib_perftest --tests latncy
     expect_failure_once 'sizes.*not in range 8' mpi_run -n 2 openib_perftest --sizes 4
     expect_failure_once 'needs two ranks' mpi_run -n 1 openib_perftest
@@ -54,30 +55,31 @@ perftest_bad_requests() {
 }
 test_case quick perftest/bad-requests perftest_bad_requests
 
-# The port of the last of four nodes is so slow that no load makes another look like it.
+# The port of the last node is so slow that no load makes another look like it.
 perftest_pairs() {
     need_softhca
-    printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' 'latency_us = 50000' >slow.ini
+    printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' 'latency_us = 20000' >slow.ini
     local pairs=(openib_perftest --pairs --seconds 0.002 "$@")
-    mpi_run --nodes na:2,nb:1,nc:1,nd:1 -n 4 "${pairs[@]}" : \
+    mpi_run --nodes na:2,nb:1,nc:1 -n 3 "${pairs[@]}" : \
         -n 1 env "SOFTHCA_PROFILE=$PWD/slow.ini" "${pairs[@]}"
 }
 
 perftest_slow_link() {
     expect_success perftest_pairs
-    expect_count 1 '^Tested 6 of 6 links'
-    expect_count 3 '^Slow link: n[abc] - nd: '
-    expect_count 1 '^Every link of nd is slow'
-    expect_count 1 '^nd +3 # # # +$'
+    expect_count 1 '^Tested 3 of 3 links'
+    expect_count 2 '^Slow link: '
+    expect_count 2 '^Slow link: n[ab] - nc: '
+    expect_count 1 '^Every link of nc is slow'
+    expect_count 1 '^nc +2 # # +$'
 }
 test_case quick perftest/slow-link perftest_slow_link
 
 perftest_slow_link_json() {
     expect_success perftest_pairs --json
-    perftest_check_json stdout 'len(report["links"]) == 6 and
-        sum(link["slow"] and "nd" in link["hosts"] for link in report["links"]) == 3'
+    perftest_check_json stdout 'len(report["links"]) == 3 and
+        all(link["slow"] == ("nc" in link["hosts"]) for link in report["links"])'
 }
-test_case quick perftest/slow-link-json perftest_slow_link_json
+test_case full perftest/slow-link-json perftest_slow_link_json
 
 perftest_benchmark() {
     need_softhca

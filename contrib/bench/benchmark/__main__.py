@@ -12,8 +12,8 @@ from pathlib import Path
 
 from . import plots, tables
 from .jobs import Job, Plan, profile_path
-from .launch import CORES, Rig
-from .options import DEVICE_TITLES, GUEST_DEVICES, SOURCE, Options, parse_options
+from .launch import CORES, GUEST_DEVICES, Rig
+from .options import DEVICE_TITLES, SOURCE, Options, parse_options
 from .results import OURS, Failure, Results, RunFailed
 from .targets import judge_all
 from .transports import TITLES, Conda, is_installed, make_transport

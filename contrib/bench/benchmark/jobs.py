@@ -25,6 +25,7 @@ MEASUREMENTS = (
 )
 MEMORY_RANKS = 16
 PEER_MEMORY_RANKS = 128
+PROJECTED_RANKS = 100_000
 WINDOW = 64
 # With more, the count is mostly of waiting, and depends on the machine's speed.
 MOST_STALLS_PER_WINDOW = 4
@@ -81,8 +82,9 @@ def measure_memory(rig: Rig, transport: Transport, ranks: int) -> Figures:
 def measure_peer_memory(rig: Rig, transport: Transport) -> Figures:
     small = measure_memory(rig, transport, MEMORY_RANKS)["memory", MEMORY_RANKS]
     figures = measure_memory(rig, transport, PEER_MEMORY_RANKS)
-    growth = figures["memory", PEER_MEMORY_RANKS] - small
-    figures["peer-memory", PEER_MEMORY_RANKS] = growth * 1024 / (PEER_MEMORY_RANKS - MEMORY_RANKS)
+    per_peer = (figures["memory", PEER_MEMORY_RANKS] - small) / (PEER_MEMORY_RANKS - MEMORY_RANKS)
+    figures["peer-memory", PEER_MEMORY_RANKS] = per_peer * 1024
+    figures["memory", PROJECTED_RANKS] = small + per_peer * (PROJECTED_RANKS - MEMORY_RANKS)
     return figures
 
 
@@ -98,8 +100,8 @@ class Plan:
     seconds: float
     sizes: str | None
 
-    def timed(self, transport: Transport, name: str, tests: Sequence[str]) -> Figures:
-        arguments = ["-t", ",".join(tests), "--seconds", str(self.seconds)]
+    def timed(self, transport: Transport, name: str, tests: Sequence[str], *more: str) -> Figures:
+        arguments = ["-t", ",".join(tests), "--seconds", str(self.seconds), *more]
         if self.sizes:
             arguments += ["--sizes", self.sizes]
         threads = 2 if "thread-rate" in tests else 1
@@ -110,15 +112,17 @@ class Plan:
         rig, name, wanted = self.rig, transport.name, self.measurements
         if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
             yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
-        # ob1 matches by walking a list, which takes seconds at the greater depth.
-        for test, quantities, most_rounds in (
-            ("matching", ("matching",), 1 if name in ("btl", "stock") else 3),
-            ("one-sided", ("put", "get", "fetch-and-op"), None),
-            ("thread-rate", ("thread-rate",), None),
+        if "matching" in wanted:
+            # ob1 walks a list, which takes the better part of a minute at the greater depth.
+            depths = "4096" if name in ("btl", "stock") else "4096,40960"
+            run = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
+            yield Job("matching", name, ("matching",), run)
+        for test, quantities in (
+            ("one-sided", ("put", "get", "fetch-and-op")),
+            ("thread-rate", ("thread-rate",)),
         ):
             if test in wanted:
-                run = partial(self.timed, transport, test, [test])
-                yield Job(test, name, quantities, run, most_rounds)
+                yield Job(test, name, quantities, partial(self.timed, transport, test, [test]))
         if "on-host" in wanted and name == "mtl":
             run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
             yield Job("on-host", name, ("on-host",), run)

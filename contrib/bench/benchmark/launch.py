@@ -13,6 +13,7 @@ from .transports import Transport
 
 TIMED_OUT = (124, 137, -9)  # timeout(1), after SIGTERM and after SIGKILL
 PARAMETERS = ("bytes", "depth", "threads", "ranks")
+GUEST_DEVICES = ("rxe", "siw")
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -49,7 +50,8 @@ class Rig:
         weight: float = 1,
     ) -> Figures:
         command = [*transport.launcher, "-n", str(ranks), "--oversubscribe"]
-        crowded = ranks * threads > len(CORES)
+        # The kernel's software devices need a processor too, and would wait a tick for it.
+        crowded = ranks * threads + (self.device in GUEST_DEVICES) > len(CORES)
         if crowded or threads > 1 or wrapper:
             command += ["--bind-to", "none"]
         mca = {"mpi_yield_when_idle": str(int(crowded and not wrapper)), **transport.mca}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .jobs import MEASUREMENTS
+from .launch import GUEST_DEVICES
 from .transports import NAMES
 
 SOURCE = Path(__file__).resolve().parents[3]
@@ -18,7 +19,6 @@ DEVICE_TITLES = {
     "rxe": "Soft-RoCE in a QEMU guest",
     "siw": "soft iWARP in a QEMU guest",
 }
-GUEST_DEVICES = ("rxe", "siw")
 # The other peers do not run on these devices.
 GUEST_PEERS = {"rxe": ["conda-ucx"], "siw": ["libfabric"]}
 GUEST_MEASUREMENTS = ["latency", "bandwidth", "rate", "one-sided"]

@@ -27,7 +27,8 @@ UCX_ENV = {"UCX_TLS": "rc_verbs,ud_verbs,self"}
 PEER_MCA = {
     "stock": {"pml": "ob1", "osc": "rdma", "btl": "openib,self", "btl_openib_allow_ib": "1"},
     "ucx": UCX_MCA,
-    "conda-ucx": {**UCX_MCA, "coll": "^ucc"},
+    # On rc_verbs, MPI_Fetch_and_op fails as it releases osc/ucx's lock; this way it takes none.
+    "conda-ucx": {**UCX_MCA, "coll": "^ucc", "osc_ucx_acc_single_intrinsic": "1"},
     "libfabric": {
         "pml": "cm",
         "mtl": "ofi",
