@@ -127,7 +127,7 @@ def main() -> int:
     packages = [name for each in options.measurements for name in PACKAGES.get(each, [])]
     if packages and not in_guest:
         prepare("packages", *packages)
-    prefix = options.prefix or prepare("install")
+    prefix = options.prefix or prepare("stage", str(options.build or prepare("configure")))
     conda = prepare_conda() if "conda-ucx" in options.transports else None
     logs = options.out / "logs"
     logs.mkdir(parents=True, exist_ok=True)

@@ -29,6 +29,7 @@ class Options:
     device: str
     transports: list[str]
     measurements: list[str]
+    build: Path | None
     prefix: Path | None
     out: Path
     rounds: int
@@ -86,7 +87,9 @@ def make_parser() -> argparse.ArgumentParser:
         help=f"of {', '.join(MEASUREMENTS)} (default: all; in a guest "
         f"{', '.join(GUEST_MEASUREMENTS)})",
     )
-    add("--prefix", type=Path, help="measure this installation instead of building one")
+    add("--hardware", action="store_true", help="refuse to fall back on softhca")
+    add("--build", type=Path, help="build in this configured folder (default: build/bench/tree)")
+    add("--prefix", type=Path, help="measure this installation, and build nothing")
     add("-o", "--out", type=Path, help="folder for the results (default: build/bench/DEVICE)")
     add("--rounds", type=positive, help="times to repeat each timed job (5; 3 in a guest)")
     add("--seconds", type=positive, help="time for each figure in a round (0.04; 0.2 in a guest)")
@@ -109,12 +112,15 @@ def parse_options() -> Options:
     given = parser.parse_args()
     has_adapter = any(Path("/sys/class/infiniband").glob("*"))
     device = given.device or os.environ.get("GUEST_DEVICE")
-    device = device or ("adapter" if has_adapter else "softhca")
+    device = device or ("adapter" if has_adapter or given.hardware else "softhca")
     if device == "adapter" and not has_adapter:
         parser.error("this machine has no adapter in /sys/class/infiniband; try --device softhca")
     prefix = given.prefix and given.prefix.expanduser().resolve()
     if prefix and not (prefix / "bin/openib_perftest").exists():
         parser.error(f"{prefix} has no bin/openib_perftest; give the prefix of `make install`")
+    build = given.build and given.build.expanduser().resolve()
+    if build and not (build / "config.status").exists():
+        parser.error(f"{build} is not a folder in which configure has run")
 
     guest = device in GUEST_DEVICES
     transports = ["btl", "mtl", *GUEST_PEERS.get(device, ["stock", "ucx", "conda-ucx"])]
@@ -127,6 +133,7 @@ def parse_options() -> Options:
         device=device,
         transports=[name for name in NAMES if name in (given.transports or transports)],
         measurements=[*measurements, *(["instructions"] if given.profile else [])],
+        build=build,
         prefix=prefix,
         out=(given.out or SOURCE / "build/bench" / device).expanduser().resolve(),
         rounds=math.ceil(given.rounds or (3 if guest else 5)),
