@@ -21,11 +21,14 @@ public:
 
     std::vector<Parameter> finish() { return std::move(table_); }
 
+    // The manual's heading for the parameters that follow.
+    void topic(const char* heading) { topic_ = heading; }
+
     // Another name for the parameter last added.
     void also(const char* synonym) { table_.back().synonym = synonym; }
 
     ParameterBuilder& custom(const char* name, std::string initial, const char* help, Reader read) {
-        table_.push_back({name, "", help, std::move(initial), true, std::move(read)});
+        table_.push_back({topic_, name, "", help, std::move(initial), true, std::move(read)});
         return *this;
     }
 
@@ -95,7 +98,7 @@ public:
 
     ParameterBuilder& no_effect(const char* name, const char* reason, Reader read = nullptr) {
         table_.push_back(
-            {name, "", fmt::format("No effect: {}", reason), "", false, std::move(read)});
+            {topic_, name, "", fmt::format("No effect: {}", reason), "", false, std::move(read)});
         return *this;
     }
 
@@ -108,6 +111,7 @@ public:
     }
 
 private:
+    const char* topic_ = "";
     Settings defaults_;
     std::vector<Parameter> table_;
 };

@@ -28,6 +28,7 @@ std::optional<bool> read_optional_flag(std::string_view text) {
 }
 
 void add_ports(ParameterBuilder& add) {
+    add.topic("Ports");
     add.text("if_include", ENGINE(fabric.if_include),
              "Use only these devices or ports, such as mlx5_0,mlx5_1:2. Set at most one of the "
              "four if_* and ipaddr_* filters");
@@ -49,6 +50,7 @@ void add_ports(ParameterBuilder& add) {
 }
 
 void add_paths(ParameterBuilder& add) {
+    add.topic("Paths");
     add.text(
         "gid_index", ENGINE(fabric.gid),
         "The GID to use: a table index, an interface name or a network. Unset chooses per peer");
@@ -71,6 +73,7 @@ void add_paths(ParameterBuilder& add) {
 }
 
 void add_connections(ParameterBuilder& add) {
+    add.topic("Connecting");
     add.custom(
         "cpc_include", "", "Connect only by these methods, of udcm, rdmacm and pmix",
         [](std::string_view text, Reading& in) { in.included_carriers = read_carriers(text); });
@@ -98,6 +101,7 @@ void add_connections(ParameterBuilder& add) {
 }
 
 void add_queue_pairs(ParameterBuilder& add) {
+    add.topic("Queue pairs");
     add.clamped("ib_timeout", ENGINE(queue_pair.ack_timeout), 31,
                 "The adapter resends after 4.096 us times 2 to this power, up to 31");
     add.clamped("ib_retry_count", ENGINE(queue_pair.retry_count), 7,
@@ -124,6 +128,7 @@ void add_queue_pairs(ParameterBuilder& add) {
 }
 
 void add_messages(ParameterBuilder& add) {
+    add.topic("Messages");
     add.converted("receive_queues", ENGINE(receives), parse_receive_queues, "",
                   "Receive buffers, such as S,12288,1024 (shared) or P,12288,64 (per peer). Of "
                   "several entries the last decides. Unset takes the INI value, or chooses");
@@ -143,6 +148,7 @@ void add_messages(ParameterBuilder& add) {
 }
 
 void add_memory(ParameterBuilder& add) {
+    add.topic("Memory and RDMA");
     add.flag("cache_registrations", ENGINE(cache_registrations),
              "Keep buffers registered for reuse; mpi_leave_pinned=0 also turns this off");
     add.number("max_cached_bytes", ENGINE(max_cached_bytes), 0, INT64_MAX,
@@ -158,6 +164,7 @@ void add_memory(ParameterBuilder& add) {
 }
 
 void add_rails(ParameterBuilder& add) {
+    add.topic("Rails and failover");
     add.number("max_rails", ENGINE(max_rails), 1, kMaxRails, "Most pairs of ports used per peer");
     add.number("stripe_threshold", ENGINE(stripe_threshold), 0, INT64_MAX,
                "Bytes from which a transfer is split over the rails");
@@ -172,6 +179,7 @@ void add_rails(ParameterBuilder& add) {
 }
 
 void add_diagnostics(ParameterBuilder& add) {
+    add.topic("Diagnostics");
     add.flag("summary", SETTING(summary), "Print each rank's traffic, with hints, at the end");
     add.flag("verbose", SETTING(verbose),
              "Print the ports, and the path chosen for each peer, as btl_base_verbose does");
@@ -180,6 +188,7 @@ void add_diagnostics(ParameterBuilder& add) {
 }
 
 void add_without_effect(ParameterBuilder& add) {
+    add.topic("Accepted without effect");
     add.no_effect("rroce_enable", "routed RoCE v2 is always allowed");
     add.no_effect("psn", "each connection chooses its own first packet number").also("ib_psn");
     for (const char* name : {"btls_per_lid", "max_lmc"}) {

@@ -21,6 +21,7 @@ struct Reading {
 };
 
 struct Parameter {
+    const char* topic;
     std::string name;  // after btl_openib_
     std::string synonym;
     std::string help;

@@ -1,0 +1,81 @@
+# shellcheck shell=bash disable=SC2016 # Markdown's backquotes
+# The btl_openib_* parameters: the manual, the stock component's names, and malformed values.
+
+parameters_page=$SRC/docs/parameters.md
+parameters_of_stock=$SRC/tests/cases/stock-parameters.conf
+# The stock component's synonyms, and its parameters that have no default.
+parameters_other_stock_names=(
+    cpc_exclude cpc_include device_param_files have_cuda_gdr have_driver_gdr have_fork_support
+    hca_param_files ib_cq_size ib_max_inline_data ib_mtu ib_pkey_val ib_psn if_exclude if_include
+    ipaddr_exclude ipaddr_include mpool_hints mtu warn_no_hca_params_found
+)
+
+# The names in the first column of the tables on standard input.
+parameters_in_tables() {
+    grep '^| `' | cut -d '|' -f 2 | grep -o '`[a-z_]*`' | tr -d '`' | sort -u
+}
+
+parameters_registered() {
+    export_component_path
+    OMPI_MCA_btl=openib ompi_info --parsable --param btl openib --level 9 |
+        sed -n 's/^mca:btl:openib:param:btl_openib_\([a-z_]*\):.*/\1/p' | sort -u
+}
+
+parameters_page_is_current() {
+    "$BUILD/docs/parameter_tables" <"$parameters_page" | diff "$parameters_page" - ||
+        fail "docs/parameters.md is out of date; run: make parameters-page"
+}
+test_case quick parameters/page-is-current parameters_page_is_current
+
+parameters_page_is_complete() {
+    parameters_registered >registered
+    parameters_in_tables <"$parameters_page" | diff - registered ||
+        fail "the manual (<) and Open MPI (>) know different parameters"
+}
+test_case quick parameters/page-is-complete parameters_page_is_complete
+
+parameters_stock_job() {
+    parameters_registered >registered
+    sed -n 's/^btl_openib_\([a-z_]*\) =.*/\1/p' "$parameters_of_stock" >stock
+    printf '%s\n' "${parameters_other_stock_names[@]}" >>stock
+    expect_equal '' "$(sort stock | comm -23 - registered)"
+    need_softhca
+    OMPI_MCA_mca_base_param_files=$parameters_of_stock expect_output '^ok ' mpi_run -n 2 \
+        "$BUILD/tests/mpi/mpi_tests" --effort light --expect ring_messages,get_bytes contact sizes
+}
+test_case quick parameters/stock-job parameters_stock_job
+
+parameters_malformed_values() {
+    local name names
+    # Any text may be the name of a device file.
+    names=$(sed -n '/^<!--/,/^## Accepted without effect/p' "$parameters_page" | parameters_in_tables |
+        grep -v _param_files)
+    for name in $names; do
+        expect_failure_once '^openib_info: btl_openib_.*"4:x/\?"' \
+            on_device env "OMPI_MCA_btl_openib_$name=4:x/?" openib_info
+        [[ $name == ib_* ]] || expect_count 1 "btl_openib_$name"
+    done
+}
+test_case quick parameters/malformed-values parameters_malformed_values
+
+# parameters_refused NAME VALUE REGEX: the job ends at once, and says why once.
+parameters_refused() {
+    expect_failure_once "btl_openib_$1.*$3" \
+        mpi_run --mca "btl_openib_$1" "$2" -n 4 "$BUILD/examples/pingpong"
+    expect_count 0 'intact|Segmentation'
+}
+test_case quick parameters/refused-number parameters_refused cq_size 4x '"4x".*whole number'
+test_case quick parameters/refused-field parameters_refused receive_queues S,big,8 big
+test_case full parameters/refused-mtu parameters_refused mtu 1500 '"1500"'
+
+# As an editor on Windows leaves it.
+parameters_typed_file() {
+    printf '%s\r\n' '# site settings' 'btl_openib_use_eager_rdma = OFF   # for now' \
+        'btl_openib_ib_mtu = "2 KiB"' 'btl_openib_cpc_include = UDCM , rdmacm,' \
+        'btl_openib_summary = Yes' >typed.conf
+    OMPI_MCA_mca_base_param_files=$PWD/typed.conf expect_success \
+        mpi_run -n 2 "$BUILD/tests/mpi/mpi_tests" --effort light --expect send_messages sizes.ping_pong
+    expect_count 2 '^openib: .*rank [01]: ports:'
+    expect_count 0 'btl_openib_.* is "'
+}
+test_case quick parameters/typed-file parameters_typed_file
