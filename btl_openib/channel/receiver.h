@@ -48,6 +48,7 @@ public:
     Verdict accept(const FragmentHeader& header, ByteView payload, bool direct);
 
     bool is_early(uint32_t sequence) const { return !reached(next_, sequence); }
+    bool is_repeat(uint32_t sequence) const { return !reached(sequence, next_); }
 
     // For each outgoing fragment.
     uint32_t acknowledge() { return acknowledged_ = next_; }

@@ -6,7 +6,7 @@
 #include "btl_openib/base/agenda.h"
 #include "btl_openib/channel/mailbox.h"
 #include "btl_openib/channel/wire.h"
-#include "btl_openib/memory/budget.h"
+#include "btl_openib/connect/device_queues.h"
 
 namespace openib {
 
@@ -25,7 +25,7 @@ public:
 
     BufferPool& small() { return pools_.front(); }
     BufferPool& large() { return pools_.back(); }
-    size_t largest_payload() { return large().buffer_size() - sizeof(FragmentHeader); }
+    size_t largest_payload() const { return pools_.back().buffer_size() - sizeof(FragmentHeader); }
 
     // `payload` must not exceed the largest.
     BufferPool& for_payload(size_t payload) {
@@ -61,6 +61,10 @@ struct Resources {
     SendPools& pools;
     Mailbox& mailbox;
     Agenda& agenda;
+    const Slab& probe;  // a word that peers read to confirm their puts
+    size_t most_rails;
+    size_t spare_mirror_slots;                // what we can still afford for writing to peers' rings
+    const DeviceQueues* atomic_adapter;  // null: atomics on this process are done in software
 };
 
 inline std::byte* payload_of(const Buffer& buffer) { return buffer.data + sizeof(FragmentHeader); }

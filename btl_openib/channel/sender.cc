@@ -48,7 +48,6 @@ Buffer* Sender::allocate(size_t size) {
 
 void Sender::enqueue(Buffer* message) {
     backlog_.push(message);
-    newest_ = message;
     backlog_bytes_ += sizeof(Buffer) + message->size;
 }
 
@@ -97,7 +96,8 @@ bool Sender::admit() {
     }
     if (!has_credit) return false;
     if (!message->pool || message->size > room) return admit_copy(room);
-    keep(leave_backlog(), Kind::kMessage, message->tag, 0);
+    leave_backlog();
+    keep(message, Kind::kMessage, message->tag, 0);
     return true;
 }
 
@@ -207,9 +207,10 @@ void Sender::open_fast_path() {
 
 bool Sender::accept_ring(const RingOffer& offer) {
     if (!std::has_single_bit(offer.slots) || offer.slots > kWindow) return false;
-    if (ring_) return true;
+    if (ring_ || resources_.spare_mirror_slots < offer.slots) return true;
     try {
         ring_ = std::make_unique<Ring>(resources_.cache, offer);
+        resources_.spare_mirror_slots -= offer.slots;
         point_ring_at_link();
     } catch (const std::system_error&) {
         ring_.reset();  // sends do as well
@@ -249,6 +250,7 @@ void Sender::close(bool failed) {
         release(message);
     }
     while (Buffer* fragment = kept_.pop()) release(fragment);
+    if (ring_) resources_.spare_mirror_slots += ring_->mask + 1;
     ring_.reset();
     first_unposted_ = nullptr;
     backlog_bytes_ = unposted_ = segmented_ = 0;

@@ -67,7 +67,11 @@ public:
     bool idle() const { return backlog_.empty() && acknowledged_ == next_; }
     bool keeps_buffers() const { return !kept_.empty(); }
     uint32_t acknowledged() const { return acknowledged_; }
-    bool is_last_waiting(const Buffer* message) const { return !backlog_.empty() && newest_ == message; }
+    // True once for each point that the acknowledgements have got to, so that we ask only once.
+    bool first_wait() { return std::exchange(waited_at_, acknowledged_) != acknowledged_; }
+    void forget_waiting() { waited_at_ = acknowledged_ - 1; }
+    // So much is unacknowledged that an acknowledgement may well be lying unread.
+    bool far_ahead() const { return next_ - acknowledged_ >= kWindow / 8; }
 
 private:
     // Up to this much is taken from the application without holding it back.
@@ -128,6 +132,7 @@ private:
     Replay replay_ = Replay::kNone;
     bool stalled_ = false;
     uint32_t acknowledged_ = kFirstSequence;
+    uint32_t waited_at_ = kFirstSequence - 1;
     uint32_t released_ = kFirstSequence;  // copies before this number are gone
     uint32_t unposted_ = 0;               // the last so many numbers are not on the link yet
     uint32_t replay_end_ = 0;             // the link's request that ends the replay
@@ -136,7 +141,6 @@ private:
     size_t backlog_bytes_ = 0;
     Resources& resources_;
     Queue<Buffer> backlog_;
-    const Buffer* newest_ = nullptr;
     Queue<Buffer> kept_;
     Buffer* first_unposted_ = nullptr;  // in kept_
 };

@@ -67,14 +67,12 @@ void DeviceQueues::unclaim(const ibv_cq* cq, uint32_t entries) {
 
 void DeviceQueues::arm() {
     for (const CompletionQueue& queue : cqs_) ibv_req_notify_cq(queue.handle.get(), 1);
-    armed_ = true;
 }
 
 void DeviceQueues::acknowledge_events() {
     ibv_cq* cq = nullptr;
     void* context = nullptr;
     while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
-    armed_ = false;
 }
 
 void DeviceQueues::on_low_receives(Time now) {

@@ -48,7 +48,6 @@ public:
 
     // Asks for an event on the next solicited or failed completion. The caller then polls.
     void arm();
-    bool armed() const { return armed_; }
     int event_fd() const { return channel_->fd; }
     void acknowledge_events();
 
@@ -87,7 +86,6 @@ private:
     const MemoryBudget& budget_;
     bool want_shared_;
     uint32_t next_cq_size_;
-    bool armed_ = false;
     CompletionChannelHandle channel_;
     std::vector<CompletionQueue> cqs_;
     SrqHandle srq_;

@@ -41,7 +41,7 @@ void Link::hold_until_sent(Buffer* buffer) {
 }
 
 void Link::on_send_completion(uint64_t request_id) {
-    completed = static_cast<uint32_t>(request_id >> 32);
+    completed = number_of(request_id);
     if (request_id & kConfirmsBit) confirmed = completed;
     while (!held_.empty() && reached(completed, held_.front()->sequence)) release(held_.pop());
 }

@@ -50,6 +50,7 @@ public:
     static constexpr uint64_t kSendBit = 1;
     static constexpr uint64_t kConfirmsBit = 2;
     static uint32_t slot_of(uint64_t request_id) { return static_cast<uint32_t>(request_id) >> 2; }
+    static uint32_t number_of(uint64_t request_id) { return request_id >> 32; }
 
     // Send queue slots that data leaves free: for a control message, a read and the drain marker.
     static constexpr uint32_t kReservedSlots = 3;
@@ -80,6 +81,7 @@ public:
     bool alive() const { return state <= State::kReady; }
     uint32_t free_slots() const { return depth_ - (posted - completed); }
     bool has_room() const { return ready() && free_slots() > kReservedSlots; }
+    bool signalled_are_done() const { return reached(completed, signalled_); }
     uint64_t request_id() const { return kSendBit | slot_ << 2; }
 
     // Posts one request and signals it when asked or due. False if it was not taken: the link has
@@ -90,6 +92,9 @@ public:
     // Holds a registered buffer until the last request posted has completed.
     void hold_until_sent(Buffer* buffer);
     void on_send_completion(uint64_t request_id);
+    void on_flushed_send(uint64_t request_id) {
+        if (number_of(request_id) == posted) completed = posted;
+    }
     void on_refused_post(int code);
     // How many requests may now be posted unsignalled, without a look at the accounts.
     uint32_t unsignalled_allowance() const;
@@ -150,7 +155,7 @@ public:
     bool exposed = false;  // the peer could use this queue pair, and it still exists
     bool was_ready = false;
     bool fatal = false;
-    bool fence_due = false;
+    bool owes_fenced = false;
     bool fenced_by_peer = false;
     bool last_receive_seen = false;
     std::string cause;  // empty for a link that was closed on purpose

@@ -29,6 +29,11 @@ Region* RegistrationCache::acquire(const void* address, size_t size, Rights righ
     const uintptr_t end = (first + std::max<size_t>(size, 1) + page_mask) & ~page_mask;
 
     const std::lock_guard hold(mutex_);
+    if (limits_.keep_idle && !events_.catch_up()) {
+        limits_.keep_idle = false;
+        events_.unwatch();
+        releases_.mark_all();
+    }
     apply_releases();
     Entry* entry = find(begin, end, rights);
     if (entry) {
@@ -64,12 +69,13 @@ std::unique_ptr<Registration> RegistrationCache::pin_evicting(void* address, siz
     return pin_locked(address, size, rights);
 }
 
-bool RegistrationCache::allows_atomic(uint64_t token, uint64_t address) {
+std::optional<RemoteKey> RegistrationCache::key_for_atomic(uint64_t token, uint64_t address) {
     const std::lock_guard hold(mutex_);
     const auto found = by_token_.find(token);
-    if (found == by_token_.end()) return false;
+    if (found == by_token_.end()) return std::nullopt;
     const Entry& entry = *found->second;
-    return entry.users != 0 && address % sizeof(uint64_t) == 0 && address >= entry.begin && address < entry.end;
+    if (entry.users == 0 || address % sizeof(uint64_t) != 0 || address < entry.begin || address >= entry.end) return std::nullopt;
+    return entry.remote;
 }
 
 void RegistrationCache::drop_released() {

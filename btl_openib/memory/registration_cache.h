@@ -45,8 +45,8 @@ public:
     // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in vain.
     std::unique_ptr<Registration> pin_evicting(void* address, size_t size, Rights rights);
 
-    // Whether a peer that shows `token` may apply an atomic to the word at `address`.
-    bool allows_atomic(uint64_t token, uint64_t address);
+    // The key of the word at `address`, if a peer that shows `token` may apply an atomic to it.
+    std::optional<RemoteKey> key_for_atomic(uint64_t token, uint64_t address);
 
     // Unpins pages that the application has given back.
     void drop_released();

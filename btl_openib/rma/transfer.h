@@ -1,7 +1,8 @@
 #pragma once
 
-#include "btl_openib/base/completion.h"
-#include "btl_openib/memory/registration_cache.h"
+#include <cstring>
+
+#include "btl_openib/channel/mailbox.h"
 
 namespace openib {
 
@@ -25,5 +26,19 @@ struct Transfer : Completion {
     size_t unfinished = 0;
     bool internal = false;  // `run` is called at once, under the engine's lock
 };
+
+inline void finish(Transfer& transfer, bool failed, Mailbox& mailbox) {
+    if (transfer.internal) {
+        transfer.failed = failed;
+        transfer.run(transfer);
+    } else {
+        mailbox.post(transfer, failed);
+    }
+}
+
+inline void finish_atomic(Transfer& transfer, uint64_t result, Mailbox& mailbox) {
+    if (transfer.local) std::memcpy(transfer.local, &result, sizeof result);
+    finish(transfer, false, mailbox);
+}
 
 }  // namespace openib
