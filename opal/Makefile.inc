@@ -38,7 +38,13 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/performance_variables.cc \
 	opal/mca/common/openib/performance_variables.h \
 	opal/mca/common/openib/pmix_directory.cc \
-	opal/mca/common/openib/pmix_directory.h
+	opal/mca/common/openib/pmix_directory.h \
+	opal/mca/common/openib/runtime.cc \
+	opal/mca/common/openib/runtime.h \
+	opal/mca/btl/openib/component.cc \
+	opal/mca/btl/openib/module.h \
+	opal/mca/btl/openib/rdma.cc \
+	opal/mca/btl/openib/send.cc
 
 # The files that Open MPI loads.
 noinst_LTLIBRARIES += libstub.la

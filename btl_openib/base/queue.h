@@ -11,7 +11,11 @@ public:
 
     void push(Item* item) {
         item->next = nullptr;
-        (head_ ? tail_->next : head_) = item;
+        if (head_) {
+            tail_->next = item;
+        } else {
+            head_ = item;
+        }
         tail_ = item;
     }
 

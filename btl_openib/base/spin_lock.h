@@ -13,7 +13,8 @@ namespace openib {
 class SpinLock {
 public:
     void lock() {
-        if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] wait();
+        if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
+            wait();
     }
 
     void unlock() { held_.store(false, std::memory_order_release); }
@@ -43,7 +44,8 @@ private:
     }
 
     bool try_lock() {
-        return !held_.load(std::memory_order_relaxed) && !held_.exchange(true, std::memory_order_acquire);
+        return !held_.load(std::memory_order_relaxed) &&
+               !held_.exchange(true, std::memory_order_acquire);
     }
 
     std::atomic<bool> held_{false};

@@ -13,14 +13,17 @@ bool has_slot(const Link& link) { return link.free_slots() >= Link::kReservedSlo
 bool is_greeted(const Link& link) { return link.ready() && !link.hello_due; }
 
 // The last credit is for returning credits.
-bool takes_notices(const Link& link) { return is_greeted(link) && link.credits() > 1 && has_slot(link); }
+bool takes_notices(const Link& link) {
+    return is_greeted(link) && link.credits() > 1 && has_slot(link);
+}
 
 }  // namespace
 
 void Control::queue(Kind kind, ByteView body) {
     Notice notice{kind, static_cast<uint8_t>(body.size()), {}};
     std::ranges::copy(body, notice.body.begin());
-    if (notices_.size() < kMostNotices && std::ranges::find(notices_, notice) == notices_.end()) notices_.push_back(notice);
+    if (notices_.size() < kMostNotices && std::ranges::find(notices_, notice) == notices_.end())
+        notices_.push_back(notice);
 }
 
 void Control::acknowledge(bool closing) {
@@ -77,7 +80,8 @@ Link* Control::link_with_room() const {
 }
 
 bool Control::post(Link& link, Kind kind, ByteView body) {
-    alignas(FragmentHeader) std::array<std::byte, sizeof(FragmentHeader) + kLargestBody> inline_copy;
+    alignas(FragmentHeader) std::array<std::byte, sizeof(FragmentHeader) + kLargestBody>
+        inline_copy;
     const size_t size = sizeof(FragmentHeader) + body.size();
     Buffer* buffer = nullptr;
     if (size > link.max_inline) {
@@ -94,9 +98,11 @@ bool Control::post(Link& link, Kind kind, ByteView body) {
     header.total = solicits && closing_ ? 1 : 0;
     std::ranges::copy(body, fragment + sizeof header);
 
-    const bool wake_peer = solicits || (kind != Kind::kAck && kind != Kind::kRingOffer && kind != Kind::kAtomicReply);
+    const bool wake_peer =
+        solicits || (kind != Kind::kAck && kind != Kind::kRingOffer && kind != Kind::kAtomicReply);
     const uint32_t key = buffer ? (*buffer->local_keys)[link.device_index] : 0;
-    const bool posted = post_fragment(link, fragment, size, key, buffer || kind == Kind::kGoodbye, wake_peer);
+    const bool posted =
+        post_fragment(link, fragment, size, key, buffer || kind == Kind::kGoodbye, wake_peer);
     if (buffer) posted ? link.hold_until_sent(buffer) : release(buffer);
     if (!posted) {
         ack_due_ = refused_ = true;

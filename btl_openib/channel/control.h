@@ -9,7 +9,8 @@ namespace openib {
 
 class Control {
 public:
-    Control(Resources& resources, Connection& connection, Receiver& acks) : resources_(resources), connection_(connection), acks_(acks) {}
+    Control(Resources& resources, Connection& connection, Receiver& acks)
+        : resources_(resources), connection_(connection), acks_(acks) {}
 
     // A notice is lost if its link fails, so whoever needs an answer repeats it.
     template <class Plain>

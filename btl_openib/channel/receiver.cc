@@ -10,7 +10,8 @@ bool Receiver::settle() {
         if (!found) break;
         const ByteView fragment = found.mapped();
         advance();
-        malformed_ = malformed_ || !pass_on(*read_plain<FragmentHeader>(fragment), fragment.subspan(sizeof(FragmentHeader)));
+        malformed_ = malformed_ || !pass_on(*read_plain<FragmentHeader>(fragment),
+                                            fragment.subspan(sizeof(FragmentHeader)));
     }
     // Far enough ahead for an acknowledgement to be due, or at once while fragments are waiting.
     const uint32_t due = owes_ack() ? next_ + ack_interval_ : acknowledged_ + ack_interval_;
@@ -21,7 +22,8 @@ bool Receiver::settle() {
 std::optional<uint32_t> Receiver::absorb_ring() {
     std::optional<uint32_t> ack;
     for (Slot copy; take_from_ring(copy);) {
-        mailbox_.post_copy(peer_, copy.header.tag, {copy.payload, copy.header.length - sizeof(SlotHeader)});
+        mailbox_.post_copy(peer_, copy.header.tag,
+                           {copy.payload, copy.header.length - sizeof(SlotHeader)});
         ack = copy.header.ack;
         settle();
     }
@@ -72,7 +74,8 @@ bool Receiver::add_segment(const FragmentHeader& header, ByteView payload) {
         assembly_->tag = header.tag;
         assembly_->size = header.total;
     }
-    if (header.total != assembly_->size || payload.size() > assembly_->size - assembly_->sequence) return false;
+    if (header.total != assembly_->size || payload.size() > assembly_->size - assembly_->sequence)
+        return false;
     std::ranges::copy(payload, assembly_->data + assembly_->sequence);
     assembly_->sequence += payload.size();
     if (assembly_->sequence == assembly_->size) mailbox_.post(std::exchange(assembly_, nullptr));
@@ -100,7 +103,8 @@ void Receiver::create_ring(RegistrationCache& cache, uint32_t slots) {
 }
 
 RingOffer Receiver::ring_offer() const {
-    return {reinterpret_cast<uintptr_t>(ring_begin_), seed_, static_cast<uint64_t>(ring_end_ - ring_begin_), ring_->remote_keys()};
+    return {reinterpret_cast<uintptr_t>(ring_begin_), seed_,
+            static_cast<uint64_t>(ring_end_ - ring_begin_), ring_->remote_keys()};
 }
 
 void Receiver::close() {

@@ -26,8 +26,10 @@ public:
         if (length - sizeof(SlotHeader) > kRingPayload) return false;
         std::atomic_thread_fence(std::memory_order_acquire);
         std::memcpy(&copy, slot_, kCopiedAlways);
-        if (length > kCopiedAlways) [[unlikely]] std::memcpy(&copy, slot_, length);
-        if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]] return false;
+        if (length > kCopiedAlways) [[unlikely]]
+            std::memcpy(&copy, slot_, length);
+        if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]]
+            return false;
         slot_->header.length = 0;
         ++next_;
         if (++slot_ == ring_end_) slot_ = ring_begin_;

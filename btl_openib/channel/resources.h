@@ -21,7 +21,9 @@ public:
                  make(cache, budget, max_buffers, budget.receive_payload)} {}
 
     // Buffers hold a fragment header and then the payload.
-    static uint32_t buffer_size(uint32_t payload) { return (sizeof(FragmentHeader) + payload + 63) & ~63U; }
+    static uint32_t buffer_size(uint32_t payload) {
+        return (sizeof(FragmentHeader) + payload + 63) & ~63U;
+    }
 
     BufferPool& small() { return pools_.front(); }
     BufferPool& large() { return pools_.back(); }
@@ -44,10 +46,12 @@ public:
     bool starved = false;
 
 private:
-    static BufferPool make(RegistrationCache& cache, const MemoryBudget& budget, size_t max_buffers, uint32_t payload) {
+    static BufferPool make(RegistrationCache& cache, const MemoryBudget& budget, size_t max_buffers,
+                           uint32_t payload) {
         constexpr size_t kFewest = 4;
         const uint32_t size = buffer_size(payload);
-        const size_t cap = std::min(budget.bytes_per_send_pool / size, max_buffers ? max_buffers : SIZE_MAX);
+        const size_t cap =
+            std::min(budget.bytes_per_send_pool / size, max_buffers ? max_buffers : SIZE_MAX);
         return {cache, size, std::max(cap, kFewest), kGetDestination};
     }
 
@@ -63,7 +67,7 @@ struct Resources {
     Agenda& agenda;
     const Slab& probe;  // a word that peers read to confirm their puts
     size_t most_rails;
-    size_t spare_mirror_slots;                // what we can still afford for writing to peers' rings
+    size_t spare_mirror_slots;           // what we can still afford for writing to peers' rings
     const DeviceQueues* atomic_adapter;  // null: atomics on this process are done in software
 };
 

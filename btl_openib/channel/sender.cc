@@ -7,11 +7,14 @@ namespace {
 constexpr size_t kKeptBytesPerAck = size_t{256} << 10;
 constexpr size_t kLargestBatched = 1024;
 
-FragmentHeader& header_of(std::byte* fragment) { return *reinterpret_cast<FragmentHeader*>(fragment); }
+FragmentHeader& header_of(std::byte* fragment) {
+    return *reinterpret_cast<FragmentHeader*>(fragment);
+}
 
 }  // namespace
 
-bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal, bool wake_peer) {
+bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal,
+                   bool wake_peer) {
     header_of(fragment).granted = link.granted;
     ibv_sge segment{reinterpret_cast<uintptr_t>(fragment), static_cast<uint32_t>(size), local_key};
     ibv_send_wr request{};
@@ -20,7 +23,8 @@ bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_
     request.num_sge = 1;
     if (size <= link.max_inline) request.send_flags |= IBV_SEND_INLINE;
     // A reserved credit must come back even if the peer is outside MPI.
-    if (wake_peer || link.credits() <= Link::kReservedCredits) request.send_flags |= IBV_SEND_SOLICITED;
+    if (wake_peer || link.credits() <= Link::kReservedCredits)
+        request.send_flags |= IBV_SEND_SOLICITED;
     if (!link.post(request, signal)) return false;
     ++link.sends;
     link.advertised = link.granted;
@@ -28,7 +32,10 @@ bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_
 }
 
 Sender::Ring::Ring(RegistrationCache& cache, const RingOffer& offer)
-    : mask(offer.slots - 1), seed(offer.seed), remote_keys(offer.keys), slab(cache, offer.slots * sizeof(Slot), 0) {
+    : mask(offer.slots - 1),
+      seed(offer.seed),
+      remote_keys(offer.keys),
+      slab(cache, offer.slots * sizeof(Slot), 0) {
     mirror = reinterpret_cast<Slot*>(slab.data());
     to_remote = offer.address - reinterpret_cast<uintptr_t>(mirror);
     request.opcode = IBV_WR_RDMA_WRITE;
@@ -71,7 +78,8 @@ void Sender::pump() {
 
 void Sender::release_acknowledged() {
     // A replayed fragment can be acknowledged, for its first copy, before the adapter has read it.
-    if (unposted_ != 0 || (replay_ != Replay::kNone && !reached(link_->completed, replay_end_))) return;
+    if (unposted_ != 0 || (replay_ != Replay::kNone && !reached(link_->completed, replay_end_)))
+        return;
     replay_ = Replay::kNone;
     released_ = acknowledged_;
     while (!kept_.empty() && !reached(kept_.front()->sequence, released_)) release(kept_.pop());
@@ -83,7 +91,8 @@ bool Sender::admit() {
     Buffer* message = backlog_.front();
     if (!message || next_ - released_ >= kWindow) return false;
     const bool has_credit = link_->credits() > Link::kReservedCredits;
-    const size_t room = std::min<size_t>(link_->remote_receive_payload, resources_.pools.largest_payload());
+    const size_t room =
+        std::min<size_t>(link_->remote_receive_payload, resources_.pools.largest_payload());
     if (has_credit && message->next && admit_batch(room)) return true;
 
     if (ring_ && message->size <= kRingPayload && next_ - released_ <= ring_->mask) {
@@ -105,7 +114,9 @@ bool Sender::admit_batch(size_t room) {
     if (!resources_.config.coalesce || segmented_ != 0) return false;
     size_t size = 0;
     size_t count = 0;
-    for (const Buffer* message = backlog_.front(); message && message->size <= kLargestBatched && size + batched_size(message->size) <= room; message = message->next) {
+    for (const Buffer* message = backlog_.front();
+         message && message->size <= kLargestBatched && size + batched_size(message->size) <= room;
+         message = message->next) {
         size += batched_size(message->size);
         ++count;
     }
@@ -163,7 +174,8 @@ Buffer* Sender::leave_backlog() {
     Buffer* message = backlog_.pop();
     backlog_bytes_ -= sizeof(Buffer) + message->size;
     segmented_ = 0;
-    if (message->departure) resources_.mailbox.post(*std::exchange(message->departure, nullptr), false);
+    if (message->departure)
+        resources_.mailbox.post(*std::exchange(message->departure, nullptr), false);
     return message;
 }
 
@@ -174,7 +186,8 @@ bool Sender::post_next() {
         Buffer& fragment = *first_unposted_;
         if (link_->credits() <= Link::kReservedCredits) return false;
         header_of(fragment.data).ack = acks_.acknowledge();
-        if (!post_fragment(*link_, fragment.data, sizeof(FragmentHeader) + fragment.size, (*fragment.local_keys)[link_->device_index], ends_replay, false)) {
+        if (!post_fragment(*link_, fragment.data, sizeof(FragmentHeader) + fragment.size,
+                           (*fragment.local_keys)[link_->device_index], ends_replay, false)) {
             return false;
         }
         first_unposted_ = fragment.next;
@@ -246,7 +259,8 @@ void Sender::unbind() {
 void Sender::close(bool failed) {
     unbind();
     while (Buffer* message = backlog_.pop()) {
-        if (message->departure) resources_.mailbox.post(*std::exchange(message->departure, nullptr), failed);
+        if (message->departure)
+            resources_.mailbox.post(*std::exchange(message->departure, nullptr), failed);
         release(message);
     }
     while (Buffer* fragment = kept_.pop()) release(fragment);

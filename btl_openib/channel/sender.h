@@ -9,8 +9,10 @@
 
 namespace openib {
 
-// Stamps a fragment with the link's credits and posts it. `local_key` is needed unless it fits inline.
-bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal, bool wake_peer);
+// Stamps a fragment with the link's credits and posts it. `local_key` is needed unless it fits
+// inline.
+bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal,
+                   bool wake_peer);
 
 class Sender {
 public:
@@ -21,11 +23,14 @@ public:
     ~Sender() { close(false); }
 
     // The fast path: true if send_in_ring may be called for a message of this size.
-    bool ring_is_open(size_t size) const { return size < ring_limit_ && link_->posted != link_->fast_until; }
+    bool ring_is_open(size_t size) const {
+        return size < ring_limit_ && link_->posted != link_->fast_until;
+    }
 
     // False if the message was numbered but not posted, and pump() must see to it.
     template <class Fill>
-    [[gnu::always_inline]] bool send_in_ring(uint8_t tag, size_t size, Counters& counters, Fill&& fill) {
+    [[gnu::always_inline]] bool send_in_ring(uint8_t tag, size_t size, Counters& counters,
+                                             Fill&& fill) {
         Ring& ring = *ring_;
         Slot& slot = ring.mirror[next_ & ring.mask];
         fill(slot.payload);

@@ -36,7 +36,8 @@ struct FragmentHeader {
     Kind kind : 7 = Kind::kAck;
     uint8_t flags : 1 = 0;
     uint8_t tag = 0;
-    uint32_t total = 0;  // kSegment: the size of the whole message; kAck: 1 when the sender is closing
+    uint32_t total =
+        0;  // kSegment: the size of the whole message; kAck: 1 when the sender is closing
 };
 static_assert(sizeof(FragmentHeader) == 16);
 
@@ -46,7 +47,9 @@ struct BatchEntry {
     uint32_t tag;
 };
 
-constexpr size_t batched_size(size_t size) { return sizeof(BatchEntry) + ((size + 7) & ~size_t{7}); }
+constexpr size_t batched_size(size_t size) {
+    return sizeof(BatchEntry) + ((size + 7) & ~size_t{7});
+}
 
 struct Hello {
     uint64_t link_id;
@@ -90,7 +93,7 @@ struct AtomicReply {
 inline constexpr size_t kRingSlotSize = 384;
 
 struct SlotHeader {
-    uint64_t hash;    // of all that follows it
+    uint64_t hash;  // of all that follows it
     uint32_t ack;
     uint16_t length;  // with this header; the receiver clears it when it takes the message
     uint16_t tag;
@@ -105,10 +108,12 @@ struct alignas(16) Slot {
 static_assert(sizeof(Slot) == kRingSlotSize);
 
 // The bytes of a write can land in any order, so only a matching hash shows that all have.
-[[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed, uint32_t sequence) {
+[[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed,
+                                               uint32_t sequence) {
     const size_t hashed = length - sizeof slot.header.hash;
     if (hashed > kRingSlotSize) __builtin_unreachable();
-    return XXH3_64bits_withSeed(reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash, hashed, seed + sequence);
+    return XXH3_64bits_withSeed(reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash,
+                                hashed, seed + sequence);
 }
 
 // Fragments that may be unacknowledged at once; also the most slots that a ring can have.

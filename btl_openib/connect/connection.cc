@@ -12,7 +12,8 @@ std::vector<Link*> Connection::rails() const {
     };
     for (const Route& route : routes) {
         for (const auto& link : links) {
-            if (link->path.local_port == route.path.local_port && link->path.remote_port == route.path.remote_port) {
+            if (link->path.local_port == route.path.local_port &&
+                link->path.remote_port == route.path.remote_port) {
                 consider(link.get());
             }
         }

@@ -10,13 +10,22 @@ namespace {
 constexpr auto kBellDelay = std::chrono::seconds(1);
 
 bool has_own_carrier(const CardPort& port) {
-    return port.datagram_qpn != 0 || std::ranges::any_of(port.addresses, &PortAddress::listening_port);
+    return port.datagram_qpn != 0 ||
+           std::ranges::any_of(port.addresses, &PortAddress::listening_port);
 }
 
 }  // namespace
 
-Connector::Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues, LinkCommons& commons, RegistrationCache& cache, Directory& directory, Card& card, Lookup lookup)
-    : config_(config), fabric_(fabric), queues_(queues), commons_(commons), card_(card), self_(directory.self()), lookup_(std::move(lookup)) {
+Connector::Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues,
+                     LinkCommons& commons, RegistrationCache& cache, Directory& directory,
+                     Card& card, Lookup lookup)
+    : config_(config),
+      fabric_(fabric),
+      queues_(queues),
+      commons_(commons),
+      card_(card),
+      self_(directory.self()),
+      lookup_(std::move(lookup)) {
     open_carriers(cache);
     for (const Port& port : fabric.ports) card.ports.push_back(port.card);
     card.datagram_priority = config.carriers.datagram_priority;
@@ -24,7 +33,9 @@ Connector::Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueu
     card.name_service_priority = config.carriers.name_service_priority;
     if (card.name_service_priority != 0) {
         name_service_.emplace(directory, card.secret);
-        card.watches_name_service = !std::ranges::all_of(card.ports, has_own_carrier) || card.name_service_priority > std::max(card.datagram_priority, card.rdmacm_priority);
+        card.watches_name_service =
+            !std::ranges::all_of(card.ports, has_own_carrier) ||
+            card.name_service_priority > std::max(card.datagram_priority, card.rdmacm_priority);
     }
 }
 
@@ -34,14 +45,18 @@ void Connector::open_carriers(RegistrationCache& cache) {
     for (Port& port : fabric_.ports) {
         if (config_.carriers.datagram_priority == 0 || !port.device->limits.datagrams) continue;
         try {
-            datagrams_[port.index] = std::make_unique<DatagramCarrier>(port, cache, config_.queue_pair, commons_.budget.datagram_receives);
+            datagrams_[port.index] = std::make_unique<DatagramCarrier>(
+                port, cache, config_.queue_pair, commons_.budget.datagram_receives);
             port.card.datagram_qpn = datagrams_[port.index]->qpn();
         } catch (const std::system_error&) {
             port.card.datagram_qpn = 0;
         }
     }
-    const auto on_ethernet = [](const Port& port) { return port.card.link_layer != LinkLayer::kInfiniBand; };
-    if (config_.carriers.rdmacm_priority == 0 || std::ranges::none_of(fabric_.ports, on_ethernet)) return;
+    const auto on_ethernet = [](const Port& port) {
+        return port.card.link_layer != LinkLayer::kInfiniBand;
+    };
+    if (config_.carriers.rdmacm_priority == 0 || std::ranges::none_of(fabric_.ports, on_ethernet))
+        return;
     try {
         rdmacm_.emplace(config_);
         for (Port& port : fabric_.ports) rdmacm_->listen(port);
@@ -53,7 +68,8 @@ void Connector::open_carriers(RegistrationCache& cache) {
 std::vector<Connector::Source> Connector::sources() {
     std::vector<Source> sources;
     const auto add = [&](auto& carrier) {
-        if (carrier) sources.push_back({carrier->fd(), [this, &carrier] { carrier->receive(*this); }});
+        if (carrier)
+            sources.push_back({carrier->fd(), [this, &carrier] { carrier->receive(*this); }});
     };
     std::ranges::for_each(datagrams_, add);
     add(rdmacm_);
@@ -125,7 +141,8 @@ void Connector::transmit(const Handshake& message, const Link& link, bool ring_f
 
 Link& Connector::add_link(Connection& connection, const Path& path, uint64_t id, bool initiator) {
     Port& port = fabric_.ports[path.local_port];
-    connection.links.push_back(std::make_unique<Link>(commons_, connection, port, queues_[port.device->index], path, id, initiator));
+    connection.links.push_back(std::make_unique<Link>(
+        commons_, connection, port, queues_[port.device->index], path, id, initiator));
     commons_.agenda.add(connection);
     return *connection.links.back();
 }

@@ -23,7 +23,9 @@ public:
     };
 
     // Opens the carriers, and completes `card` with the ports and how to reach them.
-    Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues, LinkCommons& commons, RegistrationCache& cache, Directory& directory, Card& card, Lookup lookup);
+    Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues,
+              LinkCommons& commons, RegistrationCache& cache, Directory& directory, Card& card,
+              Lookup lookup);
 
     std::vector<Source> sources();
 

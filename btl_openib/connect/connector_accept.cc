@@ -18,16 +18,23 @@ void learn_address(Connection& connection, const Handshake& message) {
     if (!connection.card || message.from_port >= connection.card->ports.size()) return;
     CardPort& port = connection.card->ports[message.from_port];
     const auto of_kind = [&](const PortAddress& address) { return address.kind == message.kind; };
-    const auto is_known = [&](const PortAddress& address) { return of_kind(address) && address.gid == message.from_gid; };
-    const auto stale = std::ranges::any_of(port.addresses, is_known) ? port.addresses.end() : std::ranges::find_if(port.addresses, of_kind);
-    const bool new_pkey = std::ranges::none_of(port.pkeys, [&](uint16_t pkey) { return (pkey & 0x7fff) == message.pkey; });
+    const auto is_known = [&](const PortAddress& address) {
+        return of_kind(address) && address.gid == message.from_gid;
+    };
+    const auto stale = std::ranges::any_of(port.addresses, is_known)
+                           ? port.addresses.end()
+                           : std::ranges::find_if(port.addresses, of_kind);
+    const bool new_pkey = std::ranges::none_of(
+        port.pkeys, [&](uint16_t pkey) { return (pkey & 0x7fff) == message.pkey; });
     if (port.lid == message.lid && stale == port.addresses.end() && !new_pkey) return;
     port.lid = message.lid;
     if (stale != port.addresses.end()) stale->gid = message.from_gid;
     if (new_pkey) port.pkeys.insert(port.pkeys.begin(), message.pkey | 0x8000);
     connection.routes_made_for = 0;
     for (const auto& link : connection.links) {
-        if (link->state == Link::State::kRequesting && link->id != message.link_id && link->path.remote_port == message.from_port) link->fail({});
+        if (link->state == Link::State::kRequesting && link->id != message.link_id &&
+            link->path.remote_port == message.from_port)
+            link->fail({});
     }
 }
 
@@ -54,7 +61,9 @@ Path path_back(const Handshake& request, const Port& port, CarrierKind carrier) 
 }  // namespace
 
 Connection* Connector::authenticate(const Handshake& message) {
-    if (message.secret != card_.secret || message.to != self_ || message.to_port >= fabric_.ports.size()) return nullptr;
+    if (message.secret != card_.secret || message.to != self_ ||
+        message.to_port >= fabric_.ports.size())
+        return nullptr;
     return lookup_(message.from);
 }
 
@@ -82,7 +91,8 @@ void Connector::on_request(Connection& connection, const Handshake& request, Car
         }
     }
     // A repeated request means that our reply was lost.
-    if (link->state == Link::State::kGreeting && link->path.carrier == carrier) transmit(reply_to(request, *link), *link, false);
+    if (link->state == Link::State::kGreeting && link->path.carrier == carrier)
+        transmit(reply_to(request, *link), *link, false);
 }
 
 Link* Connector::admit(const Handshake& request, CarrierKind carrier) {
@@ -94,7 +104,10 @@ Link* Connector::admit(const Handshake& request, CarrierKind carrier) {
 
     // When both ends ask at once, the request of the lower name stands.
     for (const auto& own : connection->links) {
-        const bool crosses = own->state == Link::State::kRequesting && own->path.carrier == carrier && own->path.local_port == path.local_port && own->path.remote_port == path.remote_port && own->path.remote_gid == path.remote_gid;
+        const bool crosses =
+            own->state == Link::State::kRequesting && own->path.carrier == carrier &&
+            own->path.local_port == path.local_port && own->path.remote_port == path.remote_port &&
+            own->path.remote_gid == path.remote_gid;
         if (!crosses || request.from == self_) continue;
         if (self_.key() < request.from.key()) return nullptr;
         own->fail({});
@@ -115,7 +128,9 @@ Handshake Connector::reply_to(const Handshake& request, const Link& link) const 
 
 void Connector::on_reply(Connection& connection, const Handshake& reply) {
     Link* link = find_link(connection, reply.link_id, true);
-    if (!link || link->state != Link::State::kRequesting || link->path.carrier == CarrierKind::kRdmacm) return;
+    if (!link || link->state != Link::State::kRequesting ||
+        link->path.carrier == CarrierKind::kRdmacm)
+        return;
     learn_address(connection, reply);
     link->path.remote_gid = reply.from_gid;
     link->path.remote_lid = reply.lid;

@@ -23,7 +23,9 @@ Duration doubled(Duration first, unsigned times, Duration longest) {
 }
 
 bool same_addresses(const Path& one, const Path& other) {
-    return one.local_port == other.local_port && one.remote_port == other.remote_port && one.kind == other.kind && one.local_gid == other.local_gid && one.remote_gid == other.remote_gid;
+    return one.local_port == other.local_port && one.remote_port == other.remote_port &&
+           one.kind == other.kind && one.local_gid == other.local_gid &&
+           one.remote_gid == other.remote_gid;
 }
 
 bool takes(const Link& link, const Route& route) {
@@ -39,10 +41,15 @@ void Connector::plan_routes(Connection& connection) {
     const std::vector<Route> before = std::exchange(connection.routes, {});
     for (const Path& path : candidate_paths(card_, *connection.card, config_.fabric)) {
         // The link to ourselves is there for atomics alone, so it must end at their adapter.
-        if (connection.name == self_ && card_.atomic_device && card_.ports[path.remote_port].device != card_.atomic_device) continue;
-        const auto joins_the_same = [&](const Route& other) { return same_addresses(other.path, path); };
+        if (connection.name == self_ && card_.atomic_device &&
+            card_.ports[path.remote_port].device != card_.atomic_device)
+            continue;
+        const auto joins_the_same = [&](const Route& other) {
+            return same_addresses(other.path, path);
+        };
         Route route{path, std::ranges::any_of(connection.routes, joins_the_same)};
-        route.proven = std::ranges::any_of(before, [&](const Route& old) { return old.proven && joins_the_same(old); });
+        route.proven = std::ranges::any_of(
+            before, [&](const Route& old) { return old.proven && joins_the_same(old); });
         connection.routes.push_back(route);
     }
 }
@@ -52,11 +59,13 @@ bool Connector::mind_attempts(Connection& connection, Time now) {
     for (const auto& link : connection.links) {
         if (!under_way(*link)) continue;
         any = true;
-        if (const auto refusal = link->carrier_state ? link->carrier_state->refusal() : std::nullopt) {
+        if (const auto refusal =
+                link->carrier_state ? link->carrier_state->refusal() : std::nullopt) {
             link->fail(*refusal);
         } else if (now - link->started > lifetime_of_attempt(link->path.carrier)) {
             link->fail("no answer to the handshake");
-        } else if (link->state == Link::State::kRequesting && link->path.carrier == CarrierKind::kDatagram && now >= link->resend_at) {
+        } else if (link->state == Link::State::kRequesting &&
+                   link->path.carrier == CarrierKind::kDatagram && now >= link->resend_at) {
             send_request(connection, *link, now);
         }
     }
@@ -89,15 +98,24 @@ bool Connector::seek(Connection& connection, size_t wanted, Time now) {
 }
 
 Route* Connector::next_route(Connection& connection, const std::vector<Link*>& rails, Time now) {
-    const bool may_fall_back = connection.seeking_since && now - *connection.seeking_since > kFallbackDelay;
+    const bool may_fall_back =
+        connection.seeking_since && now - *connection.seeking_since > kFallbackDelay;
     Route* best = nullptr;
     for (Route& route : connection.routes) {
-        const Duration longest = rails.empty() || route.proven ? kLongestBackOff : kLongestBackOffForUnprovenRail;
-        const Duration back_off = doubled(rails.empty() || route.proven ? kFirstBackOff : kHeadStart, route.failures, longest);
+        const Duration longest =
+            rails.empty() || route.proven ? kLongestBackOff : kLongestBackOffForUnprovenRail;
+        const Duration back_off = doubled(
+            rails.empty() || route.proven ? kFirstBackOff : kHeadStart, route.failures, longest);
         if (route.failures != 0 && now - route.failed_at < back_off) continue;
-        if (!fabric_.ports[route.path.local_port].active || (route.fallback && !may_fall_back)) continue;
-        if (std::ranges::any_of(rails, [&](const Link* rail) { return share_a_port(rail->path, route.path); })) continue;
-        if (std::ranges::any_of(connection.links, [&](const auto& link) { return link->initiator && link->qp && takes(*link, route); })) continue;
+        if (!fabric_.ports[route.path.local_port].active || (route.fallback && !may_fall_back))
+            continue;
+        if (std::ranges::any_of(
+                rails, [&](const Link* rail) { return share_a_port(rail->path, route.path); }))
+            continue;
+        if (std::ranges::any_of(connection.links, [&](const auto& link) {
+                return link->initiator && link->qp && takes(*link, route);
+            }))
+            continue;
         if (!best || route.failures < best->failures) best = &route;
     }
     return best;
@@ -119,7 +137,8 @@ void Connector::send_request(Connection& connection, Link& link, Time now) {
         return;
     }
     transmit(request, link, !connection.card->watches_name_service);
-    link.resend_at = now + doubled(kFirstResend, link.requests_sent++, config_.carriers.datagram_resend);
+    link.resend_at =
+        now + doubled(kFirstResend, link.requests_sent++, config_.carriers.datagram_resend);
 }
 
 void Connector::note_success(Connection& connection, const Link& link) {

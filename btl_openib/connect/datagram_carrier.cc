@@ -15,7 +15,8 @@ uint32_t fitted(uint32_t wanted, const DeviceLimits& limits) {
 
 }  // namespace
 
-DatagramCarrier::DatagramCarrier(Port& port, RegistrationCache& cache, const QueuePairConfig& config, uint32_t receives)
+DatagramCarrier::DatagramCarrier(Port& port, RegistrationCache& cache,
+                                 const QueuePairConfig& config, uint32_t receives)
     : port_(port),
       config_(config),
       sends_(fitted(kSendSlots, port.device->limits)),
@@ -24,7 +25,9 @@ DatagramCarrier::DatagramCarrier(Port& port, RegistrationCache& cache, const Que
     ibv_context* context = port.device->context.get();
     channel_.reset(created(ibv_create_comp_channel(context), "ibv_create_comp_channel"));
     set_nonblocking(channel_->fd);
-    cq_.reset(created(ibv_create_cq(context, static_cast<int>(sends_ + receives_), nullptr, channel_.get(), 0), "ibv_create_cq"));
+    cq_.reset(created(
+        ibv_create_cq(context, static_cast<int>(sends_ + receives_), nullptr, channel_.get(), 0),
+        "ibv_create_cq"));
     ibv_qp_init_attr creation{};
     creation.send_cq = creation.recv_cq = cq_.get();
     creation.qp_type = IBV_QPT_UD;
@@ -103,10 +106,13 @@ void DatagramCarrier::receive(HandshakeSink& sink) {
         } else if (slot < sends_) {
             in_flight_[slot].reset();
         } else {
-            const ByteView datagram(slab_.data() + size_t{slot} * kSlotSize, std::clamp<size_t>(completion.byte_len, sizeof(ibv_grh), kSlotSize));
+            const ByteView datagram(
+                slab_.data() + size_t{slot} * kSlotSize,
+                std::clamp<size_t>(completion.byte_len, sizeof(ibv_grh), kSlotSize));
             const auto message = decode_handshake(datagram.subspan(sizeof(ibv_grh)));
             post_receive(slot);
-            if (message && message->to_port == port_.index) sink.on_message(*message, CarrierKind::kDatagram);
+            if (message && message->to_port == port_.index)
+                sink.on_message(*message, CarrierKind::kDatagram);
         }
     }
 }
@@ -119,7 +125,8 @@ void DatagramCarrier::post_receive(uint32_t slot) {
 }
 
 ibv_sge DatagramCarrier::segment_of(uint32_t slot, uint32_t size) const {
-    return {reinterpret_cast<uintptr_t>(slab_.data()) + size_t{slot} * kSlotSize, size, slab_.local_keys()[port_.device->index]};
+    return {reinterpret_cast<uintptr_t>(slab_.data()) + size_t{slot} * kSlotSize, size,
+            slab_.local_keys()[port_.device->index]};
 }
 
 }  // namespace openib

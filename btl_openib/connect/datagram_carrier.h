@@ -12,7 +12,8 @@ namespace openib {
 class DatagramCarrier {
 public:
     // Throws if the port cannot have a UD queue pair.
-    DatagramCarrier(Port& port, RegistrationCache& cache, const QueuePairConfig& config, uint32_t receives);
+    DatagramCarrier(Port& port, RegistrationCache& cache, const QueuePairConfig& config,
+                    uint32_t receives);
 
     int fd() const { return channel_->fd; }
     uint32_t qpn() const { return qp_->qp_num; }

@@ -11,12 +11,15 @@ constexpr auto kShortagesCountWithin = std::chrono::milliseconds(20);
 
 }  // namespace
 
-void describe_receive(const Buffer& buffer, const Device& device, ibv_recv_wr& request, ibv_sge& segment) {
-    segment = {reinterpret_cast<uintptr_t>(buffer.data), buffer.pool->buffer_size(), (*buffer.local_keys)[device.index]};
+void describe_receive(const Buffer& buffer, const Device& device, ibv_recv_wr& request,
+                      ibv_sge& segment) {
+    segment = {reinterpret_cast<uintptr_t>(buffer.data), buffer.pool->buffer_size(),
+               (*buffer.local_keys)[device.index]};
     request = {reinterpret_cast<uintptr_t>(&buffer), nullptr, &segment, 1};
 }
 
-DeviceQueues::DeviceQueues(Device& device, BufferPool& receive_pool, const MemoryBudget& budget, bool want_shared, uint32_t first_cq_size)
+DeviceQueues::DeviceQueues(Device& device, BufferPool& receive_pool, const MemoryBudget& budget,
+                           bool want_shared, uint32_t first_cq_size)
     : device(device),
       receive_pool_(receive_pool),
       budget_(budget),
@@ -29,7 +32,8 @@ DeviceQueues::DeviceQueues(Device& device, BufferPool& receive_pool, const Memor
 void DeviceQueues::open() {
     if (!want_shared_ || srq_) return;
     // Each completion queue must also hold a full shared queue's worth.
-    const uint32_t depth = std::min({budget_.shared_receives_at_most, device.limits.max_srq_depth, device.limits.max_cq_depth / 2});
+    const uint32_t depth = std::min({budget_.shared_receives_at_most, device.limits.max_srq_depth,
+                                     device.limits.max_cq_depth / 2});
     const uint32_t first = std::min(budget_.shared_receives_at_first, depth);
     receive_pool_.reserve(first);
     ibv_srq_init_attr attributes{};
@@ -51,8 +55,11 @@ ibv_cq* DeviceQueues::claim(uint32_t entries) {
         queue.unclaimed -= entries;
         return queue.handle.get();
     }
-    const uint32_t size = std::min(std::max(next_cq_size_, srq_depth_ + entries), device.limits.max_cq_depth);
-    CqHandle cq(created(ibv_create_cq(device.context.get(), static_cast<int>(size), nullptr, channel_.get(), 0), "ibv_create_cq"));
+    const uint32_t size =
+        std::min(std::max(next_cq_size_, srq_depth_ + entries), device.limits.max_cq_depth);
+    CqHandle cq(created(
+        ibv_create_cq(device.context.get(), static_cast<int>(size), nullptr, channel_.get(), 0),
+        "ibv_create_cq"));
     succeeded(ibv_req_notify_cq(cq.get(), 1), "ibv_req_notify_cq");
     next_cq_size_ = size * 2;
     cqs_.push_back({std::move(cq), size - srq_depth_ - entries});
@@ -101,7 +108,8 @@ void DeviceQueues::post_idle() {
     std::array<ibv_sge, kLargestRepost> segments;
     while (idle_) {
         uint32_t count = 0;
-        for (const Buffer* buffer = idle_; buffer && count < kLargestRepost; buffer = buffer->next) {
+        for (const Buffer* buffer = idle_; buffer && count < kLargestRepost;
+             buffer = buffer->next) {
             describe_receive(*buffer, device, requests[count], segments[count]);
             if (count != 0) requests[count - 1].next = &requests[count];
             ++count;

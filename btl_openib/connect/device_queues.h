@@ -19,11 +19,13 @@ inline Buffer* buffer_of_receive(uint64_t request_id) {
     return reinterpret_cast<Buffer*>(request_id);
 }
 
-void describe_receive(const Buffer& buffer, const Device& device, ibv_recv_wr& request, ibv_sge& segment);
+void describe_receive(const Buffer& buffer, const Device& device, ibv_recv_wr& request,
+                      ibv_sge& segment);
 
 class DeviceQueues {
 public:
-    DeviceQueues(Device& device, BufferPool& receive_pool, const MemoryBudget& budget, bool want_shared, uint32_t first_cq_size);
+    DeviceQueues(Device& device, BufferPool& receive_pool, const MemoryBudget& budget,
+                 bool want_shared, uint32_t first_cq_size);
     DeviceQueues(const DeviceQueues&) = delete;
     DeviceQueues& operator=(const DeviceQueues&) = delete;
 

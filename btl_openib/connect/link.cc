@@ -25,7 +25,8 @@ bool Link::post(ibv_send_wr& request, bool signal) {
 }
 
 bool Link::post_confirming_read() {
-    ibv_sge sink{reinterpret_cast<uintptr_t>(probe_sink->data), sizeof(uint64_t), (*probe_sink->local_keys)[device_index]};
+    ibv_sge sink{reinterpret_cast<uintptr_t>(probe_sink->data), sizeof(uint64_t),
+                 (*probe_sink->local_keys)[device_index]};
     ibv_send_wr request{};
     request.opcode = IBV_WR_RDMA_READ;
     request.sg_list = &sink;
@@ -56,7 +57,8 @@ void Link::on_refused_post(int code) {
     // Several providers refuse work on a queue pair that has just failed.
     ibv_qp_attr attributes{};
     ibv_qp_init_attr creation{};
-    const bool working = ibv_query_qp(qp, &attributes, IBV_QP_STATE, &creation) == 0 && attributes.qp_state == IBV_QPS_RTS;
+    const bool working = ibv_query_qp(qp, &attributes, IBV_QP_STATE, &creation) == 0 &&
+                         attributes.qp_state == IBV_QPS_RTS;
     fail("ibv_post_send: " + std::generic_category().message(code), working && code == EINVAL);
 }
 
@@ -67,14 +69,16 @@ uint32_t Link::unsignalled_allowance() const {
 
 void Link::watch(Time now, Duration timeout) {
     // A send's completion proves nothing on iWARP, where it only means that TCP has the bytes.
-    if (posted != confirmable && confirmed == confirmable && free_slots() > 1) post_confirming_read();
+    if (posted != confirmable && confirmed == confirmable && free_slots() > 1)
+        post_confirming_read();
     const bool moved = std::exchange(completed_when_watched_, completed) != completed;
     if (confirmed == posted) {
         waiting_since_.reset();
     } else if (moved || !waiting_since_) {
         waiting_since_ = now;
     } else if (now - *waiting_since_ > timeout) {
-        fail(fmt::format("no answer for {:g} s (btl_openib_link_timeout)", std::chrono::duration<double>(timeout).count()));
+        fail(fmt::format("no answer for {:g} s (btl_openib_link_timeout)",
+                         std::chrono::duration<double>(timeout).count()));
     }
 }
 

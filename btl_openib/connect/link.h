@@ -58,7 +58,8 @@ public:
     static constexpr uint16_t kReservedCredits = 2;
 
     // Creates the queue pair and posts its receives. Throws.
-    Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues, const Path& path, uint64_t id, bool initiator);
+    Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues, const Path& path,
+         uint64_t id, bool initiator);
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
     ~Link();
@@ -104,7 +105,8 @@ public:
 
     uint16_t credits() const { return static_cast<uint16_t>(granted_by_peer - sends); }
     bool owes_credits() const {
-        return granted != advertised && static_cast<uint16_t>(advertised - receives) <= receive_depth_ / 2;
+        return granted != advertised &&
+               static_cast<uint16_t>(advertised - receives) <= receive_depth_ / 2;
     }
     // Takes back a buffer that a message arrived in.
     void repost(Buffer* buffer);
@@ -114,7 +116,7 @@ public:
     uint32_t posted = 0;
     uint32_t fast_until = 0;  // while `posted` is short of this, ring writes skip post()
     uint32_t completed = 0;
-    uint32_t confirmed = 0;     // requests up to here are placed at the peer
+    uint32_t confirmed = 0;    // requests up to here are placed at the peer
     uint32_t confirmable = 0;  // requests up to here have a read behind them
     uint32_t max_inline = 0;
     State state = State::kRequesting;

@@ -14,7 +14,8 @@ constexpr auto kLongestDrain = std::chrono::milliseconds(100);
 
 }  // namespace
 
-Link::Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues, const Path& path, uint64_t id, bool initiator)
+Link::Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues, const Path& path,
+           uint64_t id, bool initiator)
     : device_index(queues.device.index),
       owner(owner),
       port(port),
@@ -23,7 +24,10 @@ Link::Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues,
       id(id),
       initiator(initiator),
       psn(random_word() & 0xffffff),
-      reads_in_flight(std::max<uint8_t>(std::min({commons.config.reads_in_flight, queues.device.limits.max_reads_as_initiator, queues.device.limits.max_reads_as_target}), 1)),
+      reads_in_flight(std::max<uint8_t>(
+          std::min({commons.config.reads_in_flight, queues.device.limits.max_reads_as_initiator,
+                    queues.device.limits.max_reads_as_target}),
+          1)),
       commons_(commons) {
     queues.open();
     try {
@@ -64,7 +68,8 @@ void Link::create_queue_pair() {
     ibv_srq* shared = queues.shared_queue();
     const uint32_t deepest = std::min(limits.max_qp_depth, limits.max_cq_depth / 2);
     depth_ = std::min(std::max(commons_.config.send_depth, kLeastSendDepth), deepest);
-    receive_depth_ = shared ? kSharedQueueCredits : std::min(commons_.budget.receives_per_link, deepest);
+    receive_depth_ =
+        shared ? kSharedQueueCredits : std::min(commons_.budget.receives_per_link, deepest);
     if (depth_ < kLeastSendDepth || receive_depth_ < kLeastReceives) {
         throw Error("the adapter's queues are too short: 6 requests and 12 completions are needed");
     }
@@ -109,7 +114,10 @@ void Link::connect(uint32_t remote_qpn, uint32_t remote_psn) {
     attributes.rq_psn = remote_psn;
     attributes.max_dest_rd_atomic = reads_in_flight;
     attributes.min_rnr_timer = config.min_rnr_timer;
-    succeeded(ibv_modify_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER), "ibv_modify_qp to RTR");
+    succeeded(ibv_modify_qp(qp, &attributes,
+                            IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+                                IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+              "ibv_modify_qp to RTR");
 
     attributes.qp_state = IBV_QPS_RTS;
     attributes.sq_psn = psn;
@@ -117,7 +125,10 @@ void Link::connect(uint32_t remote_qpn, uint32_t remote_psn) {
     attributes.retry_cnt = config.retry_count;
     attributes.rnr_retry = config.rnr_retry;
     attributes.max_rd_atomic = reads_in_flight;
-    succeeded(ibv_modify_qp(qp, &attributes, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC), "ibv_modify_qp to RTS");
+    succeeded(ibv_modify_qp(qp, &attributes,
+                            IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+                                IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC),
+              "ibv_modify_qp to RTS");
 }
 
 void Link::enter_greeting() {
@@ -169,7 +180,8 @@ void Link::start_draining(Time now) {
 
 bool Link::drained(Time now) const {
     if (carrier_state && carrier_state->busy()) return false;
-    return now >= drain_deadline_ || (completed == posted && (last_receive_seen || !queues.shared_queue()));
+    return now >= drain_deadline_ ||
+           (completed == posted && (last_receive_seen || !queues.shared_queue()));
 }
 
 void Link::destroy_queue_pair() {

@@ -19,7 +19,8 @@ std::string message_key(uint64_t secret, ProcessName from, uint32_t number) {
 
 }  // namespace
 
-NameServiceCarrier::NameServiceCarrier(Directory& directory, uint64_t secret) : directory_(directory), secret_(secret) {}
+NameServiceCarrier::NameServiceCarrier(Directory& directory, uint64_t secret)
+    : directory_(directory), secret_(secret) {}
 
 void NameServiceCarrier::listen_for_bell() {
     if (listening_to_everyone_ || std::exchange(awaiting_bell_, true)) return;
@@ -28,7 +29,8 @@ void NameServiceCarrier::listen_for_bell() {
 
 void NameServiceCarrier::listen_to_everyone() {
     listening_to_everyone_ = true;
-    for (uint32_t rank = 0; rank < directory_.job_size(); ++rank) correspondent({directory_.self().job, rank});
+    for (uint32_t rank = 0; rank < directory_.job_size(); ++rank)
+        correspondent({directory_.self().job, rank});
     for (auto& [key, sender] : correspondents_) listen_to(sender);
 }
 
@@ -61,7 +63,8 @@ void NameServiceCarrier::receive(HandshakeSink& sink) {
         Correspondent& sender = correspondent(*arrival.from);
         await(message_key(secret_, sender.name, ++sender.received), sender.name);
         const auto message = decode_handshake(arrival.value);
-        if (message && message->from == sender.name) sink.on_message(*message, CarrierKind::kNameService);
+        if (message && message->from == sender.name)
+            sink.on_message(*message, CarrierKind::kNameService);
     }
 }
 

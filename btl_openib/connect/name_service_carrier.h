@@ -1,6 +1,6 @@
-// Carries handshakes through the job's name service, which asks nothing of the adapter. Each message
-// has a key of its own, so receiving costs a waiting lookup per possible sender. A process that has
-// a better carrier therefore waits on one key only, its bell, until a peer rings it.
+// Carries handshakes through the job's name service, which asks nothing of the adapter. Each
+// message has a key of its own, so receiving costs a waiting lookup per possible sender. A process
+// that has a better carrier therefore waits on one key only, its bell, until a peer rings it.
 #pragma once
 
 #include <deque>

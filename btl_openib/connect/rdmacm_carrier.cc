@@ -34,20 +34,24 @@ SocketAddress socket_address(const Gid& gid, uint16_t port) {
 
 Gid gid_of(const sockaddr_storage& address) {
     Gid gid{};
-    if (address.ss_family == AF_INET6) return std::bit_cast<Gid>(reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
+    if (address.ss_family == AF_INET6)
+        return std::bit_cast<Gid>(reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
     gid[kIpv4Offset - 2] = gid[kIpv4Offset - 1] = 0xff;
-    std::memcpy(&gid[kIpv4Offset], &reinterpret_cast<const sockaddr_in&>(address).sin_addr, sizeof(in_addr));
+    std::memcpy(&gid[kIpv4Offset], &reinterpret_cast<const sockaddr_in&>(address).sin_addr,
+                sizeof(in_addr));
     return gid;
 }
 
 // A link-local address would need a scope, which means nothing on another host.
 bool can_listen_on(const PortAddress& address) {
     const auto ip = std::bit_cast<in6_addr>(address.gid);
-    return (address.kind == AddressKind::kRoceV2 || address.kind == AddressKind::kIwarp) && !IN6_IS_ADDR_LINKLOCAL(&ip);
+    return (address.kind == AddressKind::kRoceV2 || address.kind == AddressKind::kIwarp) &&
+           !IN6_IS_ADDR_LINKLOCAL(&ip);
 }
 
 bool runs_on(const rdma_cm_id& id, const Port& port) {
-    return id.verbs && port.device->name == ibv_get_device_name(id.verbs->device) && id.port_num == port.number;
+    return id.verbs && port.device->name == ibv_get_device_name(id.verbs->device) &&
+           id.port_num == port.number;
 }
 
 }  // namespace
@@ -63,12 +67,14 @@ struct RdmacmCarrier::Event {
 
 class RdmacmCarrier::Attempt : public CarrierState {
 public:
-    Attempt(CmIdHandle owned, Link& link, const Handshake& message) : id(std::move(owned)), link(link), message(message) {
+    Attempt(CmIdHandle owned, Link& link, const Handshake& message)
+        : id(std::move(owned)), link(link), message(message) {
         id->context = this;
     }
 
     bool busy() const override {
-        return connecting.valid() && connecting.wait_for(Duration::zero()) != std::future_status::ready;
+        return connecting.valid() &&
+               connecting.wait_for(Duration::zero()) != std::future_status::ready;
     }
 
     void disconnect() override { rdma_disconnect(id.get()); }
@@ -98,12 +104,17 @@ CmIdHandle RdmacmCarrier::create_id() {
 void RdmacmCarrier::listen(Port& port) {
     for (PortAddress& address : port.card.addresses) {
         if (!can_listen_on(address)) continue;
-        auto listener = std::ranges::find_if(listeners_, [&](const Listener& known) { return known.port == port.index && known.address == address.gid; });
+        auto listener = std::ranges::find_if(listeners_, [&](const Listener& known) {
+            return known.port == port.index && known.address == address.gid;
+        });
         if (listener == listeners_.end()) {
             CmIdHandle id = create_id();
             SocketAddress local = socket_address(address.gid, config_.carriers.rdmacm_port);
-            if (rdma_bind_addr(id.get(), &local.any) != 0 || !runs_on(*id, port) || rdma_listen(id.get(), kListenBacklog) != 0) continue;
-            listener = listeners_.insert(listeners_.end(), {std::move(id), port.index, address.gid});
+            if (rdma_bind_addr(id.get(), &local.any) != 0 || !runs_on(*id, port) ||
+                rdma_listen(id.get(), kListenBacklog) != 0)
+                continue;
+            listener =
+                listeners_.insert(listeners_.end(), {std::move(id), port.index, address.gid});
         }
         address.listening_port = ntohs(rdma_get_src_port(listener->id.get()));
     }
@@ -115,11 +126,17 @@ void RdmacmCarrier::request(Link& link, const Handshake& request) {
         rdma_cm_id* id = attempt->id.get();
         link.carrier_state = std::move(attempt);
         if (uint8_t traffic_class = config_.queue_pair.traffic_class) {
-            succeeded(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class, sizeof traffic_class), "rdma_set_option");
+            succeeded(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
+                                      sizeof traffic_class),
+                      "rdma_set_option");
         }
         SocketAddress local = socket_address(link.path.local_gid, 0);
-        SocketAddress remote = socket_address(link.path.remote_gid, link.path.remote_listening_port);
-        succeeded(rdma_resolve_addr(id, &local.any, &remote.any, static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())), "rdma_resolve_addr");
+        SocketAddress remote =
+            socket_address(link.path.remote_gid, link.path.remote_listening_port);
+        succeeded(
+            rdma_resolve_addr(id, &local.any, &remote.any,
+                              static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
+            "rdma_resolve_addr");
     } catch (const std::exception& error) {
         link.fail(error.what());
     }
@@ -127,8 +144,10 @@ void RdmacmCarrier::request(Link& link, const Handshake& request) {
 
 void RdmacmCarrier::receive(HandshakeSink& sink) {
     for (rdma_cm_event* raw = nullptr; rdma_get_cm_event(channel_.get(), &raw) == 0;) {
-        const ByteView data(static_cast<const std::byte*>(raw->param.conn.private_data), raw->param.conn.private_data ? raw->param.conn.private_data_len : 0);
-        const Event event{raw->event, raw->status, raw->id, raw->listen_id, decode_handshake(data, kShortHandshakeSize)};
+        const ByteView data(static_cast<const std::byte*>(raw->param.conn.private_data),
+                            raw->param.conn.private_data ? raw->param.conn.private_data_len : 0);
+        const Event event{raw->event, raw->status, raw->id, raw->listen_id,
+                          decode_handshake(data, kShortHandshakeSize)};
         rdma_ack_cm_event(raw);
         if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
             on_request(event, sink);
@@ -139,14 +158,16 @@ void RdmacmCarrier::receive(HandshakeSink& sink) {
                 attempt->link.fail(error.what());
             }
         } else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
-            listeners_.remove_if([&](const Listener& listener) { return listener.id.get() == event.id; });
+            listeners_.remove_if(
+                [&](const Listener& listener) { return listener.id.get() == event.id; });
         }
     }
 }
 
 void RdmacmCarrier::on_request(const Event& event, HandshakeSink& sink) {
     CmIdHandle id(event.id);
-    const auto listener = std::ranges::find_if(listeners_, [&](const Listener& known) { return known.id.get() == event.listener; });
+    const auto listener = std::ranges::find_if(
+        listeners_, [&](const Listener& known) { return known.id.get() == event.listener; });
     std::optional<Handshake> request = event.message;
     Link* link = nullptr;
     if (request && listener != listeners_.end() && request->to_port == listener->port) {
@@ -175,14 +196,20 @@ void RdmacmCarrier::advance(Attempt& attempt, const Event& event) {
     Link& link = attempt.link;
     switch (event.type) {
         case RDMA_CM_EVENT_ADDR_RESOLVED:
-            if (!runs_on(*event.id, link.port)) throw Error("the kernel routes this address through another port; see `ip route get`");
-            succeeded(rdma_resolve_route(event.id, static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())), "rdma_resolve_route");
+            if (!runs_on(*event.id, link.port))
+                throw Error(
+                    "the kernel routes this address through another port; see `ip route get`");
+            succeeded(
+                rdma_resolve_route(
+                    event.id, static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
+                "rdma_resolve_route");
             break;
         case RDMA_CM_EVENT_ROUTE_RESOLVED:
             connect(attempt);
             break;
         case RDMA_CM_EVENT_CONNECT_RESPONSE:  // iWARP skips this step
-            if (!event.message || event.message->link_id != link.id) throw Error("a stranger answered");
+            if (!event.message || event.message->link_id != link.id)
+                throw Error("a stranger answered");
             link.reads_in_flight = std::min(link.reads_in_flight, event.message->reads_in_flight);
             link.path.mtu = std::min(link.path.mtu, event.message->mtu);
             ready_queue_pair(event.id, link);
@@ -201,7 +228,8 @@ void RdmacmCarrier::advance(Attempt& attempt, const Event& event) {
 }
 
 void RdmacmCarrier::connect(Attempt& attempt) {
-    auto call = [id = attempt.id.get(), offer = parameters(attempt.link, attempt.message)]() mutable {
+    auto call = [id = attempt.id.get(),
+                 offer = parameters(attempt.link, attempt.message)]() mutable {
         return rdma_connect(id, &offer) == 0 ? 0 : errno;
     };
     if (attempt.link.port.device->iwarp) {
@@ -226,7 +254,8 @@ void RdmacmCarrier::ready_queue_pair(rdma_cm_id* id, const Link& link) const {
         attributes.min_rnr_timer = config.min_rnr_timer;
         attributes.timeout = config.ack_timeout;
         if (config.service_level != 0) attributes.ah_attr.sl = config.service_level;
-        if (!link.port.device->limits.atomics) attributes.qp_access_flags &= ~IBV_ACCESS_REMOTE_ATOMIC;
+        if (!link.port.device->limits.atomics)
+            attributes.qp_access_flags &= ~IBV_ACCESS_REMOTE_ATOMIC;
         succeeded(ibv_modify_qp(link.qp, &attributes, fields), "ibv_modify_qp");
     }
 }

@@ -1,5 +1,5 @@
-// Connects queue pairs through librdmacm. The queue pairs are ours, so that they share the adapter's
-// protection domain and queues with those of the other carriers.
+// Connects queue pairs through librdmacm. The queue pairs are ours, so that they share the
+// adapter's protection domain and queues with those of the other carriers.
 #pragma once
 
 #include <rdma/rdma_cma.h>

@@ -12,15 +12,18 @@ void follow_all_ports(Core& core, const DeviceQueues& queues) {
 }
 
 bool concerns_a_queue_pair(ibv_event_type type) {
-    return type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
+    return type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
+           type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
 }
 
 // A queue pair holds table slots, not values, so a value that has moved is as good as gone.
 bool still_addressable(const Link& link, const Port& before, const Port& now) {
     if (now.device->iwarp) return true;
     const Path& path = link.path;
-    return now.card.lid == before.card.lid && now.pkey_index(path.pkey) == before.pkey_index(path.pkey) &&
-           (!path.global || now.gid_index(path.local_gid, path.kind) == before.gid_index(path.local_gid, path.kind));
+    return now.card.lid == before.card.lid &&
+           now.pkey_index(path.pkey) == before.pkey_index(path.pkey) &&
+           (!path.global || now.gid_index(path.local_gid, path.kind) ==
+                                before.gid_index(path.local_gid, path.kind));
 }
 
 }  // namespace
@@ -28,16 +31,19 @@ bool still_addressable(const Link& link, const Port& before, const Port& now) {
 void handle_adapter_events(Core& core, Inbound& inbound, DeviceQueues& queues) {
     for (ibv_async_event event; ibv_get_async_event(queues.device.context.get(), &event) == 0;) {
         const ibv_event_type type = event.event_type;
-        Link* link = concerns_a_queue_pair(type) ? queues.link_of(event.element.qp->qp_num) : nullptr;
+        Link* link =
+            concerns_a_queue_pair(type) ? queues.link_of(event.element.qp->qp_num) : nullptr;
         ibv_ack_async_event(&event);
         if (link) {
             inbound.absorb();  // a failed completion names the cause better
-            link->last_receive_seen = link->last_receive_seen || type == IBV_EVENT_QP_LAST_WQE_REACHED;
+            link->last_receive_seen =
+                link->last_receive_seen || type == IBV_EVENT_QP_LAST_WQE_REACHED;
             link->fail(fmt::format("the connection broke ({})", ibv_event_type_str(type)));
         } else if (type == IBV_EVENT_SRQ_LIMIT_REACHED) {
             inbound.absorb();
             queues.on_low_receives(Clock::now());
-        } else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR || type == IBV_EVENT_SRQ_ERR) {
+        } else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR ||
+                   type == IBV_EVENT_SRQ_ERR) {
             retire_adapter(core, queues, ibv_event_type_str(type));
         } else if (!concerns_a_queue_pair(type) && type != IBV_EVENT_COMM_EST) {
             follow_all_ports(core, queues);
@@ -50,9 +56,14 @@ void follow_port(Core& core, Port& port) {
     if (queues.dead) return;
     const Port before = port;
     port.refresh(core.config.fabric);
-    if (port.active == before.active && port.card == before.card && port.gid_indices == before.gid_indices && port.pkey_indices == before.pkey_indices) return;
+    if (port.active == before.active && port.card == before.card &&
+        port.gid_indices == before.gid_indices && port.pkey_indices == before.pkey_indices)
+        return;
     core.connector.on_port_changed(port);
-    core.host.log.trace(fmt::format("port {} {}", port.card.name, !port.active ? "is down" : before.active ? "has new addresses" : "is up"));
+    core.host.log.trace(fmt::format("port {} {}", port.card.name,
+                                    !port.active    ? "is down"
+                                    : before.active ? "has new addresses"
+                                                    : "is up"));
     for (const auto& [number, link] : queues.links) {
         if (&link->port != &port) continue;
         if (!port.active) {
@@ -71,7 +82,8 @@ void retire_adapter(Core& core, DeviceQueues& queues, const std::string& cause) 
         if (port.device != &queues.device) continue;
         port.active = false;
     }
-    for (const auto& [number, link] : queues.links) link->fail(fmt::format("the adapter failed ({})", cause));
+    for (const auto& [number, link] : queues.links)
+        link->fail(fmt::format("the adapter failed ({})", cause));
 }
 
 }  // namespace openib

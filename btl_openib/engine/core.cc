@@ -14,7 +14,9 @@ constexpr size_t kSmallBuffersAtFirst = 16;
 
 bool all_can_share_receives(const Fabric& fabric) {
     // On iWARP a send that finds no receive ends the connection, and credits cannot span peers.
-    const auto can_share = [](const auto& device) { return !device->iwarp && device->limits.max_srq_depth >= kLeastReceives; };
+    const auto can_share = [](const auto& device) {
+        return !device->iwarp && device->limits.max_srq_depth >= kLeastReceives;
+    };
     return fabric.receives.shared && std::ranges::all_of(fabric.devices, can_share);
 }
 
@@ -26,24 +28,31 @@ Card blank_card(const Config& config, const Fabric& fabric) {
     card.secret = random_word();
     const auto has_atomics = [](const Port& port) { return port.device->limits.atomics; };
     const auto port = std::ranges::find_if(fabric.ports, has_atomics);
-    if (config.atomics == AtomicsMode::kAuto && port != fabric.ports.end()) card.atomic_device = port->device->index;
+    if (config.atomics == AtomicsMode::kAuto && port != fabric.ports.end())
+        card.atomic_device = port->device->index;
     return card;
 }
 
-std::deque<DeviceQueues> open_queues(const Config& config, Fabric& fabric, BufferPool& receive_pool, const MemoryBudget& budget) {
+std::deque<DeviceQueues> open_queues(const Config& config, Fabric& fabric, BufferPool& receive_pool,
+                                     const MemoryBudget& budget) {
     std::deque<DeviceQueues> queues;
     for (const auto& device : fabric.devices) {
-        queues.emplace_back(*device, receive_pool, budget, fabric.receives.shared && !device->iwarp, config.queue_pair.cq_size).open();
+        queues
+            .emplace_back(*device, receive_pool, budget, fabric.receives.shared && !device->iwarp,
+                          config.queue_pair.cq_size)
+            .open();
     }
     return queues;
 }
 
 uint32_t slots_per_ring(const Config& config, const MemoryBudget& budget) {
     const size_t affordable = budget.ring_bytes / kFewestRings / sizeof(Slot);
-    return std::bit_floor(std::clamp<size_t>(std::min<size_t>(config.ring_slots, affordable), kFewestRingSlots, kWindow));
+    return std::bit_floor(std::clamp<size_t>(std::min<size_t>(config.ring_slots, affordable),
+                                             kFewestRingSlots, kWindow));
 }
 
-std::string name_end(ProcessName name, bool with_job, const Card* card, std::optional<size_t> port) {
+std::string name_end(ProcessName name, bool with_job, const Card* card,
+                     std::optional<size_t> port) {
     std::string text = fmt::format("rank {}", name.rank);
     if (with_job) text += fmt::format(" of job {:#x}", name.job);
     if (!card) return text;
@@ -60,7 +69,8 @@ Core::Core(Config settings, Fabric opened, Host embedder)
       host(std::move(embedder)),
       fabric(std::move(opened)),
       card(blank_card(config, fabric)),
-      budget(plan_memory(config, fabric.receives, all_can_share_receives(fabric), fabric.devices.size(), pinnable_bytes())),
+      budget(plan_memory(config, fabric.receives, all_can_share_receives(fabric),
+                         fabric.devices.size(), pinnable_bytes())),
       registrar(fabric.devices, card.atomic_device, counters),
       cache(registrar, host.memory_events, budget.cache, counters),
       pools(cache, budget, config.max_pool_buffers),
@@ -68,7 +78,14 @@ Core::Core(Config settings, Fabric opened, Host embedder)
       probe(cache, sizeof(uint64_t), kRemoteRead),
       queues(open_queues(config, fabric, receive_pool, budget)),
       link_commons{config.queue_pair, budget, receive_pool, agenda, counters, {}, {}},
-      resources{config, counters, cache, pools, mailbox, agenda, probe, std::min<size_t>(config.max_rails, fabric.ports.size()),
+      resources{config,
+                counters,
+                cache,
+                pools,
+                mailbox,
+                agenda,
+                probe,
+                std::min<size_t>(config.max_rails, fabric.ports.size()),
                 std::min(budget.ring_bytes / sizeof(Slot), size_t{2} * config.max_rings * kWindow),
                 card.atomic_device ? &queues[*card.atomic_device] : nullptr},
       connector(config, fabric, queues, link_commons, cache, host.directory, card,
@@ -77,7 +94,10 @@ Core::Core(Config settings, Fabric opened, Host embedder)
                     return peer.open() ? &peer : nullptr;
                 }),
       ring_slots_(slots_per_ring(config, budget)),
-      most_rings_(fabric.use_rings ? std::min<size_t>(config.max_rings, budget.ring_bytes / (ring_slots_ * sizeof(Slot))) : 0) {
+      most_rings_(
+          fabric.use_rings
+              ? std::min<size_t>(config.max_rings, budget.ring_bytes / (ring_slots_ * sizeof(Slot)))
+              : 0) {
     // With these, every message can get through however little more can be registered.
     pools.small().reserve(kSmallBuffersAtFirst);
     pools.large().reserve(1);
@@ -85,7 +105,8 @@ Core::Core(Config settings, Fabric opened, Host embedder)
 }
 
 Peer& Core::peer_named(ProcessName name) {
-    return peers.try_emplace(name.key(), resources, name, name == host.directory.self()).first->second;
+    return peers.try_emplace(name.key(), resources, name, name == host.directory.self())
+        .first->second;
 }
 
 void Core::pump(Peer& peer) {
@@ -101,7 +122,8 @@ void Core::pump(Peer& peer) {
     peer.control.pump();
 
     // Atomics that this process serves to others must finish while the application is away.
-    const bool transfers_wait = !peer.transfers.idle() && (peer.is_self || peer.transfers.blocked());
+    const bool transfers_wait =
+        !peer.transfers.idle() && (peer.is_self || peer.transfers.blocked());
     if (peer.open() && (peer.sender.blocked() || transfers_wait)) {
         peer.seeking_since || peer.first_ready_link() ? agenda.add(peer) : agenda.add_urgent(peer);
     } else if (peer.control.pending() && peer.first_ready_link()) {
@@ -133,7 +155,8 @@ void Core::take_back_ring(Peer& peer) {
 void Core::relieve_pools() {
     pools.starved = false;
     for (Peer* peer : watched) {
-        if (peer->sender.keeps_buffers() && peer->sender.first_wait()) peer->control.solicit(closing);
+        if (peer->sender.keeps_buffers() && peer->sender.first_wait())
+            peer->control.solicit(closing);
         if (peer->has_work()) pump(*peer);
     }
 }
@@ -146,7 +169,9 @@ void Core::lose(Peer& peer, std::string_view reason) {
 
     const Fault* fault = peer.first_fault ? &*peer.first_fault : nullptr;
     const std::string cause = fault ? fault->cause + ". " : "";
-    host.log.report("lost", fmt::format("lost the connection between {}: {}{}.", name_both_ends(peer, fault ? &fault->path : nullptr), cause, reason));
+    host.log.report(
+        "lost", fmt::format("lost the connection between {}: {}{}.",
+                            name_both_ends(peer, fault ? &fault->path : nullptr), cause, reason));
     LossNotice& notice = losses_.emplace_back(LossNotice{{}, this, &peer});
     notice.run = [](Completion& completion) {
         const auto& loss = static_cast<LossNotice&>(completion);
@@ -157,9 +182,12 @@ void Core::lose(Peer& peer, std::string_view reason) {
 
 std::string Core::name_both_ends(const Peer& peer, const Path* path) const {
     const ProcessName self = host.directory.self();
-    const auto port = [&](uint8_t Path::*end) { return path ? std::optional<size_t>(path->*end) : std::nullopt; };
+    const auto port = [&](uint8_t Path::*end) {
+        return path ? std::optional<size_t>(path->*end) : std::nullopt;
+    };
     return name_end(self, false, &card, port(&Path::local_port)) + " and " +
-           name_end(peer.name, peer.name.job != self.job, peer.card ? &*peer.card : nullptr, port(&Path::remote_port));
+           name_end(peer.name, peer.name.job != self.job, peer.card ? &*peer.card : nullptr,
+                    port(&Path::remote_port));
 }
 
 }  // namespace openib

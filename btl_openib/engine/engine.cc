@@ -29,15 +29,21 @@ Peer& Engine::reach(ProcessName process) {
     if (!peer.card) {
         hold.unlock();
         const auto bytes = core_.host.directory.fetch_card(process);
-        if (!bytes) throw Error(fmt::format("rank {} has published no address. Check that openib is installed and selected on its host", process.rank));
+        if (!bytes)
+            throw Error(
+                fmt::format("rank {} has published no address. Check that openib is installed and "
+                            "selected on its host",
+                            process.rank));
         Card card = decode_card(*bytes);
         hold.lock();
         if (!peer.card) peer.card = std::move(card);
         core_.connector.introduce(process);
     }
     // By the published card: a port that is down just now is no reason to refuse a peer for good.
-    if (peer.links.empty() && candidate_paths(published_card_, *peer.card, core_.config.fabric).empty()) {
-        throw Error(fmt::format("no path joins {}: {}", core_.name_both_ends(peer, nullptr), explain_no_path(published_card_, *peer.card, core_.config.fabric)));
+    if (peer.links.empty() &&
+        candidate_paths(published_card_, *peer.card, core_.config.fabric).empty()) {
+        throw Error(fmt::format("no path joins {}: {}", core_.name_both_ends(peer, nullptr),
+                                explain_no_path(published_card_, *peer.card, core_.config.fabric)));
     }
     return peer;
 }
@@ -57,7 +63,8 @@ void Engine::discard(Buffer* buffer) {
     release(buffer);
 }
 
-Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* departure) {
+Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
+                          Completion* departure) {
     buffer->tag = tag;
     buffer->size = size;
     buffer->departure = nullptr;
@@ -112,7 +119,8 @@ int Engine::progress_slowly(Deliverer deliver) {
     if (!core_.link_commons.by_slot.empty()) inbound_.poll();
     int events = 0;
     while (events < kMostEventsPerCall && run_one_event(deliver)) ++events;
-    if (core_.pools.starved) [[unlikely]] core_.relieve_pools();
+    if (core_.pools.starved) [[unlikely]]
+        core_.relieve_pools();
     core_.mailbox.wants_attention = !core_.mailbox.empty();
     core_.lock.unlock_and_give_way();
     return events;
@@ -136,7 +144,9 @@ bool Engine::run_one_event(Deliverer deliver) {
     } else if (!inbound_.has_completions()) {
         return false;
     } else if (const auto arrival = inbound_.handle_next(true)) {
-        unlocked([&] { deliver.call(deliver.context, peer_of(*arrival->link), arrival->tag, arrival->bytes); });
+        unlocked([&] {
+            deliver.call(deliver.context, peer_of(*arrival->link), arrival->tag, arrival->bytes);
+        });
         inbound_.finish(*arrival);
     }
     return true;

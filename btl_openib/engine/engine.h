@@ -36,7 +36,8 @@ public:
     [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
         core_.lock.lock();
         const bool open = peer.sender.ring_is_open(size);
-        if (open && !peer.sender.send_in_ring(tag, size, core_.counters, fill)) [[unlikely]] core_.pump(peer);
+        if (open && !peer.sender.send_in_ring(tag, size, core_.counters, fill)) [[unlikely]]
+            core_.pump(peer);
         core_.lock.unlock();
         return open;
     }
@@ -65,15 +66,19 @@ public:
     // held. The bytes are aligned to 8 and last for the call. Returns how many events there were;
     // there may be more. Calls that overlap, by nesting or on several threads, deliver in no order.
     template <class Deliver>
-    [[gnu::always_inline]] int progress(Deliver&& deliver) {
+    [[gnu::always_inline]] int progress(Deliver deliver) {
         core_.lock.lock();
         if (!core_.mailbox.wants_attention) [[likely]] {
             for (Peer* const* peer = core_.polled.data(); *peer; ++peer) {
                 if (!(*peer)->receiver.ring_has_data()) continue;
-                if (deliver_from_ring(**peer, deliver)) [[likely]] return 1;
+                if (deliver_from_ring(**peer, deliver)) [[likely]]
+                    return 1;
             }
         }
-        return progress_slowly(deliver);
+        return progress_slowly(
+            {&deliver, [](void* context, Peer& peer, uint8_t tag, ByteView bytes) {
+                 (*static_cast<Deliver*>(context))(peer, tag, bytes);
+             }});
     }
 
     // The cheapest part of progress(): delivers the peer's next message if that lies in its ring.
@@ -91,14 +96,8 @@ public:
 
 private:
     struct Deliverer {
-        template <class Deliver>
-        Deliverer(Deliver& deliver)  // NOLINT(google-explicit-constructor)
-            : context(&deliver), call([](const void* context, Peer& peer, uint8_t tag, ByteView bytes) {
-                  (*static_cast<Deliver*>(const_cast<void*>(context)))(peer, tag, bytes);
-              }) {}
-
-        const void* context;
-        void (*call)(const void*, Peer&, uint8_t, ByteView);
+        void* context;
+        void (*call)(void*, Peer&, uint8_t, ByteView);
     };
 
     // Unlocks only if it delivers.
@@ -107,9 +106,11 @@ private:
         Slot copy;
         if (!peer.receiver.take_from_ring(copy)) return false;
         peer.sender.hear(copy.header.ack);
-        if (peer.receiver.needs_settling() || peer.sender.eager_for_acks()) [[unlikely]] after_ring_message(peer);
+        if (peer.receiver.needs_settling() || peer.sender.eager_for_acks()) [[unlikely]]
+            after_ring_message(peer);
         core_.lock.unlock();
-        deliver(peer, static_cast<uint8_t>(copy.header.tag), ByteView(copy.payload, copy.header.length - sizeof(SlotHeader)));
+        deliver(peer, static_cast<uint8_t>(copy.header.tag),
+                ByteView(copy.payload, copy.header.length - sizeof(SlotHeader)));
         return true;
     }
 

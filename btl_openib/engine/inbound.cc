@@ -12,7 +12,9 @@ constexpr unsigned kMostAbsorbed = 1U << 16;
 
 // These blame the request, so a new connection would meet them too.
 bool is_fatal(ibv_wc_status status) {
-    return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_PROT_ERR || status == IBV_WC_LOC_ACCESS_ERR || status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR;
+    return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_PROT_ERR ||
+           status == IBV_WC_LOC_ACCESS_ERR || status == IBV_WC_REM_ACCESS_ERR ||
+           status == IBV_WC_REM_INV_REQ_ERR;
 }
 
 }  // namespace
@@ -50,7 +52,8 @@ std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {
     if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
         on_error(*link, completion);
     } else {
-        const ByteView fragment(buffer->data, std::min(completion.byte_len, buffer->pool->buffer_size()));
+        const ByteView fragment(buffer->data,
+                                std::min(completion.byte_len, buffer->pool->buffer_size()));
         bool deliver = false;
         if (!on_fragment(*link, fragment, direct, deliver)) {
             reject(peer, link, "a malformed fragment");
@@ -58,7 +61,8 @@ std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {
             ++link->buffers_lent;
             // What the fragment acknowledged may let our own messages go.
             if (peer.sender.eager_for_acks()) peer.sender.pump();
-            return Arrival{link, buffer, read_plain<FragmentHeader>(fragment)->tag, fragment.subspan(sizeof(FragmentHeader))};
+            return Arrival{link, buffer, read_plain<FragmentHeader>(fragment)->tag,
+                           fragment.subspan(sizeof(FragmentHeader))};
         }
     }
     link->repost(buffer);
@@ -74,7 +78,8 @@ void Inbound::finish(const Arrival& arrival) {
 
 void Inbound::on_send_completion(const ibv_wc& completion) {
     const uint32_t slot = Link::slot_of(completion.wr_id);
-    Link* link = slot < core_.link_commons.by_slot.size() ? core_.link_commons.by_slot[slot] : nullptr;
+    Link* link =
+        slot < core_.link_commons.by_slot.size() ? core_.link_commons.by_slot[slot] : nullptr;
     if (!link) return;
     if (completion.status == IBV_WC_SUCCESS) [[likely]] {
         link->on_send_completion(completion.wr_id);
@@ -90,9 +95,12 @@ void Inbound::on_error(Link& link, const ibv_wc& completion) {
         if (link.alive()) link.fail("the connection broke (requests were flushed)");
         return;
     }
-    std::string cause = fmt::format("{} (status {}, vendor error {:#x})", ibv_wc_status_str(completion.status), static_cast<int>(completion.status), completion.vendor_err);
+    std::string cause =
+        fmt::format("{} (status {}, vendor error {:#x})", ibv_wc_status_str(completion.status),
+                    static_cast<int>(completion.status), completion.vendor_err);
     const bool fatal = is_fatal(completion.status) && (completion.wr_id & Link::kSendBit);
-    const std::string request = fatal ? peer_of(link).transfers.describe(link, Link::number_of(completion.wr_id)) : "";
+    const std::string request =
+        fatal ? peer_of(link).transfers.describe(link, Link::number_of(completion.wr_id)) : "";
     if (!request.empty()) cause += " in " + request;
     link.fail(std::move(cause), fatal);
 }

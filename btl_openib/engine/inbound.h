@@ -37,7 +37,8 @@ private:
     void on_error(Link& link, const ibv_wc& completion);
     // These are in inbound_fragments.cc. They give false for a malformed fragment.
     bool on_fragment(Link& link, ByteView fragment, bool direct, bool& deliver);
-    bool on_numbered(Peer& peer, const FragmentHeader& header, ByteView payload, bool direct, bool& deliver);
+    bool on_numbered(Peer& peer, const FragmentHeader& header, ByteView payload, bool direct,
+                     bool& deliver);
     bool on_notice(Peer& peer, Link& link, Kind kind, ByteView body);
     bool on_hello(Peer& peer, Link& link, const Hello& hello);
 

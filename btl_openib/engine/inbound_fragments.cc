@@ -4,7 +4,8 @@
 namespace openib {
 namespace {
 
-// One request of this size keeps a link busy for well under its timeout, and loses little to a replay.
+// One request of this size keeps a link busy for well under its timeout, and loses little to a
+// replay.
 constexpr size_t kLargestPiece = size_t{4} << 20;
 constexpr uint32_t kSmallestPiece = 256;
 
@@ -26,14 +27,16 @@ bool Inbound::on_fragment(Link& link, ByteView fragment, bool direct, bool& deli
     peer.sender.merge_ack(header->ack);
     const bool wants_ack = header->flags & FragmentHeader::kWantsAck;
     if (wants_ack) peer.control.acknowledge(header->kind == Kind::kAck && header->total != 0);
-    if (header->kind == Kind::kMessage || header->kind == Kind::kSegment || header->kind == Kind::kBatch) {
+    if (header->kind == Kind::kMessage || header->kind == Kind::kSegment ||
+        header->kind == Kind::kBatch) {
         return on_numbered(peer, *header, payload, direct, deliver);
     }
     if (wants_ack) absorb_ring(peer);
     return on_notice(peer, link, header->kind, payload);
 }
 
-bool Inbound::on_numbered(Peer& peer, const FragmentHeader& header, ByteView payload, bool direct, bool& deliver) {
+bool Inbound::on_numbered(Peer& peer, const FragmentHeader& header, ByteView payload, bool direct,
+                          bool& deliver) {
     Receiver& receiver = peer.receiver;
     if (receiver.is_early(header.sequence)) absorb_ring(peer);
     if (receiver.is_repeat(header.sequence)) peer.control.acknowledge(false);
@@ -59,7 +62,8 @@ bool Inbound::on_notice(Peer& peer, Link& link, Kind kind, ByteView body) {
         }
         case Kind::kAtomicRequest: {
             const auto request = read_plain<AtomicRequest>(body);
-            if (Transfer* operation = request ? peer.software_atomics.on_request(*request) : nullptr) {
+            if (Transfer* operation =
+                    request ? peer.software_atomics.on_request(*request) : nullptr) {
                 Peer& self = core_.peer_named(core_.host.directory.self());
                 self.transfers.start(*operation);
                 core_.pump(self);
@@ -68,7 +72,8 @@ bool Inbound::on_notice(Peer& peer, Link& link, Kind kind, ByteView body) {
         }
         case Kind::kAtomicReply: {
             const auto reply = read_plain<AtomicReply>(body);
-            if (reply && !peer.software_atomics.on_reply(*reply)) link.fail("the peer refused " + peer.software_atomics.describe(), true);
+            if (reply && !peer.software_atomics.on_reply(*reply))
+                link.fail("the peer refused " + peer.software_atomics.describe(), true);
             return reply.has_value();
         }
         case Kind::kGoodbye:
@@ -86,13 +91,19 @@ bool Inbound::on_notice(Peer& peer, Link& link, Kind kind, ByteView body) {
 }
 
 bool Inbound::on_hello(Peer& peer, Link& link, const Hello& hello) {
-    if (link.state != Link::State::kGreeting || hello.link_id != link.id || hello.device >= kMaxDevices ||
-        hello.receive_payload < kMinReceivePayload || hello.max_transfer < kSmallestPiece || hello.megabits == 0) {
+    if (link.state != Link::State::kGreeting || hello.link_id != link.id ||
+        hello.device >= kMaxDevices || hello.receive_payload < kMinReceivePayload ||
+        hello.max_transfer < kSmallestPiece || hello.megabits == 0) {
         return false;
     }
-    const size_t asked = core_.config.max_rdma_size ? std::max<size_t>(core_.config.max_rdma_size, kSmallestPiece) : SIZE_MAX;
-    link.max_transfer = std::min({kLargestPiece, asked, size_t{hello.max_transfer}, size_t{link.port.max_message}});
-    link.remote_receive_payload = std::min({hello.receive_payload, hello.max_transfer - uint32_t{sizeof(FragmentHeader)}, link.port.max_message - uint32_t{sizeof(FragmentHeader)}});
+    const size_t asked = core_.config.max_rdma_size
+                             ? std::max<size_t>(core_.config.max_rdma_size, kSmallestPiece)
+                             : SIZE_MAX;
+    link.max_transfer =
+        std::min({kLargestPiece, asked, size_t{hello.max_transfer}, size_t{link.port.max_message}});
+    link.remote_receive_payload =
+        std::min({hello.receive_payload, hello.max_transfer - uint32_t{sizeof(FragmentHeader)},
+                  link.port.max_message - uint32_t{sizeof(FragmentHeader)}});
     link.remote_device = hello.device;
     link.remote_megabits = hello.megabits;
     link.probe_address = hello.probe_address;
@@ -107,7 +118,9 @@ bool Inbound::on_hello(Peer& peer, Link& link, const Hello& hello) {
     }
     // The first offer may have been lost with its link.
     if (peer.receiver.has_ring()) peer.control.notify(Kind::kRingOffer, peer.receiver.ring_offer());
-    if (core_.host.log.tracing()) core_.host.log.trace("connected " + core_.name_both_ends(peer, &link.path) + ": " + describe(link.path));
+    if (core_.host.log.tracing())
+        core_.host.log.trace("connected " + core_.name_both_ends(peer, &link.path) + ": " +
+                             describe(link.path));
     return true;
 }
 

@@ -8,7 +8,7 @@
 namespace openib {
 
 // Another process, or this one. It lasts as long as the engine. Outside the engine, only `name`
-// and the two client words may be touched.
+// and `mtl_data` may be touched.
 struct Peer : Connection {
     enum class State : uint8_t {
         kOpen,
@@ -42,9 +42,7 @@ struct Peer : Connection {
     SoftwareAtomics software_atomics;
     TransferQueue transfers;
 
-    // The adapters'. The engine never looks at them.
-    void* btl_data = nullptr;
-    void* mtl_data = nullptr;
+    void* mtl_data = nullptr;  // the engine never looks at it
 
     const bool is_self;
     State state = State::kOpen;

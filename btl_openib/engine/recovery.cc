@@ -78,13 +78,15 @@ void Supervisor::retire(Peer& peer, Link& link) {
     if (link.cause.empty()) return;
     const auto period = std::chrono::system_clock::now().time_since_epoch() / kLogInterval;
     core_.host.log.report(fmt::format("recovered {} {}", link.port.card.name, period),
-                          fmt::format("recovered the connection between {}: {}. No data was lost.", core_.name_both_ends(peer, &link.path), link.cause));
+                          fmt::format("recovered the connection between {}: {}. No data was lost.",
+                                      core_.name_both_ends(peer, &link.path), link.cause));
 }
 
 // A question or its answer may have gone down with a link.
 void Supervisor::repeat_questions(Peer& peer) {
     for (const auto& link : peer.links) {
-        if (link->was_ready && link->state == Link::State::kFencing && !link->fenced_by_peer) peer.control.notify(Kind::kFence, Fence{link->id});
+        if (link->was_ready && link->state == Link::State::kFencing && !link->fenced_by_peer)
+            peer.control.notify(Kind::kFence, Fence{link->id});
     }
     peer.software_atomics.repeat();
 }

@@ -33,16 +33,21 @@ std::thread start_without_signals(Body body) {
 }  // namespace
 
 Service::Service(Core& core, Inbound& inbound)
-    : core_(core), inbound_(inbound), supervisor_(core, inbound), epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1") {
+    : core_(core),
+      inbound_(inbound),
+      supervisor_(core, inbound),
+      epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1") {
     listen(core.agenda.bell().fd(), [this] {
         core_.agenda.answer_bell();
         tick_ = {};
     });
     for (DeviceQueues& queues : core.queues) {
         listen(queues.event_fd(), [this, &queues] { on_completion_event(queues); });
-        listen(queues.device.context->async_fd, [this, &queues] { handle_adapter_events(core_, inbound_, queues); });
+        listen(queues.device.context->async_fd,
+               [this, &queues] { handle_adapter_events(core_, inbound_, queues); });
     }
-    for (Connector::Source& source : core.connector.sources()) listen(source.fd, std::move(source.on_readable));
+    for (Connector::Source& source : core.connector.sources())
+        listen(source.fd, std::move(source.on_readable));
     core.connector.start_listening({});
     thread_ = start_without_signals([this] { run(); });
 }
@@ -70,19 +75,23 @@ void Service::run() {
     pthread_setname_np(pthread_self(), "openib");
     for (std::optional<Time> next = started_; next;) {
         std::array<epoll_event, 32> events{};
-        const auto sleep = std::chrono::ceil<std::chrono::milliseconds>(std::max(*next - Clock::now(), Duration{}));
-        const int count = epoll_wait(epoll_.fd(), events.data(), events.size(), static_cast<int>(sleep.count()));
+        const auto sleep = std::chrono::ceil<std::chrono::milliseconds>(
+            std::max(*next - Clock::now(), Duration{}));
+        const int count =
+            epoll_wait(epoll_.fd(), events.data(), events.size(), static_cast<int>(sleep.count()));
         try {
             std::unique_lock hold(core_.lock);
             core_.agenda.set_dozing(false);
-            for (int index = 0; index < count; ++index) (*static_cast<std::function<void()>*>(events[index].data.ptr))();
+            for (int index = 0; index < count; ++index)
+                (*static_cast<std::function<void()>*>(events[index].data.ptr))();
             next = run_round(Clock::now());
             const std::vector<Peer*> without_cards = supervisor_.take_card_requests();
             hold.unlock();
             core_.connector.flush();
             fetch_cards(without_cards);
         } catch (const std::exception& error) {
-            core_.host.log.report("service", fmt::format("the service thread met an error: {}", error.what()));
+            core_.host.log.report("service",
+                                  fmt::format("the service thread met an error: {}", error.what()));
             next = Clock::now() + kWatchInterval;
         }
     }
@@ -124,7 +133,8 @@ void Service::serve_agenda(Time now) {
     if (core_.agenda.chores().empty()) ++quiet_rounds_;
     // Work that moves only through us deserves a quick next look.
     const bool carrying = moved && !core_.agenda.chores().empty();
-    tick_ = carrying || core_.closing ? kShortestTick : std::clamp(2 * tick_, kShortestTick, kLongestTick);
+    tick_ = carrying || core_.closing ? kShortestTick
+                                      : std::clamp(2 * tick_, kShortestTick, kLongestTick);
 }
 
 void Service::on_completion_event(DeviceQueues& queues) {
@@ -149,11 +159,16 @@ void Service::rearm() {
 bool Service::has_closed(Time now) {
     if (!core_.closing) return false;
     if (!close_by_) close_by_ = now + core_.config.close_timeout;
-    if (now < *close_by_) return core_.agenda.chores().empty() && std::ranges::none_of(core_.watched, &Peer::card_wanted);
+    if (now < *close_by_)
+        return core_.agenda.chores().empty() &&
+               std::ranges::none_of(core_.watched, &Peer::card_wanted);
     for (Peer* peer : core_.watched) {
         // Within a job, every rank has had what it needs before any starts to close.
-        if (!peer->open() || peer->sender.idle() || peer->name.job == core_.host.directory.self().job) continue;
-        core_.lose(*peer, "Its last messages were not acknowledged within btl_openib_close_timeout");
+        if (!peer->open() || peer->sender.idle() ||
+            peer->name.job == core_.host.directory.self().job)
+            continue;
+        core_.lose(*peer,
+                   "Its last messages were not acknowledged within btl_openib_close_timeout");
     }
     return true;
 }
@@ -162,7 +177,8 @@ void Service::fetch_cards(const std::vector<Peer*>& peers) {
     for (Peer* peer : peers) {
         std::optional<Card> card;
         try {
-            if (const auto bytes = core_.host.directory.fetch_card(peer->name)) card = decode_card(*bytes);
+            if (const auto bytes = core_.host.directory.fetch_card(peer->name))
+                card = decode_card(*bytes);
         } catch (const std::exception& error) {
             core_.host.log.trace(error.what());
         }

@@ -19,7 +19,8 @@ bool needs_a_link(const Peer& peer) {
 
 size_t rails_wanted(const Core& core, const Peer& peer) {
     if (!peer.transfers.wants_rails() || core.closing) return 1;
-    return peer.card ? std::min(core.resources.most_rails, peer.card->ports.size()) : core.resources.most_rails;
+    return peer.card ? std::min(core.resources.most_rails, peer.card->ports.size())
+                     : core.resources.most_rails;
 }
 
 bool waited(Peer& peer, Time now, Duration long_enough) {
@@ -40,9 +41,11 @@ void Supervisor::serve(Peer& peer, Time now) {
         if (peer.sender.blocked()) inbound_.absorb_ring(peer);
         core_.pump(peer);
         busy = keep_connected(peer, now) || busy;
-        const bool stuck = std::exchange(peer.done_when_served, peer.work_done()) == peer.work_done();
+        const bool stuck =
+            std::exchange(peer.done_when_served, peer.work_done()) == peer.work_done();
         const bool waits = core_.closing ? !peer.sender.idle() : peer.sender.blocked() && stuck;
-        if (waits && peer.sender.link() && peer.sender.first_wait()) peer.control.solicit(core_.closing);
+        if (waits && peer.sender.link() && peer.sender.first_wait())
+            peer.control.solicit(core_.closing);
     }
     if (core_.closing || !peer.open()) busy = part(peer, now);
     core_.pump(peer);
@@ -75,8 +78,11 @@ bool Supervisor::keep_connected(Peer& peer, Time now) {
         peer.in_trouble_for = {};
         peer.seeking_since.reset();
         if (!peer.has_work()) return false;
-        core_.lose(peer, fmt::format("No path worked for {:g} s (btl_openib_reconnect_timeout). Check that the peer is running, and the ports with openib_info",
-                                     std::chrono::duration<double>(core_.config.reconnect_timeout).count()));
+        core_.lose(
+            peer,
+            fmt::format("No path worked for {:g} s (btl_openib_reconnect_timeout). Check that the "
+                        "peer is running, and the ports with openib_info",
+                        std::chrono::duration<double>(core_.config.reconnect_timeout).count()));
         return true;
     }
     const size_t wanted = rails_wanted(core_, peer);
@@ -85,7 +91,8 @@ bool Supervisor::keep_connected(Peer& peer, Time now) {
         if (!has_card(peer)) return false;
         seeking = peer.card && core_.connector.seek(peer, wanted, now);
     }
-    if (connected && peer.transfers.awaits_rails() && (!seeking || waited(peer, now, kLongestWaitForRails))) {
+    if (connected && peer.transfers.awaits_rails() &&
+        (!seeking || waited(peer, now, kLongestWaitForRails))) {
         peer.transfers.settle_rails();
         peer.waiting_since.reset();
     }
@@ -96,23 +103,31 @@ bool Supervisor::keep_connected(Peer& peer, Time now) {
 bool Supervisor::part(Peer& peer, Time now) {
     const bool connected = peer.first_ready_link() != nullptr;
     if (peer.open()) {
-        // A peer that is connecting or recovering would wait for us in vain, so it too gets a goodbye.
-        const bool unreachable = !peer.is_self && !connected && (needs_a_link(peer) || std::ranges::any_of(peer.links, &Link::alive));
+        // A peer that is connecting or recovering would wait for us in vain, so it too gets a
+        // goodbye.
+        const bool unreachable =
+            !peer.is_self && !connected &&
+            (needs_a_link(peer) || std::ranges::any_of(peer.links, &Link::alive));
         if (peer.has_work() || unreachable) return true;
         peer.state = connected && !peer.is_self ? Peer::State::kLeaving : Peer::State::kClosing;
         if (peer.state == Peer::State::kLeaving) peer.control.say_goodbye();
     }
     if (peer.state == Peer::State::kLeaving) {
-        const auto is_sending = [](const auto& link) { return link->ready() && !link->signalled_are_done(); };
+        const auto is_sending = [](const auto& link) {
+            return link->ready() && !link->signalled_are_done();
+        };
         const bool said = !peer.control.pending() && std::ranges::none_of(peer.links, is_sending);
-        if (connected && !(peer.heard_goodbye && (said || waited(peer, now, kLongestWaitForLastSend)))) return true;
+        if (connected &&
+            !(peer.heard_goodbye && (said || waited(peer, now, kLongestWaitForLastSend))))
+            return true;
         peer.state = Peer::State::kClosing;
     }
     for (const auto& link : peer.links) link->fail({});
     recover(peer, now);
     if (!peer.links.empty()) return true;
 
-    if (!peer.transfers.idle() && !core_.closing) core_.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
+    if (!peer.transfers.idle() && !core_.closing)
+        core_.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
     core_.take_back_ring(peer);
     peer.sender.close(peer.lost);
     peer.transfers.close();
@@ -126,7 +141,8 @@ void Supervisor::watch(Time now, Duration since_last) {
     for (Port& port : core_.fabric.ports) {
         if (!port.active) follow_port(core_, port);  // not every driver announces the return
     }
-    std::erase_if(core_.watched, [](const Peer* peer) { return peer->state == Peer::State::kGone; });
+    std::erase_if(core_.watched,
+                  [](const Peer* peer) { return peer->state == Peer::State::kGone; });
     for (Peer* peer : core_.watched) watch_peer(*peer, now, since_last);
 }
 
@@ -161,7 +177,8 @@ void Supervisor::watch_peer(Peer& peer, Time now, Duration since_last) {
     if (!moved) peer.software_atomics.repeat();
     if (recovering) repeat_questions(peer);
     core_.pump(peer);
-    if (peer.transfers.wants_rails() && peer.rails().size() < rails_wanted(core_, peer)) core_.agenda.add(peer);
+    if (peer.transfers.wants_rails() && peer.rails().size() < rails_wanted(core_, peer))
+        core_.agenda.add(peer);
 }
 
 }  // namespace openib

@@ -38,6 +38,8 @@ private:
 };
 
 // The link was in use and has failed, and the peer has yet to confirm its end of that.
-inline bool awaits_fence(const std::unique_ptr<Link>& link) { return link->was_ready && !link->alive(); }
+inline bool awaits_fence(const std::unique_ptr<Link>& link) {
+    return link->was_ready && !link->alive();
+}
 
 }  // namespace openib

@@ -20,7 +20,8 @@ constexpr uint32_t kUpperHeaderRoom = 112;
 bool may_lock_any_amount() {
     __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
     std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
-    return syscall(SYS_capget, &header, sets.data()) == 0 && (sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK));
+    return syscall(SYS_capget, &header, sets.data()) == 0 &&
+           (sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK));
 }
 
 size_t physical_memory() { return static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * page_size(); }
@@ -50,7 +51,8 @@ size_t pinnable_bytes() {
     return limit.rlim_cur == RLIM_INFINITY || may_lock_any_amount() ? SIZE_MAX : limit.rlim_cur;
 }
 
-MemoryBudget plan_memory(const Config& config, const ReceiveLayout& layout, bool all_shared, size_t devices, size_t pinnable) {
+MemoryBudget plan_memory(const Config& config, const ReceiveLayout& layout, bool all_shared,
+                         size_t devices, size_t pinnable) {
     require(kLeastPinnableBytes * devices, pinnable, "openib");
     if (config.require_pinnable_memory) {
         require(physical_memory() / 4 * 3, pinnable, "btl_openib_abort_not_enough_reg_mem");
@@ -59,25 +61,34 @@ MemoryBudget plan_memory(const Config& config, const ReceiveLayout& layout, bool
     const size_t share = pinnable / devices;
 
     MemoryBudget budget;
-    budget.receive_payload = layout.payload_size ? layout.payload_size : default_receive_payload(share, all_shared);
-    require(size_t{kLeastReceives} * 4 * budget.receive_payload * devices, pinnable, "this btl_openib_receive_queues");
+    budget.receive_payload =
+        layout.payload_size ? layout.payload_size : default_receive_payload(share, all_shared);
+    require(size_t{kLeastReceives} * 4 * budget.receive_payload * devices, pinnable,
+            "this btl_openib_receive_queues");
     const auto fit = [&](size_t wanted, size_t bytes) {
-        return static_cast<uint32_t>(std::max<size_t>(std::min(wanted, bytes / budget.receive_payload), kLeastReceives));
+        return static_cast<uint32_t>(
+            std::max<size_t>(std::min(wanted, bytes / budget.receive_payload), kLeastReceives));
     };
     const bool counted = layout.count != 0;
-    budget.shared_receives_at_most = fit(counted && layout.shared ? layout.count : 512, share / 8 / devices);
+    budget.shared_receives_at_most =
+        fit(counted && layout.shared ? layout.count : 512, share / 8 / devices);
     budget.shared_receives_at_first = budget.shared_receives_at_most;
     if (config.grow_shared_receives) {
-        budget.shared_receives_at_first = std::min(fit(layout.initial_count ? layout.initial_count : 32, share), budget.shared_receives_at_most);
+        budget.shared_receives_at_first =
+            std::min(fit(layout.initial_count ? layout.initial_count : 32, share),
+                     budget.shared_receives_at_most);
     }
-    budget.receives_per_link = fit(counted && !layout.shared ? std::min(layout.count, 1024U) : 16, share / 256);
-    budget.datagram_receives = static_cast<uint32_t>(std::min<size_t>(config.carriers.datagram_receives, share / 8192));
+    budget.receives_per_link =
+        fit(counted && !layout.shared ? std::min(layout.count, 1024U) : 16, share / 256);
+    budget.datagram_receives =
+        static_cast<uint32_t>(std::min<size_t>(config.carriers.datagram_receives, share / 8192));
     budget.bytes_per_send_pool = std::min(share / 20, 32 * kMiB);
     budget.ring_bytes = share / 16;
 
     budget.cache.keep_idle = config.cache_registrations;
     budget.cache.total_bytes = share - std::min(share / 2, 256 * kMiB);
-    budget.cache.idle_bytes = config.max_cached_bytes ? config.max_cached_bytes : physical_memory() / 4;
+    budget.cache.idle_bytes =
+        config.max_cached_bytes ? config.max_cached_bytes : physical_memory() / 4;
     return budget;
 }
 

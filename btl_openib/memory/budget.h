@@ -29,6 +29,7 @@ struct MemoryBudget {
 size_t pinnable_bytes();
 
 // Throws Error, with the limit, the need and the fix, if `pinnable` is too little.
-MemoryBudget plan_memory(const Config& config, const ReceiveLayout& layout, bool all_shared, size_t devices, size_t pinnable);
+MemoryBudget plan_memory(const Config& config, const ReceiveLayout& layout, bool all_shared,
+                         size_t devices, size_t pinnable);
 
 }  // namespace openib

@@ -26,7 +26,8 @@ void BufferPool::reserve(size_t count) {
 bool BufferPool::grow() {
     if (refused_ && Clock::now() - *refused_ < kPauseAfterRefusal) return false;
     // Growing by half keeps both the number of regions and the unused memory small.
-    const size_t bytes = std::clamp(buffers_.size() / 2 * buffer_size_, kSmallestSlab, kLargestSlab);
+    const size_t bytes =
+        std::clamp(buffers_.size() / 2 * buffer_size_, kSmallestSlab, kLargestSlab);
     const size_t below_cap = cap_ - std::min(cap_, buffers_.size());
     try {
         add_slab(std::max<size_t>(std::min(bytes / buffer_size_, below_cap), 1));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <utility>
 
 #include "btl_openib/base/clock.h"
 #include "btl_openib/base/completion.h"

@@ -10,7 +10,8 @@ std::unique_ptr<Registration> Registrar::pin(void* address, size_t size, Rights 
     std::unique_ptr<Registration> registration(new Registration(*this));
     for (const auto& device : devices_) {
         if (dead_devices_ & (1U << device->index)) continue;
-        ibv_mr* region = ibv_reg_mr(device->domain.get(), address, size, access_flags(*device, rights));
+        ibv_mr* region =
+            ibv_reg_mr(device->domain.get(), address, size, access_flags(*device, rights));
         if (!region) {
             const int cause = errno;
             registration.reset();
@@ -33,7 +34,8 @@ unsigned Registrar::access_flags(const Device& device, Rights rights) const {
     if (rights & kRemoteWrite) flags |= IBV_ACCESS_REMOTE_WRITE;
     // iWARP delivers the answer to a read as a write.
     if ((rights & kGetDestination) && device.iwarp) flags |= IBV_ACCESS_REMOTE_WRITE;
-    if ((rights & kRemoteAtomic) && device.index == atomic_device_) flags |= IBV_ACCESS_REMOTE_ATOMIC;
+    if ((rights & kRemoteAtomic) && device.index == atomic_device_)
+        flags |= IBV_ACCESS_REMOTE_ATOMIC;
     return flags;
 }
 

@@ -48,7 +48,8 @@ private:
 // Thread safe.
 class Registrar {
 public:
-    Registrar(const std::vector<std::unique_ptr<Device>>& devices, std::optional<uint8_t> atomic_device, Counters& counters)
+    Registrar(const std::vector<std::unique_ptr<Device>>& devices,
+              std::optional<uint8_t> atomic_device, Counters& counters)
         : devices_(devices), atomic_device_(atomic_device), pinned_(counters.pinned_bytes) {}
 
     // Null, with errno set, if any working adapter refuses.

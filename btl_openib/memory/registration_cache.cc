@@ -13,7 +13,8 @@ constexpr unsigned kMaxEntriesSearched = 32;
 
 }  // namespace
 
-RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits, Counters& counters)
+RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
+                                     Counters& counters)
     : registrar_(registrar), events_(events), limits_(limits), counters_(counters) {
     limits_.keep_idle = limits_.keep_idle && events_.watch(releases_);
 }
@@ -64,7 +65,8 @@ void RegistrationCache::release(Region* region) {
     while (idle_bytes_ > limits_.idle_bytes || idle_.size() > kMaxIdleEntries) evict_oldest();
 }
 
-std::unique_ptr<Registration> RegistrationCache::pin_evicting(void* address, size_t size, Rights rights) {
+std::unique_ptr<Registration> RegistrationCache::pin_evicting(void* address, size_t size,
+                                                              Rights rights) {
     const std::lock_guard hold(mutex_);
     return pin_locked(address, size, rights);
 }
@@ -74,7 +76,9 @@ std::optional<RemoteKey> RegistrationCache::key_for_atomic(uint64_t token, uint6
     const auto found = by_token_.find(token);
     if (found == by_token_.end()) return std::nullopt;
     const Entry& entry = *found->second;
-    if (entry.users == 0 || address % sizeof(uint64_t) != 0 || address < entry.begin || address >= entry.end) return std::nullopt;
+    if (entry.users == 0 || address % sizeof(uint64_t) != 0 || address < entry.begin ||
+        address >= entry.end)
+        return std::nullopt;
     return entry.remote;
 }
 
@@ -86,7 +90,8 @@ void RegistrationCache::drop_released() {
 
 RegistrationCache::Entry* RegistrationCache::find(uintptr_t begin, uintptr_t end, Rights rights) {
     auto at = index_.upper_bound(begin);
-    for (unsigned searched = 0; at != index_.begin() && searched < kMaxEntriesSearched; ++searched) {
+    for (unsigned searched = 0; at != index_.begin() && searched < kMaxEntriesSearched;
+         ++searched) {
         Entry* entry = (--at)->second;
         if (entry->end >= end && (rights & ~entry->rights) == 0) return entry;
     }
@@ -120,7 +125,8 @@ RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end,
     return &entry;
 }
 
-std::unique_ptr<Registration> RegistrationCache::pin_locked(void* address, size_t size, Rights rights) {
+std::unique_ptr<Registration> RegistrationCache::pin_locked(void* address, size_t size,
+                                                            Rights rights) {
     // Evicting twice as many each time bounds the failed calls, which are slow.
     for (size_t evictions = 1;; evictions *= 2) {
         auto registration = registrar_.pin(address, size, rights);

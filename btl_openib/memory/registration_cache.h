@@ -1,4 +1,5 @@
-// Registrations of the application's buffers, kept for reuse until their pages go or room is needed.
+// Registrations of the application's buffers, kept for reuse until their pages go or room is
+// needed.
 #pragma once
 
 #include <list>
@@ -33,7 +34,8 @@ public:
         size_t total_bytes = 0;
     };
 
-    RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits, Counters& counters);
+    RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
+                      Counters& counters);
     RegistrationCache(const RegistrationCache&) = delete;
     RegistrationCache& operator=(const RegistrationCache&) = delete;
     ~RegistrationCache();
@@ -42,7 +44,8 @@ public:
     Region* acquire(const void* address, size_t size, Rights rights);
     void release(Region* region);
 
-    // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in vain.
+    // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in
+    // vain.
     std::unique_ptr<Registration> pin_evicting(void* address, size_t size, Rights rights);
 
     // The key of the word at `address`, if a peer that shows `token` may apply an atomic to it.
@@ -65,7 +68,7 @@ private:
         Rights rights = 0;
         unsigned users = 0;
         std::unique_ptr<Registration> registration;
-        Entries::iterator place;                  // in busy_ or idle_
+        Entries::iterator place;                 // in busy_ or idle_
         std::optional<Index::iterator> indexed;  // unset: never to be reused
     };
 

@@ -13,8 +13,11 @@ void SoftwareAtomics::ask(Transfer& transfer) {
 
 void SoftwareAtomics::repeat() {
     if (!asked_) return;
-    const AtomicOp op = asked_->op == Transfer::Op::kFetchAdd ? AtomicOp::kFetchAdd : AtomicOp::kCompareSwap;
-    control_.notify(Kind::kAtomicRequest, AtomicRequest{number_, op, asked_->key.atomic_token, asked_->remote_address, asked_->operand, asked_->compare});
+    const AtomicOp op =
+        asked_->op == Transfer::Op::kFetchAdd ? AtomicOp::kFetchAdd : AtomicOp::kCompareSwap;
+    control_.notify(Kind::kAtomicRequest,
+                    AtomicRequest{number_, op, asked_->key.atomic_token, asked_->remote_address,
+                                  asked_->operand, asked_->compare});
 }
 
 bool SoftwareAtomics::on_reply(const AtomicReply& reply) {
@@ -49,7 +52,8 @@ Transfer* SoftwareAtomics::on_request(const AtomicRequest& request) {
     service.owner = this;
     service.run = answer;
     service.internal = true;
-    service.op = request.op == AtomicOp::kFetchAdd ? Transfer::Op::kFetchAdd : Transfer::Op::kCompareSwap;
+    service.op =
+        request.op == AtomicOp::kFetchAdd ? Transfer::Op::kFetchAdd : Transfer::Op::kCompareSwap;
     service.local = &reply_.result;
     service.remote_address = request.address;
     service.key = *key;

@@ -9,7 +9,8 @@ namespace openib {
 
 class SoftwareAtomics {
 public:
-    SoftwareAtomics(Resources& resources, Control& control) : resources_(resources), control_(control) {}
+    SoftwareAtomics(Resources& resources, Control& control)
+        : resources_(resources), control_(control) {}
 
     // The origin's side.
     bool asking() const { return asked_ != nullptr; }

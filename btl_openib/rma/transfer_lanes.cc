@@ -15,7 +15,8 @@ void aim(ibv_send_wr& request, const Transfer& transfer, size_t offset, uint32_t
     if (transfer.is_atomic()) {
         const bool add = transfer.op == Transfer::Op::kFetchAdd;
         request.opcode = add ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
-        request.wr.atomic = {transfer.remote_address, add ? transfer.operand : transfer.compare, add ? 0 : transfer.operand, key};
+        request.wr.atomic = {transfer.remote_address, add ? transfer.operand : transfer.compare,
+                             add ? 0 : transfer.operand, key};
     } else {
         request.opcode = transfer.op == Transfer::Op::kPut ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ;
         request.wr.rdma = {transfer.remote_address + offset, key};
@@ -41,7 +42,9 @@ bool TransferQueue::post_front(Lane& lane) {
     const bool put = transfer.op == Transfer::Op::kPut;
     Piece piece = rest;
     piece.size = std::min<size_t>(rest.size, link.max_transfer);
-    const std::byte* local = transfer.is_atomic() ? nullptr : static_cast<const std::byte*>(transfer.local) + piece.offset;
+    const std::byte* local = transfer.is_atomic()
+                                 ? nullptr
+                                 : static_cast<const std::byte*>(transfer.local) + piece.offset;
 
     ibv_send_wr request{};
     uint32_t local_key = 0;
@@ -57,7 +60,8 @@ bool TransferQueue::post_front(Lane& lane) {
         local = piece.bounce->data;
         local_key = (*piece.bounce->local_keys)[link.device_index];
     }
-    ibv_sge segment{reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(piece.size), local_key};
+    ibv_sge segment{reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(piece.size),
+                    local_key};
     request.sg_list = &segment;
     request.num_sge = 1;
     aim(request, transfer, piece.offset, transfer.key.keys[link.remote_device]);
@@ -67,7 +71,9 @@ bool TransferQueue::post_front(Lane& lane) {
     }
     piece.number = link.posted;
     lane.in_flight.push_back(piece);
-    (transfer.is_atomic() ? resources_.counters.atomics : resources_.counters.rail_bytes(link.path.local_port)) += transfer.is_atomic() ? 1 : piece.size;
+    (transfer.is_atomic() ? resources_.counters.atomics
+                          : resources_.counters.rail_bytes(link.path.local_port)) +=
+        transfer.is_atomic() ? 1 : piece.size;
     rest.offset += piece.size;
     rest.size -= piece.size;
     if (rest.size == 0) {
@@ -79,14 +85,16 @@ bool TransferQueue::post_front(Lane& lane) {
 }
 
 void TransferQueue::collect(Lane& lane) {
-    while (!lane.in_flight.empty() && reached(lane.link->confirmed, lane.in_flight.front().number)) {
+    while (!lane.in_flight.empty() &&
+           reached(lane.link->confirmed, lane.in_flight.front().number)) {
         const Piece piece = lane.in_flight.front();
         lane.in_flight.pop_front();
         --pieces_in_lanes_;
         if (piece.bounce) {
             const Transfer& transfer = *piece.transfer;
             if (transfer.op != Transfer::Op::kPut && transfer.local) {
-                std::memcpy(static_cast<std::byte*>(transfer.local) + piece.offset, piece.bounce->data, piece.size);
+                std::memcpy(static_cast<std::byte*>(transfer.local) + piece.offset,
+                            piece.bounce->data, piece.size);
             }
             release(piece.bounce);
         }
@@ -108,9 +116,12 @@ std::optional<std::string> TransferQueue::beyond_recovery(const Link& link) {
     collect(*lane);
     for (const Piece& piece : lane->in_flight) {
         if (piece.transfer->is_atomic()) {
-            return "An atomic was in flight, and the adapter cannot tell whether it took effect. Software atomics survive this: --mca btl_openib_atomics software";
+            return "An atomic was in flight, and the adapter cannot tell whether it took effect. "
+                   "Software atomics survive this: --mca btl_openib_atomics software";
         }
-        if (piece.tries >= kMostTries) return fmt::format("The connection broke {} times during {}", kMostTries, describe(link, piece.number));
+        if (piece.tries >= kMostTries)
+            return fmt::format("The connection broke {} times during {}", kMostTries,
+                               describe(link, piece.number));
     }
     return std::nullopt;
 }
@@ -130,7 +141,8 @@ void TransferQueue::withdraw(const Link& link) {
             orphans_.push_back({piece.transfer, piece.offset, piece.size, piece.tries + 1});
         }
     }
-    for (const Piece& piece : lane.waiting) piece.transfer->is_atomic() ? atomics_.push(piece.transfer) : orphans_.push_back(piece);
+    for (const Piece& piece : lane.waiting)
+        piece.transfer->is_atomic() ? atomics_.push(piece.transfer) : orphans_.push_back(piece);
     lanes_.erase(found);
 }
 
@@ -142,8 +154,11 @@ std::string TransferQueue::describe(const Link& link, uint32_t number) const {
     if (piece == lane->in_flight.end()) piece = lane->in_flight.begin();
     if (piece == lane->in_flight.end()) return {};
     const Transfer& transfer = *piece->transfer;
-    const char* kind = transfer.is_atomic() ? "an atomic" : transfer.op == Transfer::Op::kPut ? "a put" : "a get";
-    return fmt::format("{} of {} bytes at the peer's address {:#x}", kind, piece->size, transfer.remote_address + piece->offset);
+    const char* kind = transfer.is_atomic()                ? "an atomic"
+                       : transfer.op == Transfer::Op::kPut ? "a put"
+                                                           : "a get";
+    return fmt::format("{} of {} bytes at the peer's address {:#x}", kind, piece->size,
+                       transfer.remote_address + piece->offset);
 }
 
 }  // namespace openib

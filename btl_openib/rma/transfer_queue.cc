@@ -30,10 +30,14 @@ uint64_t apply_on_processor(const Transfer& transfer) {
 
 // An adapter's atomics are not atomic against the processor's.
 bool adapter_may_be_in_use(const DeviceQueues* atomic_adapter) {
-    return atomic_adapter && std::ranges::any_of(atomic_adapter->links, [](const auto& entry) { return entry.second->exposed; });
+    return atomic_adapter && std::ranges::any_of(atomic_adapter->links, [](const auto& entry) {
+               return entry.second->exposed;
+           });
 }
 
-uint64_t speed_of(const Link& link) { return std::min(link.port.card.megabits, link.remote_megabits); }
+uint64_t speed_of(const Link& link) {
+    return std::min(link.port.card.megabits, link.remote_megabits);
+}
 
 }  // namespace
 
@@ -62,23 +66,32 @@ void TransferQueue::pump() {
         Link& link = *lane.link;
         while (!lane.waiting.empty() && link.has_room() && post_front(lane)) continue;
         // One read behind the puts proves them all. Those posted meanwhile share the next.
-        const bool unconfirmable = !lane.in_flight.empty() && !reached(link.confirmable, lane.in_flight.back().number);
-        if (unconfirmable && link.ready() && link.confirmed == link.confirmable && link.free_slots() > 1) link.post_confirming_read();
+        const bool unconfirmable =
+            !lane.in_flight.empty() && !reached(link.confirmable, lane.in_flight.back().number);
+        if (unconfirmable && link.ready() && link.confirmed == link.confirmable &&
+            link.free_slots() > 1)
+            link.post_confirming_read();
     }
 }
 
 bool TransferQueue::blocked() const {
     const auto waits = [](const Lane& lane) { return !lane.waiting.empty(); };
-    return !unplanned_.empty() || !atomics_.empty() || !orphans_.empty() || std::ranges::any_of(lanes_, waits);
+    return !unplanned_.empty() || !atomics_.empty() || !orphans_.empty() ||
+           std::ranges::any_of(lanes_, waits);
 }
 
 void TransferQueue::plan_transfers() {
     Link* link = connection_.first_ready_link();
-    const auto is_large = [&](size_t size) { return resources_.most_rails > 1 && size >= resources_.config.stripe_threshold; };
-    const auto place = [&](const Piece& piece) { is_large(piece.size) ? stripe(piece) : assign(*link, piece); };
+    const auto is_large = [&](size_t size) {
+        return resources_.most_rails > 1 && size >= resources_.config.stripe_threshold;
+    };
+    const auto place = [&](const Piece& piece) {
+        is_large(piece.size) ? stripe(piece) : assign(*link, piece);
+    };
     if (link) std::ranges::for_each(std::exchange(orphans_, {}), place);
     while (Transfer* transfer = unplanned_.front()) {
-        if (is_large(transfer->size) && !std::exchange(wants_rails_, true)) resources_.agenda.add_urgent(connection_);
+        if (is_large(transfer->size) && !std::exchange(wants_rails_, true))
+            resources_.agenda.add_urgent(connection_);
         if (!link || (is_large(transfer->size) && !rails_settled_)) return;
         place({unplanned_.pop(), 0, transfer->size});
     }
@@ -92,8 +105,10 @@ void TransferQueue::stripe(const Piece& whole) {
     for (Link* rail : rails) {
         Piece share = rest;
         if (rail != rails.back()) {
-            const double fraction = static_cast<double>(speed_of(*rail)) / static_cast<double>(speed_left);
-            share.size = static_cast<size_t>(static_cast<double>(rest.size) * fraction) & ~(kStripeAlignment - 1);
+            const double fraction =
+                static_cast<double>(speed_of(*rail)) / static_cast<double>(speed_left);
+            share.size = static_cast<size_t>(static_cast<double>(rest.size) * fraction) &
+                         ~(kStripeAlignment - 1);
         }
         if (share.size != 0) assign(*rail, share);
         rest.offset += share.size;
@@ -121,7 +136,9 @@ void TransferQueue::plan_atomics() {
 Link* TransferQueue::link_to_atomic_adapter() const {
     if (resources_.config.atomics == AtomicsMode::kSoftware || !connection_.card) return nullptr;
     for (const auto& link : connection_.links) {
-        if (link->ready() && link->remote_device == connection_.card->atomic_device && link->queues.device.limits.atomics) return link.get();
+        if (link->ready() && link->remote_device == connection_.card->atomic_device &&
+            link->queues.device.limits.atomics)
+            return link.get();
     }
     return nullptr;
 }

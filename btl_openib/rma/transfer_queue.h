@@ -10,13 +10,17 @@ namespace openib {
 
 class TransferQueue {
 public:
-    TransferQueue(Resources& resources, Connection& connection, SoftwareAtomics& software, bool is_self)
+    TransferQueue(Resources& resources, Connection& connection, SoftwareAtomics& software,
+                  bool is_self)
         : resources_(resources), connection_(connection), software_(software), is_self_(is_self) {}
 
     void start(Transfer& transfer);
     void pump();
 
-    bool idle() const { return lanes_idle() && unplanned_.empty() && atomics_.empty() && orphans_.empty() && !software_.asking(); }
+    bool idle() const {
+        return lanes_idle() && unplanned_.empty() && atomics_.empty() && orphans_.empty() &&
+               !software_.asking();
+    }
     // Something has yet to be posted.
     bool blocked() const;
     uint32_t pieces_finished() const { return pieces_finished_; }

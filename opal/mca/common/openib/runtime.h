@@ -2,6 +2,7 @@
 #pragma once
 
 #include "btl_openib/engine/engine.h"
+#include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/memory_hooks.h"
 #include "opal/mca/common/openib/pmix_directory.h"

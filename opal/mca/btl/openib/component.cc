@@ -1,0 +1,159 @@
+// The BTL's life: parameters, start, peers, progress and end.
+#include <fmt/format.h>
+
+#include "btl_openib/base/error.h"
+#include "opal/mca/btl/openib/module.h"
+#include "opal/mca/common/openib/entry_points.h"
+#include "opal/mca/common/openib/parameters.h"
+
+namespace openib::btl {
+namespace {
+
+// Stands for "what one receive buffer holds", which a small memlock limit makes less.
+constexpr size_t kDefaultFragment = 16384 + 112;
+// Below this, copying is cheaper than a look in the registration cache.
+constexpr size_t kCopiedTransfer = 2048;
+
+mca_btl_base_module_error_cb_fn_t report_error = nullptr;
+
+[[gnu::always_inline]] inline void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
+    if (!mca_btl_base_active_message_trigger[tag].cbfunc) [[unlikely]] {
+        runtime->log.report("tag",
+                            fmt::format("rank {} sent a message for a layer that is not in use "
+                                        "here (tag {}). Select the same pml on all hosts.",
+                                        peer.name.rank, tag));
+        Runtime::abort_job();
+    }
+    deliver_to_upper_layer(&module, endpoint_of(&peer), tag, bytes.data(), bytes.size());
+}
+
+int progress() noexcept {
+    if (runtime->mtl_owns_progress) return 0;
+    return engine->progress([](Peer & peer, uint8_t tag, ByteView bytes)
+                                __attribute__((always_inline)) { deliver(peer, tag, bytes); });
+}
+
+bool survive_loss(Peer& peer) {
+    if (!ulfm_enabled() || !report_error) return false;
+    std::string text = "openib lost the connection";
+    report_error(&module, MCA_BTL_ERROR_FLAGS_NONFATAL, opal_proc_for_name(to_opal_name(peer.name)),
+                 text.data());
+    return true;
+}
+
+int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** processes,
+              mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
+    for (size_t index = 0; index < count; ++index) {
+        endpoints[index] = endpoint_of(runtime->reach(processes[index]));
+        if (endpoints[index] && reachable) opal_bitmap_set_bit(reachable, static_cast<int>(index));
+    }
+    return OPAL_SUCCESS;
+}
+
+// The peer may still be in use by the MTL, or for one-sided operations. Its links end with a
+// goodbye.
+int del_procs(mca_btl_base_module_t* /*module*/, size_t /*count*/, opal_proc_t** /*processes*/,
+              mca_btl_base_endpoint_t** /*endpoints*/) {
+    return OPAL_SUCCESS;
+}
+
+int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_cb_fn_t callback) {
+    report_error = callback;
+    return OPAL_SUCCESS;
+}
+
+int finalize(mca_btl_base_module_t* /*module*/) noexcept {
+    if (!runtime) return OPAL_SUCCESS;
+    opal_progress_unregister(progress);
+    runtime->deliver_to_btl = nullptr;
+    runtime->survive_loss = nullptr;
+    runtime = nullptr;
+    engine = nullptr;
+    report_error = nullptr;
+    Runtime::release();
+    return OPAL_SUCCESS;
+}
+
+void fit_fragment_size(const char* name, size_t& size) {
+    if (size == kDefaultFragment) size = engine->largest_whole_message();
+    if (size > kMaxMessageSize)
+        throw Error(
+            fmt::format("btl_openib_{} is {}, and the most is {}", name, size, kMaxMessageSize));
+}
+
+void fit_module_to_engine() {
+    fit_fragment_size("eager_limit", module.btl_eager_limit);
+    fit_fragment_size("rndv_eager_limit", module.btl_rndv_eager_limit);
+    fit_fragment_size("max_send_size", module.btl_max_send_size);
+    module.btl_rndv_eager_limit = std::min(module.btl_rndv_eager_limit, module.btl_eager_limit);
+    module.btl_max_send_size = std::max(module.btl_max_send_size, module.btl_eager_limit);
+    // A user's `flags` cannot know of this one, and it is true whatever they choose.
+    module.btl_flags |= kRemoteCompletionFlag;
+
+    Settings& settings = runtime->settings;
+    read_port_ratings(engine->card(), settings);
+    module.btl_latency = settings.latency.value_or(module.btl_latency);
+    if (module.btl_bandwidth == 0) module.btl_bandwidth = engine->card().ports.front().megabits;
+    module.btl_bandwidth = settings.bandwidth.value_or(module.btl_bandwidth);
+}
+
+mca_btl_base_module_t** initialize(int* count, bool /*progress_threads*/,
+                                   bool /*mpi_threads*/) noexcept {
+    *count = 0;
+    runtime = Runtime::acquire();
+    if (!runtime) return nullptr;
+    engine = &runtime->engine();
+    try {
+        fit_module_to_engine();
+    } catch (const Error& error) {
+        runtime->log.report("settings", error.what());
+        Runtime::abort_job();
+    }
+    runtime->deliver_to_btl = deliver;
+    runtime->survive_loss = survive_loss;
+
+    auto** modules = static_cast<mca_btl_base_module_t**>(
+        malloc(sizeof(mca_btl_base_module_t*)));  // Open MPI frees it
+    modules[0] = &module;
+    *count = 1;
+    return modules;
+}
+
+int register_component() noexcept {
+    mca_btl_base_component_t* component = module.btl_component;
+    module = {};
+    module.btl_component = component;
+    module.btl_add_procs = add_procs;
+    module.btl_del_procs = del_procs;
+    module.btl_finalize = finalize;
+    module.btl_register_error = register_error;
+    module.btl_dump = mca_btl_base_dump;
+    add_send_functions();
+    add_rdma_functions();
+
+    module.btl_exclusivity = MCA_BTL_EXCLUSIVITY_DEFAULT;
+    module.btl_latency = 4;
+    module.btl_flags = MCA_BTL_FLAGS_SEND | MCA_BTL_FLAGS_RDMA | MCA_BTL_FLAGS_ATOMIC_OPS |
+                       MCA_BTL_FLAGS_ATOMIC_FOPS;
+    module.btl_atomic_flags = MCA_BTL_ATOMIC_SUPPORTS_ADD | MCA_BTL_ATOMIC_SUPPORTS_CSWAP;
+    module.btl_eager_limit = module.btl_rndv_eager_limit = module.btl_max_send_size =
+        kDefaultFragment;
+    module.btl_rdma_pipeline_send_length = module.btl_rdma_pipeline_frag_size = size_t{1} << 20;
+    module.btl_registration_handle_size = sizeof(RemoteKey);
+    module.btl_get_local_registration_threshold = module.btl_put_local_registration_threshold =
+        kCopiedTransfer;
+    mca_btl_base_param_register(&component->btl_version, &module);
+    register_shared_variables(&component->btl_version);
+    return OPAL_SUCCESS;
+}
+
+}  // namespace
+}  // namespace openib::btl
+
+void openib_fill_btl_component(mca_btl_base_component_t* component) {
+    using namespace openib::btl;
+    module.btl_component = component;
+    component->btl_version.mca_register_component_params = register_component;
+    component->btl_init = initialize;
+    component->btl_progress = progress;
+}

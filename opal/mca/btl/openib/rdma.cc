@@ -1,0 +1,145 @@
+// Registration, puts, gets and atomics.
+#include <fmt/format.h>
+
+#include "opal/mca/btl/openib/module.h"
+
+namespace openib::btl {
+namespace {
+
+using Handle = mca_btl_base_registration_handle_t;
+using Callback = mca_btl_base_rdma_completion_fn_t;
+
+// The handle of a local buffer that could not be registered, and which the engine copies instead.
+Region unregistered;
+
+struct Caller {
+    Handle* local_handle;
+    Callback callback;
+    void* context;
+    void* data;
+};
+
+struct Operation : Transfer {
+    mca_btl_base_endpoint_t* endpoint;
+    Caller caller;
+};
+
+Region* region_of(Handle* handle) { return reinterpret_cast<Region*>(handle); }
+
+Rights rights_for(uint32_t flags) {
+    flags &= MCA_BTL_REG_FLAG_ACCESS_ANY;
+    // ob1 asks for remote write on a get's destination only because iWARP needs it.
+    if ((flags & ~MCA_BTL_REG_FLAG_REMOTE_WRITE) == MCA_BTL_REG_FLAG_LOCAL_WRITE)
+        return kGetDestination;
+    Rights rights = 0;
+    if (flags & MCA_BTL_REG_FLAG_LOCAL_WRITE) rights |= kGetDestination;
+    if (flags & MCA_BTL_REG_FLAG_REMOTE_READ) rights |= kRemoteRead;
+    if (flags & MCA_BTL_REG_FLAG_REMOTE_WRITE) rights |= kRemoteWrite;
+    if (flags & MCA_BTL_REG_FLAG_REMOTE_ATOMIC) rights |= kRemoteAtomic;
+    return rights;
+}
+
+Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* /*endpoint*/,
+                        void* address, size_t size, uint32_t flags) noexcept {
+    const Rights rights = rights_for(flags);
+    Region* region = engine->register_memory(address, size, rights);
+    if (!region && (rights & ~kGetDestination) == 0) region = &unregistered;
+    if (!region && (rights & kRemoteAtomic)) {
+        runtime->log.report(
+            "window",
+            fmt::format("cannot register {} bytes for a window. It must be writable memory, and "
+                        "fit in half of the locked-memory limit (`ulimit -l`).",
+                        size));
+    }
+    return reinterpret_cast<Handle*>(region);
+}
+
+int deregister_memory(mca_btl_base_module_t* /*module*/, Handle* handle) noexcept {
+    if (region_of(handle) != &unregistered) engine->deregister_memory(region_of(handle));
+    return OPAL_SUCCESS;
+}
+
+void on_finished(Completion& completion) {
+    const std::unique_ptr<Operation> operation(&static_cast<Operation&>(completion));
+    const Caller& caller = operation->caller;
+    if (!caller.callback) return;
+    caller.callback(&module, operation->endpoint, operation->local, caller.local_handle,
+                    caller.context, caller.data,
+                    operation->failed ? OPAL_ERR_UNREACH : OPAL_SUCCESS);
+}
+
+int start(Transfer transfer, mca_btl_base_endpoint_t* endpoint, const Handle* remote_handle,
+          const Caller& caller) {
+    auto* operation = new Operation{transfer, endpoint, caller};
+    operation->run = on_finished;
+    if (region_of(caller.local_handle) != &unregistered)
+        operation->region = region_of(caller.local_handle);
+    if (remote_handle)
+        std::memcpy(static_cast<void*>(&operation->key), remote_handle, sizeof(RemoteKey));
+    engine->start(peer_of(endpoint), *operation);
+    return OPAL_SUCCESS;
+}
+
+Transfer describe(Transfer::Op op, void* local, uint64_t remote_address, size_t size) {
+    Transfer transfer;
+    transfer.op = op;
+    transfer.local = local;
+    transfer.remote_address = remote_address;
+    transfer.size = size;
+    return transfer;
+}
+
+template <Transfer::Op kOp>
+int move_bytes(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint, void* local,
+               uint64_t remote_address, Handle* local_handle, Handle* remote_handle, size_t size,
+               int /*flags*/, int /*order*/, Callback callback, void* context,
+               void* data) noexcept {
+    return start(describe(kOp, local, remote_address, size), endpoint, remote_handle,
+                 {local_handle, callback, context, data});
+}
+
+bool is_for_64_bit_integers(int flags) {
+    return (flags & (MCA_BTL_ATOMIC_FLAG_32BIT | MCA_BTL_ATOMIC_FLAG_FLOAT)) == 0;
+}
+
+int fetch_and_apply(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
+                    void* local, uint64_t remote_address, Handle* local_handle,
+                    Handle* remote_handle, mca_btl_base_atomic_op_t op, uint64_t operand, int flags,
+                    int /*order*/, Callback callback, void* context, void* data) noexcept {
+    if (op != MCA_BTL_ATOMIC_ADD || !is_for_64_bit_integers(flags)) return OPAL_ERR_NOT_SUPPORTED;
+    Transfer transfer = describe(Transfer::Op::kFetchAdd, local, remote_address, sizeof operand);
+    transfer.operand = operand;
+    return start(transfer, endpoint, remote_handle, {local_handle, callback, context, data});
+}
+
+int apply(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint, uint64_t remote_address,
+          Handle* remote_handle, mca_btl_base_atomic_op_t op, uint64_t operand, int flags,
+          int order, Callback callback, void* context, void* data) noexcept {
+    return fetch_and_apply(self, endpoint, nullptr, remote_address, nullptr, remote_handle, op,
+                           operand, flags, order, callback, context, data);
+}
+
+int compare_and_swap(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
+                     void* local, uint64_t remote_address, Handle* local_handle,
+                     Handle* remote_handle, uint64_t compare, uint64_t value, int flags,
+                     int /*order*/, Callback callback, void* context, void* data) noexcept {
+    if (!is_for_64_bit_integers(flags)) return OPAL_ERR_NOT_SUPPORTED;
+    Transfer transfer = describe(Transfer::Op::kCompareSwap, local, remote_address, sizeof value);
+    transfer.operand = value;
+    transfer.compare = compare;
+    return start(transfer, endpoint, remote_handle, {local_handle, callback, context, data});
+}
+
+}  // namespace
+
+void add_rdma_functions() {
+    module.btl_register_mem = register_memory;
+    module.btl_deregister_mem = deregister_memory;
+    module.btl_put = move_bytes<Transfer::Op::kPut>;
+    module.btl_get = move_bytes<Transfer::Op::kGet>;
+    module.btl_atomic_op = apply;
+    module.btl_atomic_fop = fetch_and_apply;
+    module.btl_atomic_cswap = compare_and_swap;
+}
+
+}  // namespace openib::btl

@@ -1,0 +1,118 @@
+#include "opal/mca/common/openib/runtime.h"
+
+#include <fmt/format.h>
+
+#include "btl_openib/base/error.h"
+#include "opal/mca/common/openib/parameters.h"
+#include "opal/mca/common/openib/performance_variables.h"
+#include "opal/mca/common/openib/summary.h"
+
+namespace openib {
+namespace {
+
+// MPI_T may read them before MPI_Init and after MPI_Finalize.
+Counters counters;
+// No destructor may run at exit: a forked child has the engine's memory, but not its thread.
+Runtime* runtime = nullptr;
+unsigned users = 0;
+
+bool was_requested() { return btl_was_requested() || mtl_was_requested(); }
+
+void report_left_out(const Fabric& fabric, Log& log) {
+    const std::string reasons = fmt::format("{}", fmt::join(fabric.left_out, "; "));
+    if (!fabric.ports.empty()) {
+        if (fabric.faulty)
+            log.report("ports", fmt::format("{}. Going on with {}.", reasons,
+                                            fabric.ports.front().card.name));
+    } else if (fabric.faulty || was_requested()) {
+        const char* none =
+            "this host has no verbs device. Load the adapter's driver and install its provider "
+            "(ibverbs-providers), or try `openib_run --soft`";
+        log.report(
+            "ports",
+            fmt::format(
+                "no usable port: {}. Open MPI's other transports are used, if any is selected.",
+                reasons.empty() ? none : reasons));
+    }
+    for (const std::string& reason : fabric.left_out) log.trace("left out " + reason);
+}
+
+}  // namespace
+
+void register_shared_variables(const mca_base_component_t* component) {
+    register_parameters(component);
+    register_performance_variables(component, counters);
+}
+
+Runtime* Runtime::acquire() {
+    if (users == 0) {
+        auto started = std::make_unique<Runtime>();
+        if (!started->start()) return nullptr;
+        runtime = started.release();
+    }
+    ++users;
+    return runtime;
+}
+
+void Runtime::release() {
+    if (--users != 0) return;
+    if (runtime->settings.summary) {
+        const std::string summary =
+            format_summary(runtime->engine().counters(), runtime->engine().card(),
+                           runtime->settings, runtime->directory_.self());
+        fputs(summary.c_str(), stderr);
+    }
+    delete std::exchange(runtime, nullptr);
+}
+
+bool Runtime::start() {
+    Fabric fabric;
+    try {
+        settings = read_settings();
+        fabric = open_fabric(settings.engine, log);
+    } catch (const std::exception& error) {
+        log.report("settings", error.what());
+        abort_job();
+    }
+    report_left_out(fabric, log);
+    try {
+        if (!fabric.ports.empty()) {
+            const auto on_peer_lost = [this](Peer& peer) {
+                if (!survive_loss || !survive_loss(peer)) abort_job();
+            };
+            engine_.emplace(settings.engine, std::move(fabric),
+                            Host{directory_, hooks_, log, counters, on_peer_lost});
+            return true;
+        }
+    } catch (const std::exception& error) {
+        log.report("start", fmt::format("cannot start: {}.", error.what()));
+    }
+    try {
+        Card without_ports;  // spares the peers a wait for it
+        without_ports.host = log.host();
+        directory_.publish_card(encode_card(without_ports));
+    } catch (const Error& error) {
+        log.trace(error.what());
+    }
+    return false;
+}
+
+Peer* Runtime::reach(const opal_proc_t* process) {
+    try {
+        return &engine_->reach(to_process_name(process->proc_name));
+    } catch (const std::exception& error) {
+        const std::string text =
+            fmt::format("cannot reach {}: {}", host_name_of(process), error.what());
+        was_requested() ? log.report("unreachable", text) : log.trace(text);
+        return nullptr;
+    }
+}
+
+void Runtime::abort_job() {
+    // The rank that prints the reason for this host may be another, and a moment behind.
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    ompi_mpi_abort(nullptr, 1);
+    _exit(1);
+}
+
+}  // namespace openib
