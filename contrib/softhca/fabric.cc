@@ -70,10 +70,7 @@ void* create_segment(size_t size) {
 // Not through libc, where an MPI library's memory hooks would take it for the program's doing.
 void advise(void* address, size_t size, int advice) { syscall(SYS_madvise, address, size, advice); }
 
-}  // namespace
-
-// Never constructed as a whole: it starts as zeros, and pages are touched only when used.
-struct Fabric::Segment {
+struct SegmentTables {
     uint64_t identity;
     SharedLock lock;
     std::array<SharedLock, 16> atomics_locks;
@@ -84,7 +81,17 @@ struct Fabric::Segment {
     std::array<uint16_t, kChunks> chunk_owners;  // a node's index plus one
     std::array<Node, kMaxNodes> nodes;
     std::array<DirectoryEntry, kDirectorySize> directory;
-    alignas(65536) std::array<std::array<char, kChunkBytes>, kChunks> chunks;
+};
+
+constexpr size_t kLargestPage = 65536;
+
+}  // namespace
+
+// Never constructed as a whole: it starts as zeros, and pages are touched only when used.
+struct Fabric::Segment : SegmentTables {
+    // Chunks start on a page of any size. Not alignas, which would promise more than shmat gives.
+    std::array<char, kLargestPage - sizeof(SegmentTables) % kLargestPage> padding;
+    std::array<std::array<char, kChunkBytes>, kChunks> chunks;
 };
 
 Fabric::Fabric(const std::string& name) {
