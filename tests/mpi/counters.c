@@ -11,7 +11,7 @@ static const char kPrefix[] = "btl_openib_";
 typedef struct {
     int count;
     char names[kMostCounters][kNameBytes];  // without the prefix
-    int indices[kMostCounters];
+    MPI_T_pvar_handle handles[kMostCounters];
     MPI_T_pvar_session session;
 } Counters;
 
@@ -33,36 +33,34 @@ static void add_if_ours(Counters* counters, int index) {
           "%s is not a continuous, unbound unsigned long long", name);
     CHECK(counters->count < kMostCounters, "more than %d counters", kMostCounters);
     snprintf(counters->names[counters->count], kNameBytes, "%s", name + strlen(kPrefix));
-    counters->indices[counters->count++] = index;
+    int elements = 0;
+    CHECK(MPI_T_pvar_handle_alloc(counters->session, index, NULL, &counters->handles[counters->count++], &elements) == MPI_SUCCESS, "no handle for %s", name);
 }
 
+static Counters all_counters;
+
 // MPI_T stays initialised to the end: Open MPI 4.1 closes frameworks in use when it is finalised.
-static const Counters* find_counters(void) {
-    static Counters counters;
-    if (counters.count > 0) return &counters;
+void start_counters(void) {
     int level = 0;
     int variables = 0;
     MPI_Query_thread(&level);
     CHECK(MPI_T_init_thread(level, &level) == MPI_SUCCESS, "MPI_T does not start");
+    MPI_T_pvar_session_create(&all_counters.session);
     MPI_T_pvar_get_num(&variables);
-    for (int index = 0; index < variables; ++index) add_if_ours(&counters, index);
-    CHECK(counters.count > 0, "no %s* counters: the transport is not loaded", kPrefix);
-    MPI_T_pvar_session_create(&counters.session);
-    return &counters;
+    for (int index = 0; index < variables; ++index) add_if_ours(&all_counters, index);
+}
+
+static const Counters* find_counters(void) {
+    CHECK(all_counters.count > 0, "no %s* counters: the transport is not loaded", kPrefix);
+    return &all_counters;
 }
 
 unsigned long long read_counter(const char* name) {
     const Counters* counters = find_counters();
     for (int i = 0; i < counters->count; ++i) {
         if (strcmp(counters->names[i], name) != 0) continue;
-        MPI_T_pvar_handle handle;
-        int elements = 0;
         unsigned long long value = 0;
-        CHECK(MPI_T_pvar_handle_alloc(counters->session, counters->indices[i], NULL, &handle,
-                                      &elements) == MPI_SUCCESS &&
-                  MPI_T_pvar_read(counters->session, handle, &value) == MPI_SUCCESS,
-              "cannot read %s%s", kPrefix, name);
-        MPI_T_pvar_handle_free(counters->session, &handle);
+        CHECK(MPI_T_pvar_read(counters->session, counters->handles[i], &value) == MPI_SUCCESS, "cannot read %s%s", kPrefix, name);
         return value;
     }
     fail("there is no counter %s%s", kPrefix, name);

@@ -22,6 +22,7 @@ void start_job(int thread_level) {
     MPI_Comm_size(MPI_COMM_WORLD, &job.size);
     CHECK(provided >= thread_level, "asked for thread level %d, got %d", thread_level, provided);
     setvbuf(stdout, NULL, _IOLBF, 0);
+    start_counters();
 }
 
 void fail(const char* format, ...) {

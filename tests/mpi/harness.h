@@ -65,6 +65,8 @@ void exchange_payloads(int bytes, int round, int peer, MPI_Comm comm);
 // Sends one payload to the partner from the buffer, and receives one into it.
 void bounce_through(void* buffer, int bytes, int round);
 
+// MPI_T counts from when it is asked to, so start_job calls this.
+void start_counters(void);
 // The transport's MPI_T variable btl_openib_NAME on this rank. Fails if there is none.
 unsigned long long read_counter(const char* name);
 // These are collective, and sum over the communicator. Names are separated by commas.
