@@ -81,3 +81,4 @@ libengine_la_SOURCES = \
 PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 
 include btl_openib/fabric/Makefile.inc
+include btl_openib/match/Makefile.inc

@@ -21,6 +21,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/fork.c \
     tests/mpi/matching.c \
     tests/mpi/modes.c \
+    tests/mpi/mtl.c \
     tests/mpi/mpi_tests.c \
     tests/mpi/pages.c \
     tests/mpi/sizes.c \

@@ -32,3 +32,4 @@ extern const Test kAtomicTests[];
 extern const Test kTrafficTests[];
 extern const Test kFailureTests[];
 extern const Test kAccountingTests[];
+extern const Test kMtlTests[];

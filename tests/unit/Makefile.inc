@@ -8,3 +8,4 @@ tests_unit_unit_tests_LDADD = libsettings.la libengine.la contrib/softhca/libsof
 tests_unit_unit_tests_SOURCES =
 
 include tests/unit/fabric.inc
+include tests/unit/match.inc

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "btl_openib/base/host.h"
 
@@ -66,8 +67,11 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
     opal_hash_table_get_value_ptr(table, key, size, (void**)(result))
 #include "ompi/communicator/communicator.h"
 #undef opal_hash_table_get_value_ptr
+#include "ompi/mca/bml/bml.h"
+#include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/mca/mtl/base/base.h"
+#include "ompi/mca/pml/base/base.h"
 #include "ompi/message/message.h"
 #include "ompi/proc/proc.h"
 #include "ompi/request/request.h"
@@ -116,6 +120,24 @@ inline void deliver_to_upper_layer(mca_btl_base_module_t* module,
     trigger.cbfunc(module, tag, &descriptor, trigger.cbdata);
 }
 
+// A BTL's receive callback for `void Receive(uint8_t tag, ByteView first_segment)`.
+template <auto Receive>
+void btl_receive_entry(mca_btl_base_module_t* /*module*/, mca_btl_base_tag_t tag,
+                       mca_btl_base_descriptor_t* descriptor, void* /*context*/) {
+    const mca_btl_base_segment_t& segment = descriptor->des_segments[0];
+    Receive(tag, {static_cast<const std::byte*>(segment.seg_addr.pval), segment.seg_len});
+}
+
+inline constexpr std::string_view kSharedMemoryBtl = "vader";
+inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_CUDA;
+inline constexpr uint32_t kMtlExtendedContextFlag = 0;
+
+// Set for a communicator whose context_id differs between its processes.
+inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(
+    const ompi_communicator_t* /*communicator*/) {
+    return std::nullopt;
+}
+
 // mtl_init for `mca_mtl_base_module_t* Init(bool mpi_threads)`.
 template <auto Init>
 mca_mtl_base_module_t* mtl_init_entry(bool /*progress_threads*/, bool mpi_threads) {
@@ -146,6 +168,25 @@ inline void deliver_to_upper_layer(mca_btl_base_module_t* module, mca_btl_base_e
     const auto& trigger = mca_btl_base_active_message_trigger[tag];
     const mca_btl_base_receive_descriptor_t descriptor{endpoint, &segment, 1, tag, trigger.cbdata};
     trigger.cbfunc(module, &descriptor);
+}
+
+template <auto Receive>
+void btl_receive_entry(mca_btl_base_module_t* /*module*/,
+                       const mca_btl_base_receive_descriptor_t* descriptor) {
+    const mca_btl_base_segment_t& segment = descriptor->des_segments[0];
+    Receive(descriptor->tag,
+            {static_cast<const std::byte*>(segment.seg_addr.pval), segment.seg_len});
+}
+
+inline constexpr std::string_view kSharedMemoryBtl = "sm";
+inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_ACCELERATOR;
+inline constexpr uint32_t kMtlExtendedContextFlag = MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
+
+inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(
+    const ompi_communicator_t* communicator) {
+    if (OMPI_COMM_IS_GLOBAL_INDEX(communicator)) return std::nullopt;
+    const ompi_comm_extended_cid_t id = communicator->c_contextid;
+    return std::pair(id.cid_base, id.cid_sub.u64);
 }
 
 template <auto Init>

@@ -1,0 +1,66 @@
+// Receives that wait for a message.
+#pragma once
+
+#include <array>
+
+#include "btl_openib/match/requests.h"
+
+namespace openib::match {
+
+// A message can match four patterns at most, so it takes the earliest of four look-ups.
+class PostedReceives {
+public:
+    bool empty() const { return chains_.size() == 0; }
+
+    [[gnu::always_inline]] void add(Receive& receive) {
+        receive.number = next_number_++;
+        if (const Shape shape = shape_of(receive.envelope)) [[unlikely]] {
+            ++wild_;
+            ++with_shape_[shape];
+        }
+        chains_.insert(receive, receive.envelope);
+    }
+
+    void remove(Receive& receive) {
+        if (const Shape shape = shape_of(receive.envelope)) {
+            --wild_;
+            --with_shape_[shape];
+        }
+        chains_.erase(receive);
+    }
+
+    // Removes the earliest receive that matches; null if there is none.
+    [[gnu::always_inline]] Receive* take(const Envelope& message) {
+        if (wild_ != 0) [[unlikely]]
+            return take_among_wildcards(message);
+        Hook* found = chains_.find(message);
+        if (!found) return nullptr;
+        chains_.erase(*found);
+        return &static_cast<Receive&>(*found);
+    }
+
+private:
+    struct KeyOf {
+        const Envelope& operator()(const Hook& hook) const {
+            return static_cast<const Receive&>(hook).envelope;
+        }
+    };
+
+    [[gnu::noinline]] Receive* take_among_wildcards(Envelope message) {
+        Receive* earliest = nullptr;
+        for (Shape shape = 0; shape < kShapes; ++shape) {
+            if ((shape == 0 ? chains_.size() - wild_ : with_shape_[shape]) == 0) continue;
+            auto* found = static_cast<Receive*>(chains_.find(pattern_for(message, shape)));
+            if (found && (!earliest || found->number < earliest->number)) earliest = found;
+        }
+        if (earliest) remove(*earliest);
+        return earliest;
+    }
+
+    Chains<KeyOf> chains_;
+    uint64_t next_number_ = 0;
+    size_t wild_ = 0;
+    std::array<size_t, kShapes> with_shape_{};
+};
+
+}  // namespace openib::match

@@ -1,0 +1,25 @@
+libopenib_la_SOURCES += \
+	ompi/mca/mtl/openib/buffered.cc \
+	ompi/mca/mtl/openib/buffered.h \
+	ompi/mca/mtl/openib/component.cc \
+	ompi/mca/mtl/openib/mtl.cc \
+	ompi/mca/mtl/openib/mtl.h \
+	ompi/mca/mtl/openib/operation.cc \
+	ompi/mca/mtl/openib/operation.h \
+	ompi/mca/mtl/openib/options.cc \
+	ompi/mca/mtl/openib/options.h \
+	ompi/mca/mtl/openib/receives.cc \
+	ompi/mca/mtl/openib/sends.cc \
+	ompi/mca/mtl/openib/shared_memory.cc \
+	ompi/mca/mtl/openib/shared_memory.h
+
+component_LTLIBRARIES += mca_mtl_openib.la
+mca_mtl_openib_la_CPPFLAGS = $(plugin_cppflags)
+mca_mtl_openib_la_CXXFLAGS = $(plugin_cxxflags)
+mca_mtl_openib_la_LDFLAGS = $(plugin_ldflags) \
+	-Wl,--version-script=$(srcdir)/ompi/mca/mtl/openib/mca_mtl_openib.map
+mca_mtl_openib_la_LIBADD = libstub.la
+EXTRA_mca_mtl_openib_la_DEPENDENCIES = ompi/mca/mtl/openib/mca_mtl_openib.map
+mca_mtl_openib_la_SOURCES = ompi/mca/mtl/openib/stub.cc
+
+EXTRA_DIST += $(EXTRA_mca_mtl_openib_la_DEPENDENCIES)

@@ -1,0 +1,105 @@
+// Selection, start and end of the MTL.
+#include <climits>
+
+#include "btl_openib/base/error.h"
+#include "btl_openib/base/text.h"
+#include "ompi/mca/mtl/openib/mtl.h"
+#include "opal/mca/common/openib/entry_points.h"
+#include "opal/mca/common/openib/parameters.h"
+
+namespace openib::mtl {
+namespace {
+
+constexpr int kPriorityOfOb1 = 20;
+
+mca_mtl_base_component_t* component = nullptr;
+mca_mtl_base_module_t module;
+Options options;
+bool started = false;
+
+int finalize(mca_mtl_base_module_t* /*module*/) noexcept {
+    if (!std::exchange(started, false)) return OMPI_SUCCESS;
+    the_mtl().~Mtl();
+    Runtime::release();
+    return OMPI_SUCCESS;
+}
+
+void fill_module() {
+    module = {};
+    module.mtl_max_contextid = match::kMaxCommonContext;
+    module.mtl_max_tag = INT_MAX;
+    module.mtl_request_size = kRequestSize;
+    module.mtl_flags = kMtlExtendedContextFlag;
+    module.mtl_finalize = finalize;
+    module.mtl_add_procs = [](mca_mtl_base_module_t*, size_t count, ompi_proc_t** all) noexcept {
+        the_mtl().add_processes({all, count});
+        return int{OMPI_SUCCESS};
+    };
+    module.mtl_del_procs = [](mca_mtl_base_module_t*, size_t count, ompi_proc_t** all) noexcept {
+        the_mtl().remove_processes({all, count});
+        return int{OMPI_SUCCESS};
+    };
+    module.mtl_add_comm = [](mca_mtl_base_module_t*, ompi_communicator_t* added) noexcept {
+        return int{the_mtl().add_communicator(added) ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE};
+    };
+    module.mtl_del_comm = [](mca_mtl_base_module_t*, ompi_communicator_t* removed) noexcept {
+        the_mtl().remove_communicator(removed);
+        return int{OMPI_SUCCESS};
+    };
+    set_send_functions(module);
+    set_receive_functions(module);
+}
+
+bool ob1_is_a_candidate() {
+    auto* list = &ompi_pml_base_framework.framework_components;
+    for (auto* item = opal_list_get_first(list); item != opal_list_get_end(list);
+         item = opal_list_get_next(item)) {
+        const auto* pml = reinterpret_cast<mca_base_component_list_item_t*>(item)->cli_component;
+        if (std::string_view(pml->mca_component_name) == "ob1") return true;
+    }
+    return false;
+}
+
+// pml/cm starts its best MTL even if it then loses, so one that is sure to lose declines here and
+// leaves the adapters alone.
+int query(mca_base_module_t** chosen, int* priority) noexcept {
+    try {
+        options = read_options();
+    } catch (const Error& error) {
+        HostLog().report("mtl-options", error.what());
+        Runtime::abort_job();
+    }
+    if (!mtl_was_requested() && options.priority < kPriorityOfOb1 && ob1_is_a_candidate()) {
+        return OMPI_ERR_NOT_AVAILABLE;
+    }
+    fill_module();
+    *chosen = reinterpret_cast<mca_base_module_t*>(&module);
+    *priority = options.priority;
+    return OMPI_SUCCESS;
+}
+
+mca_mtl_base_module_t* init(bool mpi_threads) noexcept {
+    Runtime* runtime = Runtime::acquire();
+    if (!runtime) return nullptr;
+    // Windows and shared memory need the BTLs, which up to 5.0.8 only pml/ob1 starts.
+    mca_bml_base_init(false, mpi_threads);
+    new (&the_mtl()) Mtl(*runtime, options);
+    started = true;
+    return &module;
+}
+
+}  // namespace
+}  // namespace openib::mtl
+
+void openib_fill_mtl_component(mca_mtl_base_component_t* component) {
+    namespace mtl = openib::mtl;
+    mtl::component = component;
+    component->mtl_version.mca_register_component_params = []() noexcept {
+        openib::register_shared_variables(&mtl::component->mtl_version);
+        mtl::register_options(&mtl::component->mtl_version);
+        return int{OMPI_SUCCESS};
+    };
+    component->mtl_version.mca_query_component = mtl::query;
+    component->mtl_version.mca_close_component = []() noexcept { return mtl::finalize(nullptr); };
+    component->mtl_init = openib::mtl_init_entry<mtl::init>;
+}

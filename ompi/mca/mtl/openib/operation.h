@@ -1,0 +1,72 @@
+// Between pml/cm's requests and convertors, and the protocol's requests and data.
+#pragma once
+
+#include "btl_openib/match/requests.h"
+#include "opal/mca/common/openib/compat.h"
+
+namespace openib::mtl {
+
+static_assert(match::kAnySource == MPI_ANY_SOURCE && match::kAnyTag == MPI_ANY_TAG);
+
+// The protocol's request lies in the space that pml/cm leaves after its own.
+inline constexpr size_t kRequestSize = std::max(sizeof(match::Send), sizeof(match::Receive));
+
+template <class Request>
+Request& request_in(mca_mtl_request_t* upper) {
+    return *reinterpret_cast<Request*>(upper + 1);
+}
+
+// A send of our own, which has no ompi_req.
+struct OwnSend {
+    mca_mtl_request_t upper{};
+    match::Send send{};
+};
+
+extern const match::Packer kConvertorPacker;
+
+[[gnu::always_inline]] inline match::Data data_of(opal_convertor_t* convertor) {
+    if ((convertor->flags & (CONVERTOR_NO_OP | kConvertorOnDevice)) != CONVERTOR_NO_OP)
+        [[unlikely]] {
+        return {nullptr, convertor->local_size, convertor};
+    }
+    auto* bytes = reinterpret_cast<std::byte*>(convertor->pBaseBuf) + convertor->pDesc->true_lb;
+    return {bytes, convertor->local_size, nullptr};
+}
+
+// Up to 4.1.5, the convertor of a contiguous send has little but these two fields set.
+[[gnu::always_inline]] inline match::Data data_to_send(opal_convertor_t* convertor) {
+    if (convertor->flags & CONVERTOR_SEND) return data_of(convertor);
+    return {reinterpret_cast<std::byte*>(convertor->pBaseBuf), convertor->local_size, nullptr};
+}
+
+inline int error_of(match::Outcome outcome) {
+    if (outcome == match::Outcome::kTruncated) return MPI_ERR_TRUNCATE;
+    return outcome == match::Outcome::kPeerLost ? MPI_ERR_OTHER : MPI_SUCCESS;
+}
+
+inline void describe(ompi_status_public_t& status, const match::Envelope& envelope, size_t size) {
+    status.MPI_SOURCE = envelope.source;
+    status.MPI_TAG = envelope.tag;
+    status._ucount = size;
+}
+
+// These run Open MPI's callbacks, so no lock may be held. The request is then no longer ours.
+inline void complete_send(mca_mtl_request_t* upper, int error) {
+    if (upper->ompi_req) upper->ompi_req->req_status.MPI_ERROR = error;
+    upper->completion_callback(upper);
+}
+
+[[gnu::always_inline]] inline void complete(match::Request& request) {
+    auto* upper = reinterpret_cast<mca_mtl_request_t*>(&request) - 1;
+    if (!request.is_receive) return complete_send(upper, error_of(request.outcome));
+    const auto& receive = static_cast<match::Receive&>(request);
+    ompi_status_public_t& status = upper->ompi_req->req_status;
+    describe(status, receive.envelope, receive.data.size);
+    if (request.outcome != match::Outcome::kDone) [[unlikely]] {
+        status.MPI_ERROR = error_of(request.outcome);
+        status._cancelled = request.outcome == match::Outcome::kCancelled;
+    }
+    upper->completion_callback(upper);
+}
+
+}  // namespace openib::mtl

@@ -1,0 +1,173 @@
+// Receives, probes and cancellation.
+#include "ompi/mca/mtl/openib/mtl.h"
+
+namespace openib::mtl {
+namespace {
+
+using match::Envelope;
+
+[[gnu::always_inline]] inline match::Receive& prepare(mca_mtl_request_t* upper,
+                                                      const Envelope& pattern,
+                                                      opal_convertor_t* convertor) {
+    auto& receive = request_in<match::Receive>(upper);
+    receive.envelope = pattern;
+    receive.data = data_of(convertor);
+    return receive;
+}
+
+[[gnu::noinline]] int post_slowly(ompi_communicator_t* communicator, int source, int tag,
+                                  opal_convertor_t* convertor, mca_mtl_request_t* upper) {
+    Mtl& mtl = the_mtl();
+    if (source != MPI_ANY_SOURCE) mtl.route_to(communicator, source);
+    {
+        const auto guard = mtl.protocol.guard();
+        mtl.protocol.receive(
+            prepare(upper, {state_of(communicator).context, source, tag}, convertor));
+    }
+    mtl.complete_finished();
+    return OMPI_SUCCESS;
+}
+
+// No other receive or message waits. If the source's next message lies in its ring and is the one
+// wanted, it goes to the buffer without passing through a queue.
+[[gnu::noinline]] int receive_first(ompi_communicator_t* communicator, int source, int tag,
+                                    opal_convertor_t* convertor, mca_mtl_request_t* upper,
+                                    match::Route& route) {
+    Mtl& mtl = the_mtl();
+    const Envelope wanted{state_of(communicator).context, source, tag};
+    bool received = false;
+    const auto take = [&](Peer& peer, uint8_t kind, ByteView bytes) {
+        const match::Data data = data_of(convertor);
+        const size_t size = bytes.size() - sizeof wanted;
+        received = kind == match::kFirstKind && bytes.size() >= sizeof wanted && !data.layout &&
+                   size <= data.size && std::memcmp(bytes.data(), &wanted, sizeof wanted) == 0;
+        if (!received) [[unlikely]]
+            return mtl.dispatch(peer, kind, bytes);
+        copy_short(data.bytes, bytes.data() + sizeof wanted, size);
+        describe(upper->ompi_req->req_status, wanted, size);
+        mtl.protocol.consumed(route, size);
+    };
+    if (!mtl.engine.poll_ring(*route.peer, take)) {
+        mtl.protocol.post(prepare(upper, wanted, convertor));
+    } else if (received) [[likely]] {
+        upper->completion_callback(upper);
+    } else {
+        return post_slowly(communicator, source, tag, convertor, upper);
+    }
+    return OMPI_SUCCESS;
+}
+
+int irecv(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int source, int tag,
+          opal_convertor_t* convertor, mca_mtl_request_t* upper) noexcept {
+    match::Protocol& protocol = the_mtl().protocol;
+    if (opal_using_threads() || !protocol.nothing_unexpected()) [[unlikely]] {
+        return post_slowly(communicator, source, tag, convertor, upper);
+    }
+    Communicator& state = state_of(communicator);
+    if (protocol.nothing_posted() && source != MPI_ANY_SOURCE) {
+        match::Route* route = state.route(source);
+        if (!route) [[unlikely]]
+            return post_slowly(communicator, source, tag, convertor, upper);
+        if (route->peer) return receive_first(communicator, source, tag, convertor, upper, *route);
+    }
+    protocol.post(prepare(upper, {state.context, source, tag}, convertor));
+    return OMPI_SUCCESS;
+}
+
+// `found(Message&)` runs under the protocol's lock.
+template <class Found>
+bool look_for(const ompi_communicator_t* communicator, int source, int tag,
+              ompi_status_public_t* status, const Found& found) {
+    match::Protocol& protocol = the_mtl().protocol;
+    const auto look = [&] {
+        const auto guard = protocol.guard();
+        match::Message* message = protocol.probe({state_of(communicator).context, source, tag});
+        if (!message) return false;
+        if (status != MPI_STATUS_IGNORE) {
+            describe(*status, message->envelope, message->size);
+            status->_cancelled = 0;
+        }
+        found(*message);
+        return true;
+    };
+    if (look()) return true;
+    opal_progress();
+    return look();
+}
+
+int iprobe(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int source,
+           int tag, int* matched, ompi_status_public_t* status) noexcept {
+    *matched = look_for(communicator, source, tag, status, [](match::Message&) {});
+    return OMPI_SUCCESS;
+}
+
+// Not from Open MPI's free list, whose inline functions need the compiler flags of its own build.
+ompi_message_t* new_handle(ompi_communicator_t* communicator, match::Message& message) {
+    auto* handle = new ompi_message_t;
+    OBJ_CONSTRUCT(handle, ompi_message_t);
+    OBJ_RETAIN(communicator);  // the application may free it before MPI_Mrecv
+    handle->comm = communicator;
+    handle->req_ptr = &message;
+    handle->peer = message.envelope.source;
+    handle->count = message.size;
+    return handle;
+}
+
+void delete_handle(ompi_message_t* handle) {
+    if (handle->m_f_to_c_index != MPI_UNDEFINED) {
+        opal_pointer_array_set_item(&ompi_message_f_to_c_table, handle->m_f_to_c_index, nullptr);
+    }
+    OBJ_RELEASE(handle->comm);
+    OBJ_DESTRUCT(handle);
+    delete handle;
+}
+
+int improbe(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int source,
+            int tag, int* matched, ompi_message_t** handle, ompi_status_public_t* status) noexcept {
+    *handle = MPI_MESSAGE_NULL;
+    *matched = look_for(communicator, source, tag, status, [&](match::Message& message) {
+        the_mtl().protocol.claim(message);
+        *handle = new_handle(communicator, message);
+    });
+    return OMPI_SUCCESS;
+}
+
+int imrecv(mca_mtl_base_module_t* /*module*/, opal_convertor_t* convertor, ompi_message_t** handle,
+           mca_mtl_request_t* upper) noexcept {
+    Mtl& mtl = the_mtl();
+    auto& message = *static_cast<match::Message*>((*handle)->req_ptr);
+    delete_handle(std::exchange(*handle, MPI_MESSAGE_NULL));
+    {
+        const auto guard = mtl.protocol.guard();
+        mtl.protocol.receive_claimed(message, prepare(upper, message.envelope, convertor));
+    }
+    mtl.complete_finished();
+    return OMPI_SUCCESS;
+}
+
+// As in pml/ob1, a send is never cancelled.
+int cancel(mca_mtl_base_module_t* /*module*/, mca_mtl_request_t* upper, int /*flag*/) noexcept {
+    // Our part of a request that is not under way may never have been set.
+    const ompi_request_t* request = upper->ompi_req;
+    if (request->req_state != OMPI_REQUEST_ACTIVE || REQUEST_COMPLETE(request)) return OMPI_SUCCESS;
+    Mtl& mtl = the_mtl();
+    {
+        const auto guard = mtl.protocol.guard();
+        auto& ours = request_in<match::Request>(upper);
+        if (ours.is_receive) mtl.protocol.cancel(static_cast<match::Receive&>(ours));
+    }
+    mtl.complete_finished();
+    return OMPI_SUCCESS;
+}
+
+}  // namespace
+
+void set_receive_functions(mca_mtl_base_module_t& module) {
+    module.mtl_irecv = irecv;
+    module.mtl_iprobe = iprobe;
+    module.mtl_improbe = improbe;
+    module.mtl_imrecv = imrecv;
+    module.mtl_cancel = cancel;
+}
+
+}  // namespace openib::mtl

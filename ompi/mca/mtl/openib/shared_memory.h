@@ -1,0 +1,49 @@
+// Routes to the other ranks of this job on this host, through Open MPI's shared-memory BTL.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "btl_openib/match/route.h"
+#include "opal/mca/common/openib/compat.h"
+
+namespace openib::mtl {
+
+class Mtl;
+
+class SharedMemory {
+public:
+    explicit SharedMemory(Mtl& mtl);
+    SharedMemory(const SharedMemory&) = delete;
+    SharedMemory& operator=(const SharedMemory&) = delete;
+    ~SharedMemory();
+
+    // For the first add_procs, which holds all ranks of this host. Without that BTL there are no
+    // routes.
+    void open(std::span<ompi_proc_t*> processes);
+    void close(std::span<ompi_proc_t*> processes);
+
+    // Null if there is none.
+    match::Route* route_to(ProcessName process) const;
+
+    // Sends what the BTL had no room for. Call it without the protocol's lock.
+    bool has_backlog() const { return has_backlog_.load(std::memory_order_relaxed); }
+    int retry();
+
+private:
+    class Neighbour;
+
+    static void on_message(uint8_t kind, ByteView bytes) noexcept;
+
+    std::atomic<bool> has_backlog_{false};
+    Mtl& mtl_;
+    mca_btl_base_module_t* btl_ = nullptr;
+    uint16_t own_place_ = 0;
+    std::vector<ompi_proc_t*> added_;
+    std::vector<std::unique_ptr<Neighbour>> neighbours_;  // in order of rank; null for this one
+    Bytes staging_;
+};
+
+}  // namespace openib::mtl

@@ -1,0 +1,54 @@
+# shellcheck shell=bash
+# What is the MTL's own. The cases of the other areas run over it too, as NAME-mtl.
+source "$SRC/tests/lib/mpi_tests.sh"
+
+mtl_semantics=(buffers datatypes modes matching matching.rendezvous_truncation collectives
+    mtl.buffered_restart mtl.freed_context)
+mtl_messages=ring_messages,send_messages
+mtl_adapter_paths=$mtl_messages,get_bytes
+
+test_case quick mtl/own mpi_tests --mtl -n 2 --mca mtl_openib_unexpected_limit 4m -- \
+    mtl.budget mtl.buffered_restart mtl.freed_context
+test_case quick mtl/shared-memory mpi_tests --mtl --shared-memory -n 3 -- --effort light \
+    --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.fence
+test_case quick mtl/shared-memory-off mpi_tests --mtl --shared-memory -n 2 \
+    --mca mtl_openib_shared_memory no -- --effort light --expect $mtl_adapter_paths sizes.ping_pong
+
+mtl_without_single_copy() {
+    local off=(--mca btl_vader_single_copy_mechanism none)
+    [[ $OMPI_SERIES == 4.1 ]] || off=(--mca smsc '^cma,knem,xpmem')
+    mpi_tests --mtl --shared-memory -n 2 "${off[@]}" -- --expect-zero $mtl_messages \
+        sizes "${mtl_semantics[@]}"
+}
+test_case full mtl/shared-memory-without-single-copy mtl_without_single_copy
+test_case full mtl/shared-memory-everything mpi_tests --mtl --shared-memory -n 4 -- \
+    --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads exit.staggered
+test_case full mtl/shared-memory-budget mpi_tests --mtl --shared-memory -n 2 \
+    --mca mtl_openib_unexpected_limit 4m -- mtl.budget
+test_case full mtl/least-budget mpi_tests --mtl -n 3 --mca mtl_openib_unexpected_limit 0 -- \
+    --effort light contact sizes "${mtl_semantics[@]}" flow overlap threads
+for limit in 100 200k; do
+    test_case full mtl/eager-limit-$limit mpi_tests --mtl -n 2 --mca mtl_openib_eager_limit $limit \
+        -- --effort light sizes datatypes modes flow
+done
+test_case full mtl/without-btl mpi_tests --mtl -n 2 --mca btl self -- --expect $mtl_adapter_paths \
+    contact sizes.ping_pong
+
+# mtl_expect_pml PML MPI_RUN-ARGS...: Open MPI chooses between the two by itself.
+mtl_expect_pml() {
+    OMPI_MCA_pml=^ucx OMPI_MCA_mtl=^ofi,psm,psm2 expect_success mpi_run -n 2 \
+        --mca pml_base_verbose 10 "${@:2}" "$BUILD/tests/mpi/mpi_tests" mtl.freed_context
+    expect_count 2 "select: component $1 selected"
+}
+
+mtl_selection() {
+    mtl_expect_pml ob1
+    mtl_expect_pml ob1 --mca mtl openib
+    mtl_expect_pml cm --mca pml cm
+    mtl_expect_pml cm --mca mtl_openib_priority 30
+}
+test_case quick mtl/selection mtl_selection
+
+test_case quick mtl/bad-parameter expect_failure_once \
+    '^openib: .*mtl_openib_eager_limit is .4x.: expected' mpi_run --mtl -n 2 \
+    --mca mtl_openib_eager_limit 4x "$BUILD/tests/mpi/mpi_tests" contact

@@ -1,0 +1,108 @@
+// What the MTL promises and pml/ob1 does not.
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tests/mpi/tests.h"
+
+enum { kData = 1, kGo };
+
+static long resident_kib(void) {
+    FILE* status = fopen("/proc/self/status", "r");
+    char line[256];
+    long kib = -1;
+    while (fgets(line, sizeof line, status)) sscanf(line, "RssAnon: %ld", &kib);
+    fclose(status);
+    return kib;
+}
+
+// Run it with an unexpected_limit of a few MiB. The receiver is in MPI, and takes in all it gets.
+static void unexpected_data_is_bounded(void) {
+    enum { kCount = 10000, kBytes = 8000, kMostKib = 30 * 1024 };
+    if (leads_pair()) {
+        char* data = allocate((size_t)kCount * kBytes);
+        MPI_Request* requests = allocate(kCount * sizeof(MPI_Request));
+        for (int i = 0; i < kCount; ++i) {
+            fill_payload(data + (size_t)i * kBytes, kBytes, key_of(i, 0, 0));
+            MPI_Isend(data + (size_t)i * kBytes, kBytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD,
+                      &requests[i]);
+        }
+        MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
+        MPI_Waitall(kCount, requests, MPI_STATUSES_IGNORE);
+        free(requests);
+        free(data);
+        return;
+    }
+    const long before = resident_kib();
+    MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    const long growth = resident_kib() - before;
+    CHECK(growth < kMostKib, "unexpected messages took %ld KiB", growth);
+    for (int i = 0; i < kCount; ++i) {
+        receive_payload(kBytes, key_of(i, 0, 0), partner(), kData, MPI_COMM_WORLD);
+    }
+}
+
+// Each start sends the buffer as it is then, while the earlier messages are still unmatched.
+static void restart_buffered(int count, int stride) {
+    enum { kStarts = 3 };
+    const int bytes = count * (int)sizeof(int);
+    int* numbers = allocate((size_t)bytes * stride);
+    if (leads_pair()) {
+        int room = kStarts * (bytes + MPI_BSEND_OVERHEAD) + kPage;
+        void* attached = allocate(room);
+        MPI_Buffer_attach(attached, room);
+        MPI_Datatype spaced;
+        MPI_Type_create_resized(MPI_INT, 0, stride * (MPI_Aint)sizeof(int), &spaced);
+        MPI_Type_commit(&spaced);
+        MPI_Request request;
+        MPI_Bsend_init(numbers, count, spaced, partner(), kData, MPI_COMM_WORLD, &request);
+        for (int start = 0; start < kStarts; ++start) {
+            for (int i = 0; i < count * stride; ++i) numbers[i] = i + start;
+            MPI_Start(&request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
+        MPI_Request_free(&request);
+        MPI_Type_free(&spaced);
+        MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
+        MPI_Buffer_detach(&attached, &room);
+        free(attached);
+    } else {
+        MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        for (int start = 0; start < kStarts; ++start) {
+            MPI_Status status;
+            MPI_Recv(numbers, count, MPI_INT, partner(), kData, MPI_COMM_WORLD, &status);
+            check_status(&status, partner(), kData, bytes);
+            for (int i = 0; i < count; ++i) {
+                CHECK(numbers[i] == i * stride + start, "start %d, element %d is %d", start, i,
+                      numbers[i]);
+            }
+        }
+    }
+    free(numbers);
+}
+
+static void buffered_restart(void) {
+    for (int stride = 1; stride <= 2; ++stride) {
+        restart_buffered(2, stride);
+        restart_buffered(100000, stride);
+    }
+}
+
+// The next communicator gets the same context, and must not see what the last one left behind.
+static void freed_context(void) {
+    for (int round = 0; round < 2; ++round) {
+        MPI_Comm comm;
+        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        const int next = rank_after(1), previous = rank_after(-1);
+        send_payload(8, key_of(round, 0, 0), next, kData, comm);
+        MPI_Probe(previous, kData, comm, MPI_STATUS_IGNORE);
+        if (round == 1) receive_payload(8, key_of(round, 0, 0), previous, kData, comm);
+        MPI_Comm_free(&comm);
+    }
+}
+
+const Test kMtlTests[] = {
+    {"mtl.budget", unexpected_data_is_bounded, kPairs | kByName},
+    {"mtl.buffered_restart", buffered_restart, kPairs | kByName},
+    {"mtl.freed_context", freed_context, kByName},
+    {0},
+};

@@ -1,0 +1,4 @@
+tests_unit_unit_tests_SOURCES += \
+	tests/unit/match_order.cc \
+	tests/unit/match_protocol.cc \
+	tests/unit/match_support.h

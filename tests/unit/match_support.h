@@ -1,0 +1,196 @@
+// Two protocols joined by routes in memory, which move only when the test says so.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <list>
+#include <random>
+
+#include "btl_openib/match/protocol.h"
+#include "tests/unit/fabric_support.h"
+
+namespace openib::match::test {
+
+using fabric_test::holds;
+using fabric_test::pick;
+
+inline Bytes pattern(size_t size, uint32_t seed) {
+    std::minstd_rand random(seed + 1);
+    Bytes bytes(size);
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+    return bytes;
+}
+
+// A request with its buffer. One that is `packed` moves in whole elements, like a datatype.
+template <class Base>
+struct Operation : Base {
+    static constexpr size_t kElement = 12;
+
+    Operation(Bytes initial, bool packed) : Base(), bytes(std::move(initial)) {
+        this->data = {packed ? nullptr : bytes.data(), bytes.size(), packed ? this : nullptr};
+    }
+
+    Bytes bytes;
+    size_t position = 0;
+    bool over = false;
+};
+using TestSend = Operation<Send>;
+using TestReceive = Operation<Receive>;
+
+inline constexpr Packer kPacker = {
+    [](void* layout, std::byte* to, size_t size) {
+        auto& send = *static_cast<TestSend*>(layout);
+        if (send.position + size < send.bytes.size()) size -= size % TestSend::kElement;
+        std::memcpy(to, &send.bytes.at(send.position), size);
+        send.position += size;
+        return size;
+    },
+    [](void* layout, const std::byte* from, size_t size) {
+        auto& receive = *static_cast<TestReceive*>(layout);
+        for (size_t at = 0; at < size; ++at) receive.bytes.at(receive.position++) = from[at];
+    },
+};
+
+class TestRoute final : public Route {
+public:
+    static constexpr size_t kEagerLimit = 256;
+    static constexpr size_t kFragment = 128;
+
+    explicit TestRoute(Protocol& protocol) : Route(protocol, kEagerLimit, kFragment) {}
+
+    Sent send(Kind kind, ByteView header, const Source* source, size_t size,
+              Completion* departure) override {
+        if (lost) return Sent::kLost;
+        Bytes bytes(header.begin(), header.end());
+        bytes.resize(header.size() + size);
+        bytes.resize(header.size() +
+                     (source ? source->take(bytes.data() + header.size(), size) : 0));
+        outbox.emplace_back(kind, std::move(bytes));
+        ++sent[kind];
+        if (!holds_back || !departure) return Sent::kDone;
+        departures.push_back(departure);
+        return Sent::kHeldBack;
+    }
+
+    bool expose(const std::byte* bytes, size_t size, Key& /*key*/, void*& handle) override {
+        if (exposed.size() >= most_exposed) return false;
+        handle = &exposed.emplace_back(bytes, size);
+        return true;
+    }
+
+    void withdraw(void* handle) override {
+        EXPECT_EQ(exposed.remove_if([&](const ByteView& view) { return &view == handle; }), 1U);
+    }
+
+    Reading read(Read& read) override {
+        if (reading == Reading::kStarted) reads.push_back(&read);
+        if (reading == Reading::kDone) copy(read);
+        return reading;
+    }
+
+    void end_read(Read& read) override { copy(read); }
+
+    TestRoute* other = nullptr;
+    bool lost = false;
+    bool holds_back = false;
+    size_t most_exposed = SIZE_MAX;
+    Reading reading = Reading::kStarted;
+
+    std::deque<std::pair<Kind, Bytes>> outbox;
+    std::map<Kind, size_t> sent;
+    std::list<ByteView> exposed;
+    std::vector<Read*> reads;
+    std::vector<Completion*> departures;
+
+private:
+    void copy(const Read& read) const {
+        const auto* from = reinterpret_cast<const std::byte*>(read.remote_address);
+        const auto covers = [&](ByteView view) {
+            return from >= view.data() && from + read.size <= view.data() + view.size();
+        };
+        ASSERT_TRUE(std::ranges::any_of(other->exposed, covers)) << "read of unexposed memory";
+        std::memcpy(read.local, from, read.size);
+    }
+};
+
+struct Process {
+    explicit Process(const Protocol::Limits& limits) : protocol(limits, kPacker, threaded) {}
+
+    TestSend& send(Envelope envelope, Bytes bytes, bool synchronous = false, bool packed = false) {
+        TestSend& send = sends.emplace_back(std::move(bytes), packed);
+        send.over = protocol.send(route, envelope, send, synchronous);
+        return send;
+    }
+
+    TestReceive& prepare(Envelope wanted, size_t size, bool packed = false) {
+        TestReceive& receive = receives.emplace_back(Bytes(size), packed);
+        receive.envelope = wanted;
+        return receive;
+    }
+
+    TestReceive& receive(Envelope wanted, size_t size, bool packed = false) {
+        TestReceive& receive = prepare(wanted, size, packed);
+        protocol.receive(receive);
+        collect();
+        return receive;
+    }
+
+    bool deliver(Kind kind, ByteView bytes) {
+        const bool accepted = protocol.deliver(route, static_cast<uint8_t>(kind), bytes);
+        collect();
+        return accepted;
+    }
+
+    // Each gives false if there was nothing to do.
+    bool take_message() {
+        auto& inbox = route.other->outbox;
+        if (inbox.empty()) return false;
+        EXPECT_TRUE(deliver(inbox.front().first, inbox.front().second));
+        inbox.pop_front();
+        return true;
+    }
+    template <class Event>
+    bool run_one(std::vector<Event*>& events, size_t choice = 0) {
+        if (events.empty()) return false;
+        const auto place = events.begin() + static_cast<ptrdiff_t>(choice % events.size());
+        Event* event = *place;
+        events.erase(place);
+        event->run(*event);
+        collect();
+        return true;
+    }
+    bool step() { return take_message() || run_one(route.reads) || run_one(route.departures); }
+
+    void collect() {
+        while (Request* request = protocol.take_finished()) {
+            bool& over = request->is_receive ? static_cast<TestReceive*>(request)->over
+                                             : static_cast<TestSend*>(request)->over;
+            EXPECT_FALSE(std::exchange(over, true)) << "finished twice";
+        }
+    }
+
+    const bool threaded = true;
+    Protocol protocol;
+    TestRoute route{protocol};
+    std::deque<TestSend> sends;
+    std::deque<TestReceive> receives;
+};
+
+inline constexpr Protocol::Limits kSmallLimits{
+    .unexpected_bytes = 0, .first_extent = 512, .largest_extent = 1024, .pull_window = 1024};
+
+struct Pair {
+    explicit Pair(const Protocol::Limits& limits = kSmallLimits) : a(limits), b(limits) {
+        a.route.other = &b.route;
+        b.route.other = &a.route;
+    }
+
+    void settle() {
+        while (a.step() || b.step()) continue;
+    }
+
+    Process a;
+    Process b;
+};
+
+}  // namespace openib::match::test
