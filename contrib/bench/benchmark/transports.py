@@ -25,7 +25,14 @@ UCX_MCA = {
 }
 UCX_ENV = {"UCX_TLS": "rc_verbs,ud_verbs,self"}
 PEER_MCA = {
-    "stock": {"pml": "ob1", "osc": "rdma", "btl": "openib,self", "btl_openib_allow_ib": "1"},
+    "stock": {
+        "pml": "ob1",
+        "osc": "rdma",
+        "btl": "openib,self",
+        "btl_openib_allow_ib": "1",
+        # By default it pauses for 61 ms whenever its receives run out, which would flatter us.
+        "btl_openib_ib_min_rnr_timer": "1",
+    },
     "ucx": UCX_MCA,
     # On rc_verbs, MPI_Fetch_and_op fails as it releases osc/ucx's lock; this way it takes none.
     "conda-ucx": {**UCX_MCA, "coll": "^ucc", "osc_ucx_acc_single_intrinsic": "1"},
