@@ -9,9 +9,14 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/options.cc \
 	ompi/mca/mtl/openib/options.h \
 	ompi/mca/mtl/openib/receives.cc \
+	ompi/mca/mtl/openib/request_pool.cc \
+	ompi/mca/mtl/openib/request_pool.h \
 	ompi/mca/mtl/openib/sends.cc \
+	ompi/mca/mtl/openib/sends.h \
 	ompi/mca/mtl/openib/shared_memory.cc \
-	ompi/mca/mtl/openib/shared_memory.h
+	ompi/mca/mtl/openib/shared_memory.h \
+	ompi/mca/mtl/openib/shortcuts.cc \
+	ompi/mca/mtl/openib/shortcuts.h
 
 component_LTLIBRARIES += mca_mtl_openib.la
 mca_mtl_openib_la_CPPFLAGS = $(plugin_cppflags)

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "ompi/mca/mtl/openib/shortcuts.h"
+
 namespace openib::mtl {
 namespace {
 
@@ -32,6 +34,7 @@ Mtl::Mtl(Runtime& runtime, const Options& options)
 
 // mtl_owns_progress stays set: the engine may still hold completions that point in here.
 Mtl::~Mtl() {
+    remove_shortcuts();
     if (chosen_) opal_progress_unregister(progress);
     for (match::EngineRoute& route : routes_) route.peer->mtl_data = nullptr;
 }
@@ -41,6 +44,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     runtime_.mtl_owns_progress = true;
     shared_memory_.open(processes);
     opal_progress_register(progress);
+    if (options_.shortcuts) install_shortcuts();
 }
 
 void Mtl::remove_processes(std::span<ompi_proc_t*> processes) { shared_memory_.close(processes); }
@@ -69,11 +73,7 @@ void Mtl::remove_communicator(ompi_communicator_t* communicator) {
     free(std::exchange(communicator->c_pml_comm, nullptr));
 }
 
-match::Route& Mtl::route_to(ompi_communicator_t* communicator, int rank) {
-    const std::atomic_ref known(state_of(communicator).route(rank));
-    if (match::Route* route = known.load(std::memory_order_acquire)) [[likely]]
-        return *route;
-
+match::Route& Mtl::find_route(ompi_communicator_t* communicator, int rank) {
     const opal_proc_t* process = &ompi_comm_peer_lookup(communicator, rank)->super;
     const ProcessName name = to_process_name(process->proc_name);
     match::Route* route = options_.shared_memory ? shared_memory_.route_to(name) : nullptr;
@@ -90,7 +90,7 @@ match::Route& Mtl::route_to(ompi_communicator_t* communicator, int rank) {
     if (peer)
         route = peer->mtl_data ? static_cast<match::Route*>(peer->mtl_data) : &add_route(*peer);
     if (const auto context = name_of(communicator)) protocol.announce(*route, *context);
-    known.store(route, std::memory_order_release);
+    std::atomic_ref(state_of(communicator).route(rank)).store(route, std::memory_order_release);
     return *route;
 }
 
@@ -123,7 +123,8 @@ int Mtl::progress() noexcept {
         return mtl.progress_among_threads();
 
     Peer* sender = nullptr;
-    const auto deliver = [&sender](Peer& peer, uint8_t tag, ByteView bytes) {
+    const auto deliver = [&sender](Peer & peer, uint8_t tag, ByteView bytes)
+        __attribute__((always_inline)) {
         sender = &peer;
         if (tag >= kFirstMtlTag) [[likely]]
             return the_mtl().deliver(peer, tag, bytes);

@@ -7,6 +7,7 @@
 #include "btl_openib/match/engine_route.h"
 #include "ompi/mca/mtl/openib/operation.h"
 #include "ompi/mca/mtl/openib/options.h"
+#include "ompi/mca/mtl/openib/request_pool.h"
 #include "ompi/mca/mtl/openib/shared_memory.h"
 #include "opal/mca/common/openib/runtime.h"
 
@@ -39,7 +40,11 @@ public:
     void remove_communicator(ompi_communicator_t* communicator);
 
     // Call these two without the protocol's lock. The first ends the job if there is no route.
-    match::Route& route_to(ompi_communicator_t* communicator, int rank);
+    match::Route& route_to(ompi_communicator_t* communicator, int rank) {
+        match::Route* known =
+            std::atomic_ref(state_of(communicator).route(rank)).load(std::memory_order_acquire);
+        return known ? *known : find_route(communicator, rank);
+    }
     [[gnu::always_inline]] void complete_finished() {
         if (opal_using_threads()) [[unlikely]]
             return complete_finished_among_threads();
@@ -61,11 +66,13 @@ public:
 
     Engine& engine;
     match::Protocol protocol;
+    RequestPool requests;
 
 private:
     static int progress() noexcept;
     int progress_among_threads();
     void complete_finished_among_threads();
+    match::Route& find_route(ompi_communicator_t* communicator, int rank);
     match::Route& add_route(Peer& peer);
 
     Runtime& runtime_;

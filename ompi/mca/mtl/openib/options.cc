@@ -41,6 +41,9 @@ std::array option_table = {
     Option{"shared_memory", "true",
            "Reach ranks on this host through Open MPI's shared-memory BTL, if that is selected",
            [](std::string_view text, Options& to) { to.shared_memory = read_flag(text); }},
+    Option{"shortcuts", "true",
+           "Take plain sends and receives of contiguous data before pml/cm builds a request",
+           [](std::string_view text, Options& to) { to.shortcuts = read_flag(text); }},
 };
 
 }  // namespace

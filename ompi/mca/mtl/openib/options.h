@@ -12,6 +12,7 @@ struct Options {
     std::optional<size_t> eager_limit;
     size_t unexpected_limit = size_t{256} << 20;
     bool shared_memory = true;
+    bool shortcuts = true;
 };
 
 void register_options(const mca_base_component_t* component);

@@ -15,62 +15,15 @@ using match::Envelope;
     return receive;
 }
 
-[[gnu::noinline]] int post_slowly(ompi_communicator_t* communicator, int source, int tag,
-                                  opal_convertor_t* convertor, mca_mtl_request_t* upper) {
-    Mtl& mtl = the_mtl();
-    if (source != MPI_ANY_SOURCE) mtl.route_to(communicator, source);
-    {
-        const auto guard = mtl.protocol.guard();
-        mtl.protocol.receive(
-            prepare(upper, {state_of(communicator).context, source, tag}, convertor));
-    }
-    mtl.complete_finished();
-    return OMPI_SUCCESS;
-}
-
-// No other receive or message waits. If the source's next message lies in its ring and is the one
-// wanted, it goes to the buffer without passing through a queue.
-[[gnu::noinline]] int receive_first(ompi_communicator_t* communicator, int source, int tag,
-                                    opal_convertor_t* convertor, mca_mtl_request_t* upper,
-                                    match::Route& route) {
-    Mtl& mtl = the_mtl();
-    const Envelope wanted{state_of(communicator).context, source, tag};
-    bool received = false;
-    const auto take = [&](Peer& peer, uint8_t kind, ByteView bytes) {
-        const match::Data data = data_of(convertor);
-        const size_t size = bytes.size() - sizeof wanted;
-        received = kind == match::kFirstKind && bytes.size() >= sizeof wanted && !data.layout &&
-                   size <= data.size && std::memcmp(bytes.data(), &wanted, sizeof wanted) == 0;
-        if (!received) [[unlikely]]
-            return mtl.dispatch(peer, kind, bytes);
-        copy_short(data.bytes, bytes.data() + sizeof wanted, size);
-        describe(upper->ompi_req->req_status, wanted, size);
-        mtl.protocol.consumed(route, size);
-    };
-    if (!mtl.engine.poll_ring(*route.peer, take)) {
-        mtl.protocol.post(prepare(upper, wanted, convertor));
-    } else if (received) [[likely]] {
-        upper->completion_callback(upper);
-    } else {
-        return post_slowly(communicator, source, tag, convertor, upper);
-    }
-    return OMPI_SUCCESS;
-}
-
 int irecv(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int source, int tag,
           opal_convertor_t* convertor, mca_mtl_request_t* upper) noexcept {
-    match::Protocol& protocol = the_mtl().protocol;
-    if (opal_using_threads() || !protocol.nothing_unexpected()) [[unlikely]] {
-        return post_slowly(communicator, source, tag, convertor, upper);
+    Mtl& mtl = the_mtl();
+    const Envelope wanted{state_of(communicator).context, source, tag};
+    {
+        const auto guard = mtl.protocol.guard();
+        mtl.protocol.receive(prepare(upper, wanted, convertor));
     }
-    Communicator& state = state_of(communicator);
-    if (protocol.nothing_posted() && source != MPI_ANY_SOURCE) {
-        match::Route* route = state.route(source);
-        if (!route) [[unlikely]]
-            return post_slowly(communicator, source, tag, convertor, upper);
-        if (route->peer) return receive_first(communicator, source, tag, convertor, upper, *route);
-    }
-    protocol.post(prepare(upper, {state.context, source, tag}, convertor));
+    mtl.complete_finished();
     return OMPI_SUCCESS;
 }
 

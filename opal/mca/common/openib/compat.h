@@ -44,6 +44,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #define MCA_threads_mutex_base_include_HEADER MCA_threads_base_include_HEADER
 #define MCA_threads_tsd_base_include_HEADER MCA_threads_base_include_HEADER
 #endif
+#include "opal/mca/accelerator/base/base.h"
 #include "opal/mca/pmix/pmix-internal.h"
 #include "opal/runtime/opal_params_core.h"
 #endif
@@ -67,6 +68,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
     opal_hash_table_get_value_ptr(table, key, size, (void**)(result))
 #include "ompi/communicator/communicator.h"
 #undef opal_hash_table_get_value_ptr
+#include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/bml/bml.h"
 #include "ompi/mca/bml/base/base.h"
 #include "ompi/mca/mtl/mtl.h"
@@ -132,6 +134,8 @@ inline constexpr std::string_view kSharedMemoryBtl = "vader";
 inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_CUDA;
 inline constexpr uint32_t kMtlExtendedContextFlag = 0;
 
+inline bool buffers_may_be_on_devices() { return OPAL_CUDA_SUPPORT; }
+
 // Set for a communicator whose context_id differs between its processes.
 inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(
     const ompi_communicator_t* /*communicator*/) {
@@ -181,6 +185,11 @@ void btl_receive_entry(mca_btl_base_module_t* /*module*/,
 inline constexpr std::string_view kSharedMemoryBtl = "sm";
 inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_ACCELERATOR;
 inline constexpr uint32_t kMtlExtendedContextFlag = MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
+
+inline bool buffers_may_be_on_devices() {
+    const char* name = opal_accelerator_base_selected_component.base_version.mca_component_name;
+    return std::string_view(name) != "null";
+}
 
 inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(
     const ompi_communicator_t* communicator) {
