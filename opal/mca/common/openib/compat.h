@@ -92,6 +92,10 @@ inline opal_process_name_t to_opal_name(ProcessName name) { return {name.job, na
 bool modex_put(const std::string& key, ByteView value);
 std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds);
 
+// Under 5.0's launcher, a modex_get that does not wait misses other hosts' keys even after a fence
+// that collects them.
+inline constexpr bool kHostHoldsCollectedData = OMPI_MAJOR_VERSION == 4;
+
 uint32_t own_job_size();
 std::string host_name_of(const opal_proc_t* process);
 

@@ -81,7 +81,8 @@ PmixDirectory::PmixDirectory()
       job_size_(own_job_size()),
       own_job_key_(fmt::format("{}.{}", kLatestCardKey, instance_number())),
       fence_holds_(instance_number() == 0),
-      cards_are_collected_(opal_pmix_collect_all_data && !opal_pmix_base_async_modex) {}
+      cards_are_collected_(kHostHoldsCollectedData && opal_pmix_collect_all_data &&
+                           !opal_pmix_base_async_modex) {}
 
 void PmixDirectory::publish_card(ByteView card) {
     if (!modex_put(own_job_key_, card) || !modex_put(kLatestCardKey, card)) {
