@@ -33,6 +33,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/host_log.h \
 	opal/mca/common/openib/memory_hooks.cc \
 	opal/mca/common/openib/memory_hooks.h \
+	opal/mca/common/openib/osc_repair.cc \
+	opal/mca/common/openib/osc_repair.h \
 	opal/mca/common/openib/parameters.cc \
 	opal/mca/common/openib/parameters.h \
 	opal/mca/common/openib/performance_variables.cc \

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "btl_openib/base/error.h"
+#include "opal/mca/common/openib/osc_repair.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/performance_variables.h"
 #include "opal/mca/common/openib/summary.h"
@@ -12,9 +13,18 @@ namespace {
 
 // MPI_T may read them before MPI_Init and after MPI_Finalize.
 Counters counters;
-// No destructor may run at exit: a forked child has the engine's memory, but not its thread.
+// Not destroyed by the C++ run-time: a forked child has the engine's memory, but not its thread.
 Runtime* runtime = nullptr;
 unsigned users = 0;
+pid_t owner = 0;
+
+// While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
+// get no goodbye.
+void release_after_finalize() {
+    int finalized = 0;
+    PMPI_Finalized(&finalized);
+    while (finalized && users != 0 && getpid() == owner) Runtime::release();
+}
 
 bool was_requested() { return btl_was_requested() || mtl_was_requested(); }
 
@@ -49,13 +59,14 @@ Runtime* Runtime::acquire() {
         auto started = std::make_unique<Runtime>();
         if (!started->start()) return nullptr;
         runtime = started.release();
+        if (std::exchange(owner, getpid()) == 0) atexit(release_after_finalize);
     }
     ++users;
     return runtime;
 }
 
 void Runtime::release() {
-    if (--users != 0) return;
+    if (users == 0 || --users != 0) return;
     if (runtime->settings.summary) {
         const std::string summary =
             format_summary(runtime->engine().counters(), runtime->engine().card(),
@@ -98,6 +109,7 @@ bool Runtime::start() {
 }
 
 Peer* Runtime::reach(const opal_proc_t* process) {
+    repair_future_windows();
     try {
         return &engine_->reach(to_process_name(process->proc_name));
     } catch (const std::exception& error) {
