@@ -8,4 +8,4 @@ for need in autoreconf:autoconf automake:automake libtoolize:libtool pkg-config:
         exit 1
     fi
 done
-autoreconf --install
+autoreconf --force --install

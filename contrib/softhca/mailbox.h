@@ -49,8 +49,8 @@ public:
     }
 
 private:
-    SharedLock lock_;
     uint64_t bell_;
+    SharedLock lock_;  // not first, where GCC 14 takes a write to events_ for one beyond the lock
     uint32_t count_ = 0;
     Event events_[kCapacity];  // NOLINT(*-avoid-c-arrays)
 };
