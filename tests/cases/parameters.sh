@@ -3,8 +3,9 @@
 
 parameters_page=$SRC/docs/parameters.md
 parameters_of_stock=$SRC/tests/cases/stock-parameters.conf
-# The stock component's synonyms, and its parameters that have no default.
+# The stock component's synonyms, and its parameters that are read-only or have no default.
 parameters_other_stock_names=(
+    atomic_flags
     cpc_exclude cpc_include device_param_files have_cuda_gdr have_driver_gdr have_fork_support
     hca_param_files ib_cq_size ib_max_inline_data ib_mtu ib_pkey_val ib_psn if_exclude if_include
     ipaddr_exclude ipaddr_include mpool_hints mtu warn_no_hca_params_found
