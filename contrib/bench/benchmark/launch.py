@@ -55,6 +55,9 @@ class Rig:
         if crowded or threads > 1 or wrapper:
             command += ["--bind-to", "none"]
         mca = {"mpi_yield_when_idle": str(int(crowded and not wrapper)), **transport.mca}
+        if ranks > len(CORES):
+            # A starved mpirun can see a rank exit before it hears that the rank has finalized.
+            mca["orte_allowed_exit_without_sync"] = "1"
         for name, value in mca.items():
             command += ["--mca", name, value]
         for name, value in {**self.device_env, **transport.env}.items():
