@@ -23,7 +23,8 @@ parameters_registered() {
 }
 
 parameters_page_is_current() {
-    "$BUILD/docs/parameter_tables" <"$parameters_page" | diff "$parameters_page" - ||
+    "$BUILD/docs/parameter_tables" <"$parameters_page" >current
+    diff "$parameters_page" current ||
         fail "docs/parameters.md is out of date; run: make parameters-page"
 }
 test_case quick parameters/page-is-current parameters_page_is_current
