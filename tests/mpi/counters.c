@@ -34,7 +34,9 @@ static void add_if_ours(Counters* counters, int index) {
     CHECK(counters->count < kMostCounters, "more than %d counters", kMostCounters);
     snprintf(counters->names[counters->count], kNameBytes, "%s", name + strlen(kPrefix));
     int elements = 0;
-    CHECK(MPI_T_pvar_handle_alloc(counters->session, index, NULL, &counters->handles[counters->count++], &elements) == MPI_SUCCESS, "no handle for %s", name);
+    CHECK(MPI_T_pvar_handle_alloc(counters->session, index, NULL,
+                                  &counters->handles[counters->count++], &elements) == MPI_SUCCESS,
+          "no handle for %s", name);
 }
 
 static Counters all_counters;
@@ -60,7 +62,8 @@ unsigned long long read_counter(const char* name) {
     for (int i = 0; i < counters->count; ++i) {
         if (strcmp(counters->names[i], name) != 0) continue;
         unsigned long long value = 0;
-        CHECK(MPI_T_pvar_read(counters->session, counters->handles[i], &value) == MPI_SUCCESS, "cannot read %s%s", kPrefix, name);
+        CHECK(MPI_T_pvar_read(counters->session, counters->handles[i], &value) == MPI_SUCCESS,
+              "cannot read %s%s", kPrefix, name);
         return value;
     }
     fail("there is no counter %s%s", kPrefix, name);
