@@ -11,7 +11,7 @@ mpi_case both mpi/semantics mpi_tests -n 3 -- --expect $mpi_paths "${mpi_semanti
 mpi_case both mpi/hostile mpi_tests --hostile 1 -n 2 -- --effort light --expect $mpi_paths \
     "${mpi_everything[@]}"
 mpi_case quick mpi/flow mpi_tests -n 2 -- --expect credit_stalls flow overlap exit.staggered
-mpi_case quick mpi/flood mpi_tests -n 8 -- --effort light --expect credit_stalls flow.flood
+mpi_case quick mpi/flood mpi_tests -n 8 -- --expect credit_stalls flow.flood
 mpi_case quick mpi/32-ranks mpi_tests -n 32 -- --effort light --expect connections \
     contact.rank_0 collectives.all_to_all
 mpi_case both mpi/threads mpi_tests -n 2 -- --expect $mpi_paths threads
