@@ -15,7 +15,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
 mpi_run() (
-    local seconds=100 nodes='' shared_memory=no own=() placement=() user=() cluster=()
+    local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
     [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)

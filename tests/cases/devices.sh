@@ -1,0 +1,148 @@
+# shellcheck shell=bash
+# Jobs with no transport parameter, on whatever the devices are and grant.
+source "$SRC/tests/lib/mpi_tests.sh"
+source "$SRC/tests/lib/profiles.sh"
+
+devices_traffic=(--expect 'send_messages,get_bytes' contact sizes.ping_pong sizes.unexpected
+    rma.fence atomics.compare_swap_64 flow.flood_both_ways)
+
+# devices_work FILE... [-- MPI_RUN-ARGS...]: a silent job, with one rank for each profile.
+devices_work() {
+    [[ " $* " == *' -- '* ]] || set -- "$@" --
+    expect_output '^ok flow' with_profiles "$@" -- "${devices_traffic[@]}"
+}
+
+devices_shipped() {
+    mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" --nodes na:1,nb:1 -n 2 "${@:2}" -- \
+        --effort light "${devices_traffic[@]}"
+}
+for name in rc-only tiny mlx4-port2 roce iwarp; do
+    mpi_case quick devices/$name devices_shipped $name
+    mpi_case full devices/$name-hostile devices_shipped $name --hostile 3
+done
+for name in mlx4 mlx5 irdma bnxt_re cxgb4 two-rail; do
+    mpi_case full devices/$name devices_shipped $name
+done
+
+# Start-up.
+
+devices_unknown_part_is_silent() {
+    profile odd '[device novel_7]' 'vendor = 0xabcdef' 'part = 31337'
+    devices_work odd odd
+    # Another PML is selected, and we are loaded all the same.
+    expect_output '^ok contact' with_profiles odd odd -- --mtl -- contact
+}
+test_case quick devices/unknown-part devices_unknown_part_is_silent
+
+devices_none() {
+    need_softhca
+    local program=$BUILD/examples/pingpong
+    export_component_path
+    allow_oversubscription
+    ! compgen -G '/sys/class/infiniband/*' >/dev/null || skip "this machine has an adapter"
+    OMPI_MCA_btl=^tcp expect_output intact with_deadline 60 mpirun -n 2 "$program"
+    expect_failure_once "^openib: $(hostname -s).*no verbs device.*ibverbs-providers" \
+        with_deadline 60 mpirun --mca pml ob1 --mca btl openib,self -n 2 "$program"
+}
+test_case quick devices/none devices_none
+
+devices_unusable() {
+    profile shut '[device soft0]' 'open_error = EACCES'
+    OMPI_MCA_btl=^tcp expect_success mpi_run --profile "$SCRATCH/shut" -n 3 "$BUILD/examples/pingpong"
+    expect_count 1 '^openib: .*soft0.*Permission denied.*other transports'
+    profile gap '[device soft0]' '[device soft1]' '[port 1]' 'state = down' '[device soft2]'
+    export SOFTHCA_STATS=$SCRATCH/stats
+    devices_work gap gap -- --mca btl_openib_stripe_threshold 16384
+    (($(device_count reads soft0) > 0 && $(device_count reads soft2) > 0)) || fail "a good device was idle"
+}
+test_case quick devices/unusable devices_unusable
+
+devices_filters() {
+    profile two '[device soft0]' '[device soft1]'
+    export SOFTHCA_STATS=$SCRATCH/stats
+    devices_work two two -- --mca btl_openib_if_exclude soft0
+    expect_equal 0 "$(device_count requests soft0)"
+    expect_failure_once 'no usable port.*soft0.*if_exclude' with_profiles two two -- \
+        --mca btl_openib_if_exclude soft0,soft1 -- contact
+    expect_success with_profiles two two -- --mca btl_openib_if_include sfot0,soft1 \
+        --mca btl_base_verbose 1 -- contact
+    expect_count 1 '^openib: [^:]*: [^r].*sfot0'
+    expect_count 2 '^openib: .*connected rank . on .*soft1:1.*soft1:1.*MTU 4096.*udcm'
+}
+test_case quick devices/filters devices_filters
+
+devices_forced_carrier() {
+    devices_shipped roce --mca btl_openib_cpc_include "$1" \
+        --mca btl_openib_receive_queues S,128,256:S,65536,64
+}
+for carrier in udcm rdmacm pmix; do
+    mpi_case quick devices/carrier-$carrier devices_forced_carrier $carrier
+done
+
+devices_impossible_carrier() {
+    profile ib '[device soft0]'
+    expect_failure_once '^openib: .*btl_openib_cpc_include' with_profiles ib ib -- \
+        --mca btl_openib_cpc_include rdmacm -- contact
+}
+test_case quick devices/impossible-carrier devices_impossible_carrier
+
+# What the device grants.
+
+devices_without_shared_receives() {
+    profile none '[device soft0]' 'srq = no'
+    profile refused '[device soft0]' 'srq = fails' 'ud = fails'
+    profile full '[device soft0]'
+    devices_work none refused full
+}
+mpi_case quick devices/no-srq devices_without_shared_receives
+
+devices_rc_alone_on_ethernet() {
+    profile no-ud '[device soft0]' 'transport = roce' 'ud = no'
+    profile no-cm '[device soft0]' 'transport = roce' 'cm = no'
+    devices_work no-ud no-ud no-cm
+}
+mpi_case full devices/carriers-differ devices_rc_alone_on_ethernet
+
+devices_speed_codes() {
+    profile hdr '[device soft0]' '[port 1]' 'speed = 64' 'width = 1'
+    profile ndr '[device soft0]' '[port 1]' 'speed = 128' 'width = 16'
+    profile odd '[device soft0]' '[port 1]' 'speed = 77' 'width = 5'
+    devices_work hdr ndr odd
+}
+test_case full devices/speed-codes devices_speed_codes
+
+devices_unlike_ends() {
+    cp "$SRC/contrib/softhca/profiles/tiny.ini" tiny
+    profile full '[device soft0]'
+    local tests=("$BUILD/tests/mpi/mpi_tests" --effort light "${devices_traffic[@]}")
+    expect_output '^ok flow' mpi_run \
+        -n 1 env SOFTHCA_PROFILE=tiny OMPI_MCA_btl_openib_receive_queues=P,1024,8 "${tests[@]}" : \
+        -n 1 env SOFTHCA_PROFILE=full OMPI_MCA_btl_openib_receive_queues=S,65536,32 "${tests[@]}"
+}
+mpi_case quick devices/unlike-ends devices_unlike_ends
+
+devices_message_limit() {
+    profile short '[device soft0]' 'max_msg_sz = 64k'
+    mpi_tests --profile "$SCRATCH/short" --nodes na:1,nb:1 -n 2 -- sizes.ping_pong rma.fence
+}
+mpi_case quick devices/message-limit devices_message_limit
+
+# Flow control.
+
+devices_flood() {
+    export SOFTHCA_STATS=$SCRATCH/stats
+    mpi_tests -n 8 --mca btl_openib_receive_queues "$1" --mca btl_openib_ib_rnr_retry "$2" -- \
+        --effort light --seconds "$3" --expect credit_stalls flow.flood
+    [[ $1 == S* ]] || expect_equal 0 "$(device_count rnrs)"
+}
+mpi_case quick devices/flood-per-peer devices_flood P,2048,16 0 0.3
+mpi_case full devices/long-flood-per-peer devices_flood P,2048,16 0 10
+mpi_case full devices/long-flood-shared devices_flood S,2048,16 7 10
+
+devices_idle_beside_shared_memory() {
+    export SOFTHCA_STATS=$SCRATCH/stats
+    mpi_tests --shared-memory -n 2 -- --expect-zero connections sizes.ping_pong
+    (($(device_count polls) < 10)) || fail "$(device_count polls) polls with no peer to serve"
+    expect_equal 0 "$(device_count requests)"
+}
+mpi_case quick devices/idle-beside-shared-memory devices_idle_beside_shared_memory
