@@ -164,7 +164,11 @@ void Core::relieve_pools() {
 void Core::lose(Peer& peer, std::string_view reason) {
     if (std::exchange(peer.lost, true)) return;
     if (peer.state < Peer::State::kClosing) peer.state = Peer::State::kClosing;
-    for (const auto& link : peer.links) link->fail({});
+    for (const auto& link : peer.links) {
+        if (link->state < Link::State::kReady)
+            peer.note_fault(link->path, "no answer to the handshake");
+        link->fail({});
+    }
     agenda.add_urgent(peer);
 
     const Fault* fault = peer.first_fault ? &*peer.first_fault : nullptr;

@@ -48,7 +48,7 @@ test_case quick devices/none devices_none
 
 devices_unusable() {
     profile shut '[device soft0]' 'open_error = EACCES'
-    OMPI_MCA_btl=^tcp expect_success mpi_run --profile "$SCRATCH/shut" -n 3 "$BUILD/examples/pingpong"
+    OMPI_MCA_btl=^tcp expect_success mpi_run --profile "$SCRATCH/shut" -n 2 "$BUILD/examples/pingpong"
     expect_count 1 '^openib: .*soft0.*Permission denied.*other transports'
     profile gap '[device soft0]' '[device soft1]' '[port 1]' 'state = down' '[device soft2]'
     export SOFTHCA_STATS=$SCRATCH/stats

@@ -43,7 +43,8 @@ mpi_case full mpi/collectives-32-ranks-hostile --timeout 400 mpi_tests --hostile
     -n 32 -- --effort light contact.everyone collectives
 mpi_case full mpi/64-ranks-contact-one --timeout 400 mpi_tests --timeout 380 -n 64 -- contact.rank_0
 mpi_case full mpi/long-flood mpi_tests -n 8 -- --seconds 10 --expect credit_stalls flow.flood
-mpi_case full mpi/put-pipeline mpi_tests -n 2 --mca mpi_leave_pinned 0 -- sizes buffers
+mpi_case full mpi/put-pipeline mpi_tests -n 2 --mca mpi_leave_pinned 0 \
+    --mca btl_openib_min_rdma_pipeline_size 0 -- sizes buffers
 mpi_case quick mpi/beside-shared-memory mpi_tests --shared-memory --nodes na:2,nb:2 -n 4 -- \
     --effort light --expect $mpi_paths contact sizes.ping_pong matching collectives
 

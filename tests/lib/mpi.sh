@@ -11,7 +11,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 #     --hostile SEED      SOFTHCA_HOSTILE; skips the case on another device
 #     --nodes na:2,nb:1   pretend nodes, with their slots; in a pair of guests, host1 and host2
 #     --shared-memory     openib_run's own choice: shared memory within a node
-#     --timeout SECONDS   default 100, or 280 in a guest
+#     --timeout SECONDS   default 100 (TEST_SECONDS), or 280 in a guest
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
 mpi_run() (

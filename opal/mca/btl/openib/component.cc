@@ -140,11 +140,16 @@ int register_component() noexcept {
     module.btl_eager_limit = module.btl_rndv_eager_limit = module.btl_max_send_size =
         kDefaultFragment;
     module.btl_rdma_pipeline_send_length = module.btl_rdma_pipeline_frag_size = size_t{1} << 20;
+    // ob1's put pipeline waits for ever for a registration that fails, where its other ways copy.
+    module.btl_min_rdma_pipeline_size = SIZE_MAX;
     module.btl_registration_handle_size = sizeof(RemoteKey);
     module.btl_get_local_registration_threshold = module.btl_put_local_registration_threshold =
         kCopiedTransfer;
     // First, because Open MPI would make it a constant.
-    mca_base_component_var_register(&component->btl_version, "atomic_flags", "The atomics that the BTL offers", MCA_BASE_VAR_TYPE_UNSIGNED_INT, &mca_btl_base_atomic_enum->super, 0, mca_base_var_flag_t{}, OPAL_INFO_LVL_5, MCA_BASE_VAR_SCOPE_READONLY, &module.btl_atomic_flags);
+    mca_base_component_var_register(
+        &component->btl_version, "atomic_flags", "The atomics that the BTL offers",
+        MCA_BASE_VAR_TYPE_UNSIGNED_INT, &mca_btl_base_atomic_enum->super, 0, mca_base_var_flag_t{},
+        OPAL_INFO_LVL_5, MCA_BASE_VAR_SCOPE_READONLY, &module.btl_atomic_flags);
     mca_btl_base_param_register(&component->btl_version, &module);
     module.btl_atomic_flags &= kAtomics;
     register_shared_variables(&component->btl_version);

@@ -35,7 +35,9 @@ HostLog::HostLog()
       job_folder_(text_or(opal_process_info.job_session_dir, "")),
       self_(to_process_name(OPAL_PROC_MY_NAME)),
       tracing_(opal_btl_base_framework.framework_verbose > 0 ||
-               ompi_mtl_base_framework.framework_verbose > 0 || verbose_was_requested()) {}
+               ompi_mtl_base_framework.framework_verbose > 0 || verbose_was_requested()) {
+    if (access(job_folder_.c_str(), W_OK) != 0) job_folder_.clear();
+}
 
 void HostLog::report(std::string_view topic, std::string_view text) {
     if (first_on_host(topic)) {
@@ -64,7 +66,8 @@ bool HostLog::first_on_host(std::string_view topic) {
     const std::string marker =
         fmt::format("{}/openib-{:016x}", job_folder_, XXH3_64bits(subject.data(), subject.size()));
     const int file = open(marker.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (file < 0) return errno != EEXIST;
+    // A folder that has gone belongs to a job that is ending, after another rank's report.
+    if (file < 0) return errno != EEXIST && errno != ENOENT;
     close(file);
     return true;
 }

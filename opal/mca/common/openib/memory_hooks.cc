@@ -52,14 +52,26 @@ void* c_library_function(const char* name) {
     return dlsym(library, name);
 }
 
+// Whatever was at a fresh address has gone, even if by a system call that no hook saw.
+long note_fresh(long address, size_t size) {
+    if (address != -1) with_log([&](ReleaseLog& log) { log.mark(address, size); });
+    return address;
+}
+
 // Each of these stands in for a function of the C library whose releases Open MPI misses.
+
+[[gnu::noinline]] long map(void* start, size_t size, int protection, int flags, int file,
+                           off_t offset) {
+    if ((flags & MAP_FIXED) != 0) opal_mem_hooks_release_hook(start, size, true);
+    return note_fresh(syscall(SYS_mmap, start, size, protection, flags, file, offset), size);
+}
 
 // MREMAP_FIXED also unmaps the target.
 [[gnu::noinline]] long remap(void* start, size_t size, size_t new_size, int flags, void* target) {
     if ((flags & MREMAP_FIXED) == 0) target = nullptr;
     if (size > 0) opal_mem_hooks_release_hook(start, size, true);
     if (target != nullptr) opal_mem_hooks_release_hook(target, new_size, true);
-    return syscall(SYS_mremap, start, size, new_size, flags, target);
+    return note_fresh(syscall(SYS_mremap, start, size, new_size, flags, target), new_size);
 }
 
 // Kernels keep gaining advice that discards pages, so all counts but what is known to keep them.
@@ -113,8 +125,9 @@ bool replace(const char* name) {
 bool close_gaps() {
     // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
     return pthread_atfork(nullptr, mark_everything, nullptr) == 0 &&
-           opal_patcher->patch_address != nullptr && replace<remap>("mremap") &&
-           replace<advise>("madvise") && replace<remap_file>("remap_file_pages") &&
+           opal_patcher->patch_address != nullptr && replace<map>("mmap") &&
+           replace<remap>("mremap") && replace<advise>("madvise") &&
+           replace<remap_file>("remap_file_pages") &&
            replace<cut_file<SYS_ftruncate, int>>("ftruncate") &&
            replace<cut_file<SYS_truncate, const char*>>("truncate") &&
            replace<allocate_file>("fallocate");

@@ -10,8 +10,8 @@ namespace openib {
 
 // Open MPI's memory hooks, with their gaps closed. One instance may watch at a time.
 //
-// Not seen: system calls made without the C library's function for them, and a mapped file cut
-// short by another process or by opening it with O_TRUNC.
+// Not seen: pages replaced by system calls that all bypass the C library's functions for them, and
+// a mapped file cut short by another process or by opening it with O_TRUNC.
 class MemoryHooks : public MemoryEvents {
 public:
     MemoryHooks() = default;

@@ -29,19 +29,19 @@ void release_after_finalize() {
 bool was_requested() { return btl_was_requested() || mtl_was_requested(); }
 
 void report_left_out(const Fabric& fabric, Log& log) {
-    const std::string reasons = fmt::format("{}", fmt::join(fabric.left_out, "; "));
+    const std::string reasons = fmt::format("{}", fmt::join(fabric.left_out, " "));
     if (!fabric.ports.empty()) {
         if (fabric.faulty)
-            log.report("ports", fmt::format("{}. Going on with {}.", reasons,
+            log.report("ports", fmt::format("{} Going on with {}.", reasons,
                                             fabric.ports.front().card.name));
     } else if (fabric.faulty || was_requested()) {
         const char* none =
             "this host has no verbs device. Load the adapter's driver and install its provider "
-            "(ibverbs-providers), or try `openib_run --soft`";
+            "(ibverbs-providers), or try `openib_run --soft`.";
         log.report(
             "ports",
             fmt::format(
-                "no usable port: {}. Open MPI's other transports are used, if any is selected.",
+                "no usable port: {} Open MPI's other transports are used, if any is selected.",
                 reasons.empty() ? none : reasons));
     }
     for (const std::string& reason : fabric.left_out) log.trace("left out " + reason);
