@@ -3,11 +3,10 @@
 
 #include <algorithm>
 
+#include "btl_openib/base/pace.h"
+
 namespace openib {
 namespace {
-
-// Short jobs never pay for the bell's lookup.
-constexpr auto kBellDelay = std::chrono::seconds(1);
 
 bool has_own_carrier(const CardPort& port) {
     return port.datagram_qpn != 0 ||
@@ -81,7 +80,7 @@ void Connector::start_listening(Duration running_for) {
     if (listening_ || !name_service_) return;
     if (card_.watches_name_service) {
         name_service_->listen_to_everyone();
-    } else if (running_for >= kBellDelay) {
+    } else if (running_for >= head_start(config_)) {  // short jobs never pay for this lookup
         name_service_->listen_for_bell();
     } else {
         return;

@@ -39,6 +39,8 @@ public:
     bool seek(Connection& connection, size_t wanted, Time now);
     void note_success(Connection& connection, const Link& link);
     void note_failure(Connection& connection, const Link& link, Time now);
+    // Blames the attempts under way, if nothing has failed yet.
+    static void note_silence(Connection& connection);
 
     // After Port::refresh.
     void on_port_changed(Port& port);

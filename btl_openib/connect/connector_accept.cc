@@ -1,6 +1,7 @@
 // Answering what the carriers bring in.
 #include <algorithm>
 
+#include "btl_openib/base/pace.h"
 #include "btl_openib/connect/connector.h"
 
 namespace openib {
@@ -109,8 +110,15 @@ Link* Connector::admit(const Handshake& request, CarrierKind carrier) {
             own->path.local_port == path.local_port && own->path.remote_port == path.remote_port &&
             own->path.remote_gid == path.remote_gid;
         if (!crosses || request.from == self_) continue;
-        if (self_.key() < request.from.key()) return nullptr;
-        own->fail({});
+        if (self_.key() > request.from.key()) {
+            own->fail({});
+            continue;
+        }
+        // One of ours from before an outage may be far into its back-off. librdmacm's cannot be
+        // hurried, so it is left to race with the peer's.
+        if (Clock::now() - own->started < head_start(config_)) return nullptr;
+        own->resend_at = {};
+        if (carrier != CarrierKind::kRdmacm) return nullptr;
     }
     try {
         Link& link = add_link(*connection, path, request.link_id, false);

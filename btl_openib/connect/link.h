@@ -69,6 +69,9 @@ public:
     void enter_greeting();
     void enter_ready();
 
+    // A cause that gives way to any that is found before the link is drained.
+    static constexpr const char* kFlushed = "the connection broke (requests were flushed)";
+
     // Records the first cause, and leaves the rest to the service thread. A fatal fault is one that
     // another connection would meet too.
     void fail(std::string why, bool is_fatal = false);

@@ -153,6 +153,7 @@ void Link::fail(std::string why, bool is_fatal) {
         fatal = true;
         cause = why;
     }
+    if (state == State::kFailing && cause == kFlushed && !why.empty()) cause = why;
     if (!alive()) return;
     stop_counting();
     state = State::kFailing;

@@ -92,7 +92,7 @@ void Inbound::on_send_completion(const ibv_wc& completion) {
 
 void Inbound::on_error(Link& link, const ibv_wc& completion) {
     if (completion.status == IBV_WC_WR_FLUSH_ERR) {
-        if (link.alive()) link.fail("the connection broke (requests were flushed)");
+        if (link.alive()) link.fail(Link::kFlushed);
         return;
     }
     std::string cause =

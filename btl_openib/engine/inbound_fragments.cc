@@ -116,8 +116,6 @@ bool Inbound::on_hello(Peer& peer, Link& link, const Hello& hello) {
         --peer.links_to_replace;
         ++core_.counters.reconnections;
     }
-    // The first offer may have been lost with its link.
-    if (peer.receiver.has_ring()) peer.control.notify(Kind::kRingOffer, peer.receiver.ring_offer());
     if (core_.host.log.tracing())
         core_.host.log.trace("connected " + core_.name_both_ends(peer, &link.path) + ": " +
                              describe(link.path));

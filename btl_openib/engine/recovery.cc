@@ -2,6 +2,7 @@
 // pairs, so that nothing late can land on top of the replay.
 #include <fmt/format.h>
 
+#include "btl_openib/engine/adapter_events.h"
 #include "btl_openib/engine/supervisor.h"
 
 namespace openib {
@@ -10,6 +11,14 @@ namespace {
 // All that one cable breaks within this time shares one line of log.
 constexpr auto kLogInterval = std::chrono::seconds(30);
 
+// The peer can be back before we have heard of the failure.
+bool is_replaced(const Peer& peer, const Link& failed) {
+    return std::ranges::any_of(peer.links, [&](const auto& link) {
+        return link->ready() && link->started > failed.started &&
+               share_a_port(link->path, failed.path);
+    });
+}
+
 }  // namespace
 
 // True while a link is draining.
@@ -17,8 +26,13 @@ bool Supervisor::recover(Peer& peer, Time now) {
     bool draining = false;
     for (const auto& link : peer.links) {
         if (link->state == Link::State::kFailing) {
+            if (link->cause == Link::kFlushed) handle_adapter_events(core_, inbound_, link->queues);
             if (peer.open()) core_.connector.note_failure(peer, *link, now);
-            if (link->was_ready) ++peer.links_to_replace;
+            if (link->was_ready && is_replaced(peer, *link)) {
+                ++core_.counters.reconnections;
+            } else if (link->was_ready) {
+                ++peer.links_to_replace;
+            }
             link->start_draining(now);
         }
         if (link->state != Link::State::kDraining) continue;
@@ -48,6 +62,7 @@ void Supervisor::tear_down(Peer& peer, Link& link) {
     inbound_.absorb();
     link.reclaim();
     peer.control.forget(link);
+    if (peer.state == Peer::State::kLeaving && link.was_ready) peer.control.say_goodbye();
     if (!peer.open()) return;
     if (link.owes_fenced) peer.control.notify(Kind::kFenced, Fence{link.id});
     if (link.fatal) {
@@ -60,6 +75,8 @@ void Supervisor::tear_down(Peer& peer, Link& link) {
         inbound_.on_fence(peer, link.id, true);  // both ends are ours
     } else if (link.was_ready) {
         repeat_questions(peer);
+        if (peer.receiver.has_ring())
+            peer.control.notify(Kind::kRingOffer, peer.receiver.ring_offer());
     }
 }
 
@@ -71,6 +88,7 @@ bool Supervisor::may_retire(const Peer& peer, const Link& link) const {
 
 void Supervisor::retire(Peer& peer, Link& link) {
     if (peer.sender.link() == &link) peer.sender.unbind();
+    peer.sender.forget_waiting();  // the acknowledgement that we asked for may be lost
     peer.transfers.withdraw(link);
     if (!link.was_ready || !peer.open()) return;
     ++core_.counters.failovers;

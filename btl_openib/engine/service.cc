@@ -5,6 +5,7 @@
 
 #include <csignal>
 
+#include "btl_openib/base/pace.h"
 #include "btl_openib/engine/adapter_events.h"
 
 namespace openib {
@@ -14,7 +15,6 @@ using namespace std::chrono_literals;
 
 constexpr Duration kShortestTick = 1ms;
 constexpr Duration kLongestTick = 16ms;
-constexpr Duration kWatchInterval = 250ms;
 // Staying awake for a while spares a busy sender the system call that wakes us.
 constexpr unsigned kQuietRoundsBeforeDozing = 8;
 
@@ -36,7 +36,8 @@ Service::Service(Core& core, Inbound& inbound)
     : core_(core),
       inbound_(inbound),
       supervisor_(core, inbound),
-      epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1") {
+      epoll_(epoll_create1(EPOLL_CLOEXEC), "epoll_create1"),
+      watch_interval_(watch_interval(core.config)) {
     listen(core.agenda.bell().fd(), [this] {
         core_.agenda.answer_bell();
         tick_ = {};
@@ -92,14 +93,14 @@ void Service::run() {
         } catch (const std::exception& error) {
             core_.host.log.report("service",
                                   fmt::format("the service thread met an error: {}", error.what()));
-            next = Clock::now() + kWatchInterval;
+            next = Clock::now() + watch_interval_;
         }
     }
 }
 
 std::optional<Time> Service::run_round(Time now) {
     if (rearm_at_ && now >= *rearm_at_) rearm();
-    const bool watch_is_due = now - watched_at_ >= kWatchInterval;
+    const bool watch_is_due = now - watched_at_ >= watch_interval_;
     if (watch_is_due || !core_.agenda.chores().empty()) {
         // Completions that the application reads itself need no copy.
         if (!std::exchange(core_.attended, false) || watch_is_due) inbound_.absorb();
@@ -107,14 +108,15 @@ std::optional<Time> Service::run_round(Time now) {
     }
     if (watch_is_due) {
         // Time for which this process was stopped is no fault of the peer's.
-        supervisor_.watch(now, std::min(now - std::exchange(watched_at_, now), 2 * kWatchInterval));
+        supervisor_.watch(now,
+                          std::min(now - std::exchange(watched_at_, now), 2 * watch_interval_));
         core_.cache.drop_released();
         core_.connector.start_listening(now - started_);
     }
     serve_agenda(now);
     if (has_closed(now)) return std::nullopt;
 
-    Time next = watched_at_ + kWatchInterval;
+    Time next = watched_at_ + watch_interval_;
     const bool dozing = quiet_rounds_ >= kQuietRoundsBeforeDozing;
     core_.agenda.set_dozing(dozing);
     if (!dozing) next = std::min(next, now + tick_);

@@ -32,6 +32,7 @@ private:
     Supervisor supervisor_;
     Descriptor epoll_;
     std::deque<std::function<void()>> handlers_;
+    const Duration watch_interval_;
     const Time started_ = Clock::now();
     Time watched_at_ = started_;
     Duration tick_{};

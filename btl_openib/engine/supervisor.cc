@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "btl_openib/base/pace.h"
 #include "btl_openib/engine/adapter_events.h"
 
 namespace openib {
@@ -9,7 +10,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kLongestWaitForRails = 1s;
 // Our goodbye is an answer, so its loss costs the peer no more than a broken link after its own.
 constexpr Duration kLongestWaitForLastSend = 200ms;
 
@@ -78,6 +78,7 @@ bool Supervisor::keep_connected(Peer& peer, Time now) {
         peer.in_trouble_for = {};
         peer.seeking_since.reset();
         if (!peer.has_work()) return false;
+        Connector::note_silence(peer);
         core_.lose(
             peer,
             fmt::format("No path worked for {:g} s (btl_openib_reconnect_timeout). Check that the "
@@ -92,7 +93,7 @@ bool Supervisor::keep_connected(Peer& peer, Time now) {
         seeking = peer.card && core_.connector.seek(peer, wanted, now);
     }
     if (connected && peer.transfers.awaits_rails() &&
-        (!seeking || waited(peer, now, kLongestWaitForRails))) {
+        (!seeking || waited(peer, now, head_start(core_.config)))) {
         peer.transfers.settle_rails();
         peer.waiting_since.reset();
     }
@@ -124,13 +125,15 @@ bool Supervisor::part(Peer& peer, Time now) {
     }
     for (const auto& link : peer.links) link->fail({});
     recover(peer, now);
-    if (!peer.links.empty()) return true;
+    // An attempt that is stuck inside librdmacm must not keep the application's work waiting.
+    if (std::ranges::any_of(peer.links, &Link::was_ready)) return true;
 
     if (!peer.transfers.idle() && !core_.closing)
         core_.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
-    core_.take_back_ring(peer);
     peer.sender.close(peer.lost);
     peer.transfers.close();
+    if (!peer.links.empty()) return true;
+    core_.take_back_ring(peer);
     peer.control.clear();
     peer.routes = {};
     peer.state = Peer::State::kGone;

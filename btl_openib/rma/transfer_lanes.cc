@@ -89,6 +89,7 @@ void TransferQueue::collect(Lane& lane) {
            reached(lane.link->confirmed, lane.in_flight.front().number)) {
         const Piece piece = lane.in_flight.front();
         lane.in_flight.pop_front();
+        lane.has_carried = true;
         --pieces_in_lanes_;
         if (piece.bounce) {
             const Transfer& transfer = *piece.transfer;
@@ -119,7 +120,7 @@ std::optional<std::string> TransferQueue::beyond_recovery(const Link& link) {
             return "An atomic was in flight, and the adapter cannot tell whether it took effect. "
                    "Software atomics survive this: --mca btl_openib_atomics software";
         }
-        if (piece.tries >= kMostTries)
+        if (piece.tries >= kMostTries && !lane->has_carried)
             return fmt::format("The connection broke {} times during {}", kMostTries,
                                describe(link, piece.number));
     }
@@ -138,7 +139,8 @@ void TransferQueue::withdraw(const Link& link) {
         if (piece.transfer->is_atomic()) {
             account(piece, true);
         } else {
-            orphans_.push_back({piece.transfer, piece.offset, piece.size, piece.tries + 1});
+            orphans_.push_back(
+                {piece.transfer, piece.offset, piece.size, lane.has_carried ? 0 : piece.tries + 1});
         }
     }
     for (const Piece& piece : lane.waiting)

@@ -46,7 +46,7 @@ private:
         Transfer* transfer;
         size_t offset;
         size_t size;
-        uint32_t tries = 0;
+        uint32_t tries = 0;   // links in a row that failed with it before carrying anything
         uint32_t number = 0;  // of its request on the link
         Buffer* bounce = nullptr;
     };
@@ -55,6 +55,7 @@ private:
         Link* link;
         std::deque<Piece> waiting;
         std::deque<Piece> in_flight;
+        bool has_carried = false;
     };
 
     bool lanes_idle() const { return pieces_in_lanes_ == 0; }

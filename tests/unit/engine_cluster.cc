@@ -1,0 +1,152 @@
+#include <dirent.h>
+
+#include "btl_openib/base/text.h"
+#include "tests/unit/engine_rig.h"
+
+namespace openib::engine_test {
+namespace {
+
+constexpr Duration kHang = 30s;
+
+size_t open_descriptors() {
+    const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc/self/fd"), closedir);
+    size_t count = 0;
+    while (readdir(folder.get())) ++count;
+    return count;
+}
+
+}  // namespace
+
+std::vector<uint64_t> seeds(const char* variable, uint64_t usual) {
+    const char* given = std::getenv(variable);
+    const std::string text = given ? given : fmt::format("1-{}", usual);
+    const std::vector<std::string_view> ends = split_fields(text, '-');
+    const uint64_t last = parse_decimal(ends.back()).value_or(0);
+    std::vector<uint64_t> all;
+    for (uint64_t seed = parse_decimal(ends.front()).value_or(last + 1); seed <= last; ++seed)
+        all.push_back(seed);
+    EXPECT_FALSE(all.empty()) << variable << " must be a number or a range, such as 1-1000";
+    return all;
+}
+
+Config hasty_config() {
+    Config config;
+    config.fabric.ignore_locality = true;
+    config.queue_pair.ack_timeout = 8;
+    config.queue_pair.cq_size = 1024;
+    config.carriers.datagram_resend = 20ms;
+    config.carriers.rdmacm_resolve_timeout = 500ms;
+    config.link_timeout = 400ms;
+    config.reconnect_timeout = 20s;
+    config.stripe_threshold = size_t{32} << 10;
+    return config;
+}
+
+void Board::post(const std::string& key, Bytes value) {
+    std::unique_lock hold(mutex_);
+    values_[key] = value;
+    const auto waiter = waiting_.extract(key);
+    hold.unlock();
+    if (waiter) waiter.mapped()(std::move(value));
+}
+
+void Board::await(const std::string& key, std::function<void(Bytes)> arrived) {
+    std::unique_lock hold(mutex_);
+    const auto found = values_.find(key);
+    if (found == values_.end()) {
+        waiting_[key] = std::move(arrived);
+        return;
+    }
+    Bytes value = found->second;
+    hold.unlock();
+    arrived(std::move(value));
+}
+
+std::optional<Bytes> Board::find(const std::string& key) {
+    const std::lock_guard hold(mutex_);
+    const auto found = values_.find(key);
+    return found == values_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Board::edit_card(unsigned rank, const std::function<void(Bytes&)>& edit) {
+    const std::lock_guard hold(mutex_);
+    edit(values_.at(std::to_string(rank)));
+}
+
+Cluster::Cluster(const Layout& layout)
+    : rails(layout.rails), size_(layout.nodes), descriptors_(open_descriptors()) {
+    std::string profile = "version = 1\n";
+    for (unsigned rank = 0; rank < size_; ++rank) {
+        for (unsigned rail = 0; rail < rails; ++rail) {
+            profile += fmt::format("[device n{}r{}]\n{}\n[port 1]\n{}\n", rank, rail, layout.device,
+                                   layout.port);
+        }
+    }
+    softhca_use_fabric(nullptr);
+    EXPECT_EQ(softhca_load_profile(profile.c_str()), 0);
+    for (unsigned rank = 0; rank < size_; ++rank) nodes_.emplace_back(*this, rank, layout.config);
+}
+
+Cluster::~Cluster() {
+    softhca_clear_faults();
+    softhca_set_hostile(0);
+    {
+        std::vector<std::jthread> closers;
+        for (Node& node : nodes_) closers.emplace_back([&node] { node.close(); });
+    }
+    softhca_load_profile(nullptr);
+    for (const char* kind : {"live_contexts", "live_qps", "live_cqs", "live_srqs", "live_mrs"})
+        EXPECT_EQ(softhca_counter(kind, nullptr, 0), 0) << kind;
+    EXPECT_EQ(open_descriptors(), descriptors_);
+}
+
+uint64_t Cluster::total(uint64_t Counters::*counter) {
+    uint64_t sum = 0;
+    for (Node& node : nodes_) sum += node.counters().*counter;
+    return sum;
+}
+
+int Cluster::step() {
+    int events = 0;
+    for (Node& node : nodes_) events += node.engine && node.in_mpi ? node.progress() : 0;
+    return events;
+}
+
+testing::AssertionResult Cluster::run_until(const std::function<bool()>& done) {
+    const Time deadline = Clock::now() + kHang;
+    for (unsigned idle = 0; !done();) {
+        if (testing::Test::HasFailure() || Clock::now() > deadline)
+            return testing::AssertionFailure() << describe();
+        idle = step() == 0 ? idle + 1 : 0;
+        if (idle > 2) std::this_thread::sleep_for(std::min(idle, 20U) * 50us);
+    }
+    return testing::AssertionSuccess();
+}
+
+testing::AssertionResult Cluster::settle() {
+    return run_until([this] {
+        return std::ranges::all_of(nodes_, [](const Node& node) {
+            const auto empty = [](const auto& queue) { return queue.empty(); };
+            return node.operations_.empty() && std::ranges::all_of(node.expected_, empty);
+        });
+    });
+}
+
+void Cluster::run_for(Duration time) {
+    const Time end = Clock::now() + time;
+    run_until([end] { return Clock::now() >= end; });
+}
+
+std::string Cluster::describe() {
+    std::string text;
+    for (Node& node : nodes_) {
+        text += fmt::format("\nrank {} has {} connections, and awaits {} transfers and", node.rank,
+                            node.counters().connections, node.operations_.size());
+        for (const auto& queue : node.expected_) text += fmt::format(" {}", queue.size());
+        text += " messages";
+        for (const std::string& report : node.reports()) text += "\n  " + report;
+    }
+    return text;
+}
+
+}  // namespace openib::engine_test

@@ -1,0 +1,180 @@
+// Several engines in one process, each with softhca adapters of its own.
+#pragma once
+
+#include <fmt/format.h>
+#include <gtest/gtest.h>
+
+#include <list>
+#include <mutex>
+
+#include "btl_openib/engine/engine.h"
+#include "contrib/softhca/softhca.h"
+
+namespace openib::engine_test {
+
+using namespace std::chrono_literals;
+
+using Action = std::function<void()>;
+
+// `size` random bytes, which differ with `key`. They last for good.
+ByteView sample(uint64_t key, size_t size);
+inline constexpr size_t kLargestSample = size_t{4} << 20;
+
+// 1 to `usual`, unless the environment variable gives a seed or a range such as 1-1000.
+std::vector<uint64_t> seeds(const char* variable, uint64_t usual);
+
+// The default settings, with every wait shortened so that a failure takes milliseconds.
+Config hasty_config();
+
+struct Layout {
+    unsigned nodes = 2;
+    unsigned rails = 1;
+    std::string device{};  // softhca's keys for each adapter
+    std::string port{};    // and for its port
+    Config config = hasty_config();
+};
+
+inline constexpr const char* kRoce = "transport = roce";
+inline constexpr const char* kIwarp = "transport = iwarp";
+inline constexpr const char* kRcOnly = "ud = no\nsrq = no\natomics = no";
+inline constexpr const char* kTiny =
+    "max_inline = 0\nmax_qp_wr = 16\nmax_cqe = 1023\nmax_srq_wr = 32\nmax_qp_rd_atom = 1\n"
+    "max_msg_sz = 64k";
+
+// The name service of a cluster.
+class Board {
+public:
+    void post(const std::string& key, Bytes value);
+    void await(const std::string& key, std::function<void(Bytes)> arrived);
+    std::optional<Bytes> find(const std::string& key);
+    void edit_card(unsigned rank, const std::function<void(Bytes&)>& edit);
+
+    // Sees each handshake before it is posted, on an engine's thread. Set it before any traffic.
+    std::function<void(Bytes&)> tamper;
+
+private:
+    std::mutex mutex_;
+    std::map<std::string, Bytes> values_;
+    std::map<std::string, std::function<void(Bytes)>> waiting_;
+};
+
+class Cluster;
+
+// One process. It checks all that it receives. Apart from `engine`, it is for one thread.
+class Node : Directory, MemoryEvents, Log {
+public:
+    static constexpr size_t kWindowSize = size_t{2} << 20;
+    // Messages with lower tags are not the node's own, and go to `on_other_message`.
+    static constexpr uint8_t kFirstTag = 128;
+
+    Node(Cluster& cluster, unsigned rank, Config config);
+    ~Node() override { close(); }
+
+    void close();
+    int progress();
+    Peer& peer(unsigned rank);
+    Counters counters() { return engine ? engine->counters() : counters_; }
+    std::vector<std::string> reports(std::string_view topic = "");
+    std::string adapter(unsigned rail = 0) const { return fmt::format("n{}r{}", rank, rail); }
+    void arm(const std::string& faults, unsigned rail = 0);
+    void set_link(softhca_link state, unsigned rail = 0) const;
+
+    // `then` runs at the receiver, after the check.
+    Engine::Sent send(unsigned to, size_t size, Action then = {});
+    // `then` runs on success. Buffers that are not `registered` are copied by the engine.
+    void put(unsigned to, size_t offset, ByteView bytes, bool registered = true, Action then = {});
+    void get(unsigned from, size_t offset, ByteView expected, bool registered = true,
+             Action then = {});
+    void get(unsigned from, const void* address, const RemoteKey& key, ByteView expected,
+             bool registered, Action then);
+    // On the first word of the window. With `compare`, a compare-and-swap.
+    void atomic(unsigned on, uint64_t operand, std::optional<uint64_t> compare,
+                std::function<void(uint64_t)> then);
+
+    std::byte* window() const { return window_.get(); }
+    uint64_t first_word() const;
+
+    const unsigned rank;
+    std::optional<Engine> engine;
+    std::vector<ibv_context*> contexts;  // by rail
+    Region* window_region = nullptr;
+    bool in_mpi = true;  // otherwise the cluster leaves it to its service thread
+    unsigned failed_transfers = 0;
+    std::vector<unsigned> lost_peers;
+    std::function<void(Peer&, uint8_t, ByteView)> on_other_message;
+
+private:
+    friend class Cluster;
+
+    struct Expected {
+        uint8_t tag;
+        ByteView bytes;
+        Action then;
+    };
+
+    struct Operation : Transfer {
+        Node* node = nullptr;
+        std::unique_ptr<std::byte[]> buffer;
+        Region* held = nullptr;
+        std::function<void(Operation&)> done;
+        std::list<Operation>::iterator place;
+    };
+
+    ProcessName self() const override { return {1, rank}; }
+    uint32_t job_size() const override;
+    void publish_card(ByteView card) override;
+    std::optional<Bytes> fetch_card(ProcessName process) override;
+    void post(const std::string& key, ByteView value) override;
+    void await(const std::string& key, std::function<void(Bytes)> arrived) override;
+    // Nothing is cached, so a key is dead as soon as its buffer is deregistered.
+    bool watch(ReleaseLog& /*log*/) override { return false; }
+    void unwatch() override {}
+    void report(std::string_view topic, std::string_view text) override;
+    bool tracing() const override;
+    void trace(std::string_view text) override;
+
+    void check(Peer& from, uint8_t tag, ByteView bytes);
+    Operation& prepare(Transfer::Op op, size_t size, std::optional<Rights> rights);
+    static void on_transfer(Completion& completion);
+
+    Cluster& cluster_;
+    Counters counters_;
+    std::unique_ptr<std::byte[]> window_;
+    RemoteKey window_key_;
+    std::vector<Peer*> peers_;
+    std::vector<std::deque<Expected>> expected_;  // by sender
+    std::list<Operation> operations_;
+    uint64_t sent_ = 0;
+    std::mutex reports_mutex_;
+    std::vector<std::pair<std::string, std::string>> reports_;
+};
+
+// At its end it checks that every verbs object and descriptor has been given back.
+class Cluster {
+public:
+    explicit Cluster(const Layout& layout = {});
+    ~Cluster();
+
+    Node& operator[](unsigned rank) { return nodes_[rank]; }
+    unsigned size() const { return size_; }
+    uint64_t total(uint64_t Counters::*counter);
+
+    // Each runs the nodes that are in MPI. A failure means a hang, or a failed check on the way.
+    testing::AssertionResult run_until(const std::function<bool()>& done);
+    // Until every message has arrived and every transfer has ended.
+    testing::AssertionResult settle();
+    void run_for(Duration time);
+    int step();
+
+    Board board;
+    const unsigned rails;
+
+private:
+    std::string describe();
+
+    const unsigned size_;
+    const size_t descriptors_;
+    std::deque<Node> nodes_;
+};
+
+}  // namespace openib::engine_test
