@@ -7,5 +7,6 @@ tests_unit_unit_tests_LDADD = libsettings.la libengine.la contrib/softhca/libsof
 	$(IBVERBS_LIBS) $(RDMACM_LIBS) $(GTEST_LIBS) -lrapidcheck
 tests_unit_unit_tests_SOURCES =
 
+include tests/unit/engine.inc
 include tests/unit/fabric.inc
 include tests/unit/match.inc

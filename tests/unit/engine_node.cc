@@ -49,7 +49,7 @@ void Node::close() {
 
 int Node::progress() {
     return engine->progress([this](Peer& from, uint8_t tag, ByteView bytes) {
-        tag < kFirstTag ? on_other_message(from, tag, bytes) : check(from, tag, bytes);
+        tag >= kTags ? on_other_message(from, tag, bytes) : check(from, tag, bytes);
     });
 }
 
@@ -71,7 +71,7 @@ uint64_t Node::first_word() const {
 }
 
 Engine::Sent Node::send(unsigned to, size_t size, Action then) {
-    const auto tag = static_cast<uint8_t>(++sent_ | kFirstTag);
+    const auto tag = static_cast<uint8_t>(++sent_ % kTags);
     const ByteView bytes = sample(sent_, size);
     cluster_[to].expected_[rank].push_back({tag, bytes, std::move(then)});
     const auto fill = [&](std::byte* payload) { std::memcpy(payload, bytes.data(), size); };
@@ -207,7 +207,8 @@ bool Node::tracing() const { return std::getenv("OPENIB_TEST_TRACE") != nullptr;
 void Node::trace(std::string_view text) {
     static const Time start = Clock::now();
     if (tracing())
-        std::cerr << fmt::format("{:6} ms, rank {}: {}\n", (Clock::now() - start) / 1ms, rank, text);
+        std::cerr << fmt::format("{:6} ms, rank {}: {}\n", (Clock::now() - start) / 1ms, rank,
+                                 text);
 }
 
 }  // namespace openib::engine_test

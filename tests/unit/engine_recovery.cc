@@ -31,8 +31,15 @@ testing::AssertionResult exchange(Cluster& cluster, unsigned messages = 40) {
 
 testing::AssertionResult rail_carries(Cluster& cluster, unsigned rail) {
     const uint64_t before = cluster[0].counters().rail_bytes(rail);
+    return cluster.run_until(
+        [&] { return exchange(cluster, 0) && cluster[0].counters().rail_bytes(rail) > before; });
+}
+
+// Traffic goes on, over a connection that is newer than `count` says.
+testing::AssertionResult reconnects(Cluster& cluster, uint64_t& count) {
+    const uint64_t before = count;
     return cluster.run_until([&] {
-        return exchange(cluster, 0) && cluster[0].counters().rail_bytes(rail) > before;
+        return exchange(cluster) && (count = cluster[0].counters().reconnections) > before;
     });
 }
 
@@ -59,12 +66,11 @@ INSTANTIATE_TEST_SUITE_P(Engine, Recovery, testing::Values("", kRoce, kIwarp, kR
 TEST_P(Recovery, EachKindOfBrokenRequestIsReplayed) {
     Cluster cluster({.device = GetParam()});
     warm_up(cluster);
+    uint64_t count = 0;
     for (const char* fault : {"qp_error after=5", "lost_ack op=send", "half_write op=write",
                               "delayed_write ms=20", "lost_ack op=read", "fail_post errno=EIO"}) {
-        const uint64_t before = cluster[0].counters().reconnections;
         cluster[0].arm(fault);
-        ASSERT_TRUE(exchange(cluster)) << fault;
-        ASSERT_TRUE(cluster.run_until([&] { return cluster[0].counters().reconnections > before; }));
+        ASSERT_TRUE(reconnects(cluster, count)) << fault;
     }
     EXPECT_GT(cluster[0].counters().replayed_messages, 0U);
     EXPECT_GT(cluster[0].counters().reissued_transfers, 0U);
@@ -83,6 +89,8 @@ TEST_P(Recovery, OneRailOutlastsAnOutageAtEitherEnd) {
             cluster.run_for(40ms);
             cluster[end].set_link(SOFTHCA_LINK_UP);
             ASSERT_TRUE(exchange(cluster, 8));
+            // TCP waits a short silence out.
+            if (GetParam() == kIwarp && outage == SOFTHCA_LINK_SILENT) continue;
             EXPECT_GT(cluster.total(&Counters::failovers), before);
         }
     }
@@ -129,7 +137,8 @@ TEST_P(Recovery, APathThatNeverReturnsEndsAllWorkWithOneMessage) {
     cluster[0].put(1, 0, sample(1, 5000), false);
     const std::string text = only_loss(cluster);
     for (const char* part : {"rank 0 on ", "(n0r0:1)", "rank 1 on ", "(n1r0:1)",
-                             "retry counter exceeded", "btl_openib_reconnect_timeout"})
+                             GetParam() == kIwarp ? "no answer" : "retry counter exceeded",
+                             "btl_openib_reconnect_timeout"})
         EXPECT_TRUE(mentions(text, part));
     EXPECT_TRUE(cluster.run_until([&] { return cluster[0].failed_transfers == 2; }));
     bool arrived = false;
@@ -196,28 +205,28 @@ TEST(Recovery, ALongQueueOutlivesManyFailures) {
 
 TEST(Recovery, NewAddressesAndPartitionsAreFollowed) {
     Cluster cluster({.port = "pkeys = 0xffff, 0x8001"});
+    uint64_t count = 0;
     ASSERT_TRUE(exchange(cluster));
     ASSERT_EQ(softhca_set_lid("n1r0", 1, 999), 0);
-    ASSERT_TRUE(exchange(cluster));
+    ASSERT_TRUE(reconnects(cluster, count));
     ASSERT_EQ(softhca_set_lid("n0r0", 1, 777), 0);
     ASSERT_EQ(softhca_set_lid("n1r0", 1, 888), 0);
-    ASSERT_TRUE(exchange(cluster));
+    ASSERT_TRUE(reconnects(cluster, count));
     ASSERT_EQ(softhca_set_pkey("n0r0", 1, 1, 0xffff), 0);
     ASSERT_EQ(softhca_set_pkey("n0r0", 1, 0, 0x8001), 0);
-    ASSERT_TRUE(exchange(cluster));
+    ASSERT_TRUE(reconnects(cluster, count));
     ASSERT_EQ(softhca_set_pkey(nullptr, 1, 0, 0x8002), 0);
     ASSERT_EQ(softhca_set_pkey(nullptr, 1, 1, 0), 0);
-    ASSERT_TRUE(exchange(cluster));
-    EXPECT_GE(cluster[0].counters().reconnections, 4U);
+    ASSERT_TRUE(reconnects(cluster, count));
 }
 
 TEST(Recovery, ANewIpAddressIsFollowed) {
     Cluster cluster({.device = kRoce, .port = "gid.0 = ipv4 v2"});
+    uint64_t count = 0;
     ASSERT_TRUE(exchange(cluster));
     const ibv_gid address = {.raw = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 10, 9, 9, 9}};
     ASSERT_EQ(softhca_set_gid("n1r0", 1, 0, &address), 0);
-    ASSERT_TRUE(exchange(cluster));
-    EXPECT_GE(cluster[0].counters().reconnections, 1U);
+    EXPECT_TRUE(reconnects(cluster, count));
 }
 
 TEST(Recovery, ADeadAdapterLeavesTheOther) {

@@ -64,8 +64,8 @@ class Cluster;
 class Node : Directory, MemoryEvents, Log {
 public:
     static constexpr size_t kWindowSize = size_t{2} << 20;
-    // Messages with lower tags are not the node's own, and go to `on_other_message`.
-    static constexpr uint8_t kFirstTag = 128;
+    // Messages with higher tags are not the node's own, and go to `on_other_message`.
+    static constexpr uint8_t kTags = 128;
 
     Node(Cluster& cluster, unsigned rank, Config config);
     ~Node() override { close(); }

@@ -113,7 +113,9 @@ private:
 
     size_t below(size_t limit) { return random_() % limit; }
     bool one_in(size_t chances) { return below(chances) == 0; }
-    size_t random_size() { return below(std::array<size_t, 4>{64, 600, 20'000, kLargest}[below(4)]); }
+    size_t random_size() {
+        return below(std::array<size_t, 4>{64, 600, 20'000, kLargest}[below(4)]);
+    }
 
     Layout choose_layout() {
         Layout layout;
@@ -220,8 +222,8 @@ TEST(Soak, NothingIsLostRepeatedOrReordered) {
         ASSERT_FALSE(HasFailure());
         ++count;
     }
-    fmt::print("soak: {} schedules, {} failovers, {} fragments replayed, {} pieces reissued\n", count,
-               sums.failovers, sums.replayed_messages, sums.reissued_transfers);
+    fmt::print("soak: {} schedules, {} failovers, {} fragments replayed, {} pieces reissued\n",
+               count, sums.failovers, sums.replayed_messages, sums.reissued_transfers);
     EXPECT_GT(sums.failovers, 0U);
 }
 

@@ -141,7 +141,8 @@ TEST(Engine, ThreadsSendAndReceiveAtOnceThroughAFailure) {
             }
             if (engine.progress(deliver) == 0) std::this_thread::sleep_for(20us);
         }
-        for (const Time end = Clock::now() + 30s; arrived < arrivals.size() && Clock::now() < end;) {
+        for (const Time end = Clock::now() + 30s;
+             arrived < arrivals.size() && Clock::now() < end;) {
             if (engine.progress(deliver) == 0) std::this_thread::sleep_for(100us);
         }
     };

@@ -1,0 +1,8 @@
+tests_unit_unit_tests_SOURCES += \
+	tests/unit/engine_cluster.cc \
+	tests/unit/engine_handshake.cc \
+	tests/unit/engine_node.cc \
+	tests/unit/engine_recovery.cc \
+	tests/unit/engine_rig.h \
+	tests/unit/engine_soak.cc \
+	tests/unit/engine_traffic.cc
