@@ -3,6 +3,7 @@
 
 #include <sys/random.h>
 
+#include <algorithm>
 #include <bit>
 #include <cerrno>
 #include <cstring>
@@ -31,6 +32,25 @@ std::optional<Plain> read_plain(ByteView bytes) {
     return value;
 }
 
+// For a long copy glibc uses `rep movsb`, which AMD's Zen 3 runs 30 times slower if the target lies
+// a few bytes past the source, modulo 4096. A header before page-aligned data does just that.
+inline constexpr size_t kLongestVectorCopy = 2048;
+
+[[gnu::noinline]] inline void copy_in_pieces(std::byte* to, const std::byte* from, size_t size) {
+    constexpr size_t kPiece = 64;
+    for (size_t at = 0; at < size - kPiece; at += kPiece) std::memcpy(to + at, from + at, kPiece);
+    std::memcpy(to + size - kPiece, from + size - kPiece, kPiece);
+}
+
+inline void copy_long(void* to, const void* from, size_t size) {
+    const auto distance = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
+    if (size > kLongestVectorCopy && distance % 4096 - 1 < 31) [[unlikely]] {
+        copy_in_pieces(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
+    } else {
+        std::memcpy(to, from, size);
+    }
+}
+
 // memcpy, without the call for the sizes of most headers and scalars.
 [[gnu::always_inline]] inline void copy_short(void* to, const void* from, size_t size) {
     auto* target = static_cast<std::byte*>(to);
@@ -39,7 +59,7 @@ std::optional<Plain> read_plain(ByteView bytes) {
         std::memcpy(target, source, 8);
         std::memcpy(target + size - 8, source + size - 8, 8);
     } else if (size != 0) {
-        std::memcpy(target, source, size);
+        copy_long(target, source, size);
     }
 }
 

@@ -142,7 +142,7 @@ bool Sender::admit_copy(size_t room) {
     const size_t size = std::min<size_t>(message.size - segmented_, room);
     Buffer* fragment = resources_.pools.take(size);
     if (!fragment) return false;
-    std::memcpy(payload_of(*fragment), payload_of(message) + segmented_, size);
+    copy_long(payload_of(*fragment), payload_of(message) + segmented_, size);
     fragment->size = size;
     const bool whole = size == message.size;
     keep(fragment, whole ? Kind::kMessage : Kind::kSegment, message.tag, whole ? 0 : message.size);

@@ -107,13 +107,21 @@ struct alignas(16) Slot {
 };
 static_assert(sizeof(Slot) == kRingSlotSize);
 
+// The same hash. Knowing the size of a scalar with its headers lets it inline without branches.
+[[gnu::flatten]] inline uint64_t hash_17_to_32(const std::byte* bytes, size_t size, uint64_t seed) {
+    if (size < 17 || size > 32) __builtin_unreachable();
+    return XXH3_64bits_withSeed(bytes, size, seed);
+}
+
 // The bytes of a write can land in any order, so only a matching hash shows that all have.
 [[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed,
                                                uint32_t sequence) {
+    const std::byte* bytes = reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash;
     const size_t hashed = length - sizeof slot.header.hash;
+    if (hashed - 17 <= 32 - 17) [[likely]]
+        return hash_17_to_32(bytes, hashed, seed + sequence);
     if (hashed > kRingSlotSize) __builtin_unreachable();
-    return XXH3_64bits_withSeed(reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash,
-                                hashed, seed + sequence);
+    return XXH3_64bits_withSeed(bytes, hashed, seed + sequence);
 }
 
 // Fragments that may be unacknowledged at once; also the most slots that a ring can have.

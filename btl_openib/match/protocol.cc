@@ -110,7 +110,7 @@ void Protocol::store(Receive& receive, size_t offset, ByteView data) const {
     if (receive.data.layout) {
         packer_.unpack(receive.data.layout, data.data(), size);
     } else {
-        std::memcpy(receive.data.bytes + offset, data.data(), size);
+        copy_long(receive.data.bytes + offset, data.data(), size);
     }
 }
 

@@ -2,8 +2,7 @@
 // protocol hands them back.
 #pragma once
 
-#include <cstring>
-
+#include "btl_openib/base/bytes.h"
 #include "btl_openib/base/completion.h"
 #include "btl_openib/match/chains.h"
 
@@ -59,7 +58,7 @@ struct Source {
         if (data.layout) {
             size = packer.pack(data.layout, to, size);
         } else {
-            std::memcpy(to, data.bytes + offset, size);
+            copy_short(to, data.bytes + offset, size);
         }
         offset += size;
         return size;

@@ -56,7 +56,7 @@ bool TransferQueue::post_front(Lane& lane) {
         piece.size = std::min(piece.size, resources_.pools.largest_payload());
         piece.bounce = resources_.pools.take(piece.size);
         if (!piece.bounce) return false;
-        if (put) std::memcpy(piece.bounce->data, local, piece.size);
+        if (put) copy_long(piece.bounce->data, local, piece.size);
         local = piece.bounce->data;
         local_key = (*piece.bounce->local_keys)[link.device_index];
     }
@@ -94,8 +94,8 @@ void TransferQueue::collect(Lane& lane) {
         if (piece.bounce) {
             const Transfer& transfer = *piece.transfer;
             if (transfer.op != Transfer::Op::kPut && transfer.local) {
-                std::memcpy(static_cast<std::byte*>(transfer.local) + piece.offset,
-                            piece.bounce->data, piece.size);
+                copy_long(static_cast<std::byte*>(transfer.local) + piece.offset,
+                          piece.bounce->data, piece.size);
             }
             release(piece.bounce);
         }

@@ -42,8 +42,9 @@ Mtl::~Mtl() {
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
     runtime_.mtl_owns_progress = true;
-    shared_memory_.open(processes);
+    // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
+    shared_memory_.open(processes);
     if (options_.shortcuts) install_shortcuts();
 }
 
