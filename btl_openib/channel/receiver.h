@@ -16,23 +16,22 @@ public:
     Receiver& operator=(const Receiver&) = delete;
     ~Receiver() { close(); }
 
-    bool ring_has_data() const { return length_in_slot() != 0; }
-
     // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
     // slot, frees the slot at once and leaves no gap between the check and the use.
     [[gnu::always_inline]] bool take_from_ring(Slot& copy) {
         constexpr size_t kCopiedAlways = 48;
-        const size_t length = length_in_slot();
+        Slot* slot = slot_;
+        const size_t length = std::atomic_ref(slot->header.length).load(std::memory_order_acquire);
         if (length - sizeof(SlotHeader) > kRingPayload) return false;
-        std::atomic_thread_fence(std::memory_order_acquire);
-        std::memcpy(&copy, slot_, kCopiedAlways);
+        std::memcpy(&copy, slot, kCopiedAlways);
         if (length > kCopiedAlways) [[unlikely]]
-            std::memcpy(&copy, slot_, length);
+            std::memcpy(&copy, slot, length);
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // or the compiler may hash the slot
         if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]]
             return false;
-        slot_->header.length = 0;
+        slot->header.length = 0;
         ++next_;
-        if (++slot_ == ring_end_) slot_ = ring_begin_;
+        slot_ = slot + 1 == ring_end_ ? ring_begin_ : slot + 1;
         return true;
     }
 
@@ -68,10 +67,6 @@ public:
     void close();
 
 private:
-    uint16_t length_in_slot() const {
-        return std::atomic_ref(slot_->header.length).load(std::memory_order_relaxed);
-    }
-
     void advance();
     bool pass_on(const FragmentHeader& header, ByteView payload);
     bool add_segment(const FragmentHeader& header, ByteView payload);

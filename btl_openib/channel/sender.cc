@@ -98,7 +98,7 @@ bool Sender::admit() {
     if (ring_ && message->size <= kRingPayload && next_ - released_ <= ring_->mask) {
         Slot& slot = ring_->mirror[next_ & ring_->mask];
         std::memcpy(slot.payload, payload_of(*message), message->size);
-        seal(slot, message->tag, message->size, resources_.counters);
+        seal(*ring_, slot, message->tag, message->size, resources_.counters);
         ++unposted_;
         release(leave_backlog());
         return true;

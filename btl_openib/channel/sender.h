@@ -34,7 +34,7 @@ public:
         Ring& ring = *ring_;
         Slot& slot = ring.mirror[next_ & ring.mask];
         fill(slot.payload);
-        seal(slot, tag, size, counters);
+        seal(ring, slot, tag, size, counters);
         ring.aim_at(slot, size + sizeof(SlotHeader));
         Link& link = *link_;
         if (const int code = ibv_post_send(link.qp, &ring.request, &ring.refused)) [[unlikely]] {
@@ -89,7 +89,9 @@ private:
             segment.addr = reinterpret_cast<uintptr_t>(&slot);
             segment.length = length;
             request.wr.rdma.remote_addr = segment.addr + to_remote;
-            request.send_flags = length <= max_inline ? IBV_SEND_INLINE : 0;
+            request.send_flags = IBV_SEND_INLINE;
+            if (length > max_inline) [[unlikely]]
+                request.send_flags = 0;
         }
 
         Slot* mirror = nullptr;
@@ -104,11 +106,12 @@ private:
         Slab slab;
     };
 
-    [[gnu::always_inline]] void seal(Slot& slot, uint8_t tag, size_t size, Counters& counters) {
+    [[gnu::always_inline]] void seal(const Ring& ring, Slot& slot, uint8_t tag, size_t size,
+                                     Counters& counters) {
         slot.header.ack = acks_.acknowledge();
         slot.header.length = size + sizeof(SlotHeader);
         slot.header.tag = tag;
-        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), ring_->seed, next_++);
+        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), ring.seed, next_++);
         ++counters.ring_messages;
         counters.ring_bytes += size;
     }

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include "btl_openib/memory/registration.h"
 
@@ -107,9 +108,25 @@ struct alignas(16) Slot {
 };
 static_assert(sizeof(Slot) == kRingSlotSize);
 
-// The same hash. Knowing the size of a scalar with its headers lets it inline without branches.
-[[gnu::flatten]] inline uint64_t hash_17_to_32(const std::byte* bytes, size_t size, uint64_t seed) {
-    if (size < 17 || size > 32) __builtin_unreachable();
+// For a header and a scalar, where XXH3 would be a quarter of our cost. This is its mixing step
+// alone: the final scrambling adds nothing when all 64 bits are compared.
+[[gnu::always_inline]] inline uint64_t hash_17_to_32(const std::byte* bytes, size_t size,
+                                                     uint64_t seed) {
+    const auto word = [bytes](size_t offset) {
+        uint64_t value = 0;
+        std::memcpy(&value, bytes + offset, sizeof value);
+        return value;
+    };
+    const auto folded_product = [](uint64_t left, uint64_t right) {
+        const auto product = static_cast<__uint128_t>(left) * right;
+        return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+    };
+    const uint64_t other_seed = seed * 0x9e3779b97f4a7c15;
+    return folded_product(word(0) ^ seed, word(8) ^ other_seed) +
+           folded_product(word(size - 16) + other_seed, word(size - 8) + seed);
+}
+
+[[gnu::noinline]] inline uint64_t hash_any(const void* bytes, size_t size, uint64_t seed) {
     return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
@@ -117,11 +134,10 @@ static_assert(sizeof(Slot) == kRingSlotSize);
 [[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed,
                                                uint32_t sequence) {
     const std::byte* bytes = reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash;
-    const size_t hashed = length - sizeof slot.header.hash;
-    if (hashed - 17 <= 32 - 17) [[likely]]
-        return hash_17_to_32(bytes, hashed, seed + sequence);
-    if (hashed > kRingSlotSize) __builtin_unreachable();
-    return XXH3_64bits_withSeed(bytes, hashed, seed + sequence);
+    const size_t size = length - sizeof slot.header.hash;
+    if (size >= 17 && size <= 32) [[likely]]
+        return hash_17_to_32(bytes, size, seed + sequence);
+    return hash_any(bytes, size, seed + sequence);
 }
 
 // Fragments that may be unacknowledged at once; also the most slots that a ring can have.

@@ -6,7 +6,7 @@ namespace openib {
 namespace {
 
 constexpr uint32_t kSharedQueueCredits = 128;
-constexpr uint32_t kLongestSignalInterval = 64;
+constexpr uint32_t kLongestSignalInterval = 128;
 constexpr uint32_t kLeastSendDepth = Link::kReservedSlots + 1;
 // For adapters that flush nothing, or send no event for the last receive. Destroying the queue pair
 // is what fences it; draining first only saves the completions of what did arrive.

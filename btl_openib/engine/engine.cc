@@ -110,7 +110,7 @@ void Engine::after_ring_message(Peer& peer) {
         core_.mailbox.wants_attention = true;
         std::rotate(core_.polled.begin(), core_.polled.begin() + 1, core_.polled.end() - 1);
     }
-    core_.pump(peer);
+    if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) core_.pump(peer);
 }
 
 int Engine::progress_slowly(Deliverer deliver) {

@@ -70,7 +70,6 @@ public:
         core_.lock.lock();
         if (!core_.mailbox.wants_attention) [[likely]] {
             for (Peer* const* peer = core_.polled.data(); *peer; ++peer) {
-                if (!(*peer)->receiver.ring_has_data()) continue;
                 if (deliver_from_ring(**peer, deliver)) [[likely]]
                     return 1;
             }
