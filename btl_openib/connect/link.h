@@ -155,6 +155,7 @@ public:
     // Set-up and recovery.
     Time started = Clock::now();
     Time resend_at{};
+    Time failed_at{};
     uint32_t requests_sent = 0;
     bool hello_due = false;
     bool exposed = false;  // the peer could use this queue pair, and it still exists

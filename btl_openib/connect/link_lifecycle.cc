@@ -157,6 +157,7 @@ void Link::fail(std::string why, bool is_fatal) {
     if (!alive()) return;
     stop_counting();
     state = State::kFailing;
+    failed_at = Clock::now();
     fast_until = posted;
     cause = std::move(why);
     commons_.agenda.add_urgent(owner);

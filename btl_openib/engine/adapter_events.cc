@@ -36,9 +36,11 @@ void handle_adapter_events(Core& core, Inbound& inbound, DeviceQueues& queues) {
         ibv_ack_async_event(&event);
         if (link) {
             inbound.absorb();  // a failed completion names the cause better
-            link->last_receive_seen =
-                link->last_receive_seen || type == IBV_EVENT_QP_LAST_WQE_REACHED;
-            link->fail(fmt::format("the connection broke ({})", ibv_event_type_str(type)));
+            const bool flushed = type == IBV_EVENT_QP_LAST_WQE_REACHED;
+            link->last_receive_seen = link->last_receive_seen || flushed;
+            link->fail(flushed
+                           ? Link::kFlushed
+                           : fmt::format("the connection broke ({})", ibv_event_type_str(type)));
         } else if (type == IBV_EVENT_SRQ_LIMIT_REACHED) {
             inbound.absorb();
             queues.on_low_receives(Clock::now());

@@ -94,10 +94,13 @@ void Supervisor::retire(Peer& peer, Link& link) {
     ++core_.counters.failovers;
     // The end that was only told of the failure leaves the telling to the other.
     if (link.cause.empty()) return;
+    if (link.cause == Link::kFlushed && !link.port.active) link.cause = "the port went down";
+    const std::chrono::duration<double> pause = Clock::now() - link.failed_at;
     const auto period = std::chrono::system_clock::now().time_since_epoch() / kLogInterval;
-    core_.host.log.report(fmt::format("recovered {} {}", link.port.card.name, period),
-                          fmt::format("recovered the connection between {}: {}. No data was lost.",
-                                      core_.name_both_ends(peer, &link.path), link.cause));
+    core_.host.log.report(
+        fmt::format("recovered {} {}", link.port.card.name, period),
+        fmt::format("recovered the connection between {} after {:.2f} s: {}. No data was lost.",
+                    core_.name_both_ends(peer, &link.path), pause.count(), link.cause));
 }
 
 // A question or its answer may have gone down with a link.
