@@ -1,5 +1,4 @@
 // Checked random traffic for as long as asked, to run while links fail.
-// Rank 0 prints "traffic started" once all ranks are connected, and a summary at the end.
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -77,6 +76,19 @@ static bool time_to_stop(int rounds, double elapsed) {
     return job.stop_file == NULL && rounds >= by_effort(10, 50, 500);
 }
 
+// For whoever will create the stop file, and meanwhile breaks links.
+static void show_progress(int round, double round_seconds) {
+    static double shown;
+    unsigned long long resent =
+        read_counter("replayed_messages") + read_counter("reissued_transfers");
+    MPI_Allreduce(MPI_IN_PLACE, &resent, 1, MPI_UNSIGNED_LONG_LONG, MPI_SUM, MPI_COMM_WORLD);
+    if (job.rank != 0 || now() - shown < 0.1) return;
+    shown = now();
+    printf("round %d took %.3f s; rail bytes %llu %llu resent %llu\n", round, round_seconds,
+           read_counter("rail0_bytes"), read_counter("rail1_bytes"), resent);
+    fflush(stdout);
+}
+
 static void run_traffic(bool one_sided) {
     char* out = allocate((size_t)kBatch * largest());
     char* in = allocate((size_t)kBatch * largest());
@@ -99,7 +111,7 @@ static void run_traffic(bool one_sided) {
                           key_of(origin, round, 100));
             MPI_Barrier(MPI_COMM_WORLD);
         }
-        if (job.rank == 0 && round + 2 == job.size) puts("traffic started");
+        if (job.stop_file != NULL && connected) show_progress(round, now() - round_start);
         if (round + 2 > job.size && now() - round_start > longest) longest = now() - round_start;
     }
     if (job.rank == 0) printf("traffic: %d rounds, the longest %.3f s\n", round, longest);

@@ -1,0 +1,178 @@
+# shellcheck shell=bash
+# Links that fail under checked traffic. Peers that die are in mpi.sh.
+source "$SRC/tests/lib/mpi_tests.sh"
+
+links_recovered='^openib: .*: recovered the connection between rank .*No data was lost'
+links_survivable=(--mca btl_openib_atomics software --mca btl_openib_stripe_threshold 32k)
+# The adapter gives up in 8 ms, and the engine's own waits shrink with the link timeout.
+links_hasty=(--mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1)
+
+# links_traffic MPI_RUN-ARGS... -- MPI_TESTS-ARGS...: in guests, or else on two pretend nodes.
+links_traffic() {
+    local launch=(--nodes 'na:1,nb:1')
+    if [[ -v GUEST_DEVICE ]]; then launch=(--timeout 880); fi
+    while [[ $1 != -- ]]; do
+        launch+=("$1")
+        shift
+    done
+    mpi_run "${launch[@]}" -n 2 "${links_survivable[@]}" "$BUILD/tests/mpi/mpi_tests" \
+        --effort light "${@:2}" traffic.mixed
+}
+
+links_only_recoveries_were_logged() {
+    grep -Eq "$links_recovered" stderr || fail "no recovery was logged"
+    ! grep -Ev "$links_recovered" stderr || fail "more than recoveries was logged"
+}
+
+links_soak() {
+    [[ -x $BUILD/tests/unit/unit_tests ]] || skip "needs the Debian package libgtest-dev"
+    # Side by side, because a schedule mostly waits for its outages to end.
+    printf 'OPENIB_SOAK_SEEDS=%s\n' 1-250 251-500 501-750 751-1000 |
+        expect_success xargs -P 4 -I SEEDS env SEEDS "$BUILD/tests/unit/unit_tests" \
+            --gtest_brief=1 --gtest_filter='Soak.*'
+    expect_count 4 '^soak: 250 schedules'
+}
+test_case full links/soak --timeout 1800 links_soak
+
+links_handshakes() {
+    [[ -x $BUILD/tests/unit/unit_tests ]] || skip "needs the Debian package libgtest-dev"
+    OPENIB_HANDSHAKE_SEEDS=1-250 expect_output 'PASSED.* 4 tests' "$BUILD/tests/unit/unit_tests" \
+        --gtest_brief=1 --gtest_filter='*AnyOrderOfEvents*'
+}
+test_case full links/handshakes --timeout 1800 links_handshakes
+
+# links_seeded PROFILE SEED...
+links_seeded() {
+    local seed
+    for seed in "${@:2}"; do
+        SOFTHCA_FAULTS="seed=$seed; random after=20 rate=2% count=8 ms=30" expect_success \
+            links_traffic --profile "$SRC/contrib/softhca/profiles/$1.ini" --hostile "$seed" \
+            "${links_hasty[@]}" -- --seed "$seed" --expect failovers,reconnections,replayed_messages
+        links_only_recoveries_were_logged
+    done
+}
+mpi_case both links/seeded links_seeded two-rail 1
+for profile in default two-rail roce iwarp rc-only; do
+    mpi_case full links/seeded-$profile --timeout 300 links_seeded $profile 2 3 4
+done
+
+links_even_rails() {
+    mpi_tests --profile "$SRC/contrib/softhca/profiles/two-rail.ini" -n 2 -- --effort light \
+        --counters overlap.large
+    awk '/^counter rail0_bytes/ { a = $3 } /^counter rail1_bytes/ { b = $3 }
+        END { print a / (a + b); exit !(a >= 0.45 * (a + b) && a <= 0.55 * (a + b)) }' stdout
+}
+mpi_case full links/even-rails links_even_rails
+
+links_short_outage() {
+    SOFTHCA_FAULTS='port_silent after=100 ms=50 rank=1' expect_silent links_traffic \
+        --mca btl_openib_ib_timeout 15 -- --expect-zero failovers
+}
+mpi_case full links/short-outage links_short_outage
+
+# links_stops REGEX FAULTS MPI_RUN-ARGS...: both ends may say so before the job ends.
+links_stops() {
+    SOFTHCA_FAULTS=$2 capture links_traffic "${links_hasty[@]}" "${@:3}" --
+    ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+    grep -Eq "lost the connection between rank . on .* \(soft0:1\) and rank . on .* \(soft0:1\): $1" \
+        stderr || fail "no message matches: $1"
+    ! grep '^openib: ' stderr | cut -d: -f2 | sort | uniq -d | grep . || fail "a host spoke twice"
+}
+mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
+    'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1
+
+links_atomic_in_flight() {
+    links_survivable=()
+    links_stops '.*--mca btl_openib_atomics software' 'lost_ack op=atomic after=5 rank=0'
+}
+mpi_case quick links/atomic-in-flight links_atomic_in_flight
+
+# links_during ACTION...: runs traffic in a guest, and repeats ACTION, which breaks and mends links,
+# until it has caught data in flight.
+links_during() {
+    links_progress=$(mktemp -p /run) # a growing file in the shared folder reads as zeros
+    links_traffic -- --stop-file "$SCRATCH/stop" --counters --expect failovers,reconnections \
+        >"$links_progress" 2>stderr &
+    links_job=$!
+    trap 'grep -v "^round .* took 0" "$links_progress"; cat stderr' EXIT
+    links_await_growth 2
+    until grep -q 'resent [1-9]' "$links_progress"; do
+        "$@"
+        links_await_growth 2
+    done
+    : >stop
+    wait "$links_job" || fail "the job failed"
+    links_only_recoveries_were_logged
+}
+
+# links_await_growth FIELD: until that field of the progress line has grown twice.
+links_await_growth() {
+    local seen
+    seen=$(wc -l <"$links_progress")
+    until awk -v seen="$seen" -v field="$1" 'NR > seen && !found[$field]++ { ++values }
+        END { exit values < 3 }' "$links_progress"; do
+        kill -0 "$links_job" || fail "the job ended"
+        sleep 0.5
+    done
+}
+
+# links_either_rail BREAK MEND
+links_either_rail() {
+    local rail
+    for rail in 0 1; do
+        links_await_growth $((8 + rail))
+        guest link $rail "$1"
+        links_await_growth 2
+        guest link $rail "$2"
+        links_await_growth $((8 + rail))
+    done
+}
+
+# links_outage BREAK SECONDS MEND
+links_outage() {
+    guest link 0 "$1"
+    sleep "$2"
+    guest link 0 "$3"
+}
+
+links_flap() {
+    local rail
+    while true; do
+        for rail in 0 1; do
+            sleep 3
+            guest link $rail unplug
+            sleep 2
+            guest link $rail plug
+        done
+    done
+}
+
+links_hpcc() {
+    links_flap &
+    apps_hpcc_input 200
+    OPENBLAS_NUM_THREADS=1 expect_success mpi_run --timeout 1700 -n 4 "${links_survivable[@]}" hpcc
+    kill $!
+    links_only_recoveries_were_logged
+    apps_hpcc_verdict
+}
+
+# Taking a Soft-RoCE interface down spoils librdmacm for the boot, so these share none with others.
+links_pair='--hosts 2 --rails 2 --memory 2048'
+mpi_case full links/rxe-two-rails-unplug --guest "$links_pair" --timeout 900 \
+    links_during links_either_rail unplug plug
+mpi_case full links/rxe-two-rails-drop --guest "$links_pair" --timeout 900 \
+    links_during links_either_rail drop pass
+mpi_case full links/rxe-hpcc --guest "$links_pair" --timeout 1800 links_hpcc
+mpi_case full links/rxe-two-rails-down --guest "$links_pair" --timeout 900 \
+    links_during links_either_rail down up
+
+for device in rxe siw; do
+    links_pair="--device $device --hosts 2 --memory 2048"
+    mpi_case full links/$device-unplug --guest "$links_pair" --timeout 900 \
+        links_during links_outage unplug 10 plug
+    mpi_case full links/$device-drop --guest "$links_pair" --timeout 900 \
+        links_during links_outage drop 12 pass
+    mpi_case full links/$device-down --guest "$links_pair" --timeout 900 \
+        links_during links_outage down 10 up
+done
+mpi_case quick links/siw --guest '--device siw' links_during links_outage down 1 up
