@@ -58,6 +58,19 @@ void Sender::enqueue(Buffer* message) {
     backlog_bytes_ += sizeof(Buffer) + message->size;
 }
 
+bool Sender::post_at_once(Buffer* message) {
+    if (!link_ || blocked() || !message->pool || (ring_ && message->size <= kRingPayload) ||
+        message->size > link_->remote_receive_payload || next_ - released_ >= kWindow ||
+        !link_->has_room() || link_->credits() <= Link::kReservedCredits) {
+        return false;
+    }
+    keep(message, Kind::kMessage, message->tag, 0);
+    eager_for_acks_ = true;
+    ring_limit_ = 0;
+    if (post_next()) open_fast_path();
+    return true;
+}
+
 void Sender::merge_ack(uint32_t ack) {
     if (ack - acknowledged_ <= next_ - acknowledged_) acknowledged_ = ack;
 }

@@ -49,6 +49,9 @@ public:
     Buffer* allocate(size_t size);
     // Takes a buffer with its size, tag and departure set. Call pump() next.
     void enqueue(Buffer* message);
+    // The same for a message that can go in one send now, which it posts; false for any other.
+    // Call pump() next only if blocked().
+    bool post_at_once(Buffer* message);
     void pump();
 
     // `ack` comes from the wire; pump() checks it.

@@ -81,7 +81,9 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
     }
     // A process that only sends never calls progress(), where acknowledgements are read.
     if (peer.sender.far_ahead() || peer.sender.blocked()) inbound_.absorb();
-    peer.sender.enqueue(buffer);
+    const bool numbered = peer.sender.post_at_once(buffer);
+    if (numbered && !peer.sender.blocked()) return Sent::kDone;
+    if (!numbered) peer.sender.enqueue(buffer);
     core_.pump(peer);
     if (peer.sender.blocked()) {
         inbound_.absorb_ring(peer);

@@ -60,7 +60,7 @@ std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {
         } else if (deliver) {
             ++link->buffers_lent;
             // What the fragment acknowledged may let our own messages go.
-            if (peer.sender.eager_for_acks()) peer.sender.pump();
+            if (peer.sender.blocked()) peer.sender.pump();
             return Arrival{link, buffer, read_plain<FragmentHeader>(fragment)->tag,
                            fragment.subspan(sizeof(FragmentHeader))};
         }

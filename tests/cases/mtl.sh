@@ -25,6 +25,16 @@ test_case full mtl/shared-memory-everything mpi_tests --mtl --shared-memory -n 4
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads exit.staggered
 test_case full mtl/shared-memory-budget mpi_tests --mtl --shared-memory -n 2 \
     --mca mtl_openib_unexpected_limit 4m -- mtl.budget
+test_case quick mtl/without-shortcuts mpi_tests --mtl -n 2 --mca mtl_openib_shortcuts no -- \
+    --effort light sizes.ping_pong modes matching matching.rendezvous_truncation
+
+# Each rank sends two messages of 8 bytes to the other.
+mtl_monitored() {
+    OMPI_MCA_pml=cm,monitoring expect_success mpi_run --mtl -n 2 --mca pml_monitoring_enable 2 \
+        --mca pml_monitoring_enable_output 1 "$BUILD/tests/mpi/mpi_tests" mtl.freed_context
+    expect_count 2 '^E\s+[01]\s+[01]\s+16 bytes\s+2 msgs'
+}
+test_case full mtl/monitored mtl_monitored
 test_case full mtl/least-budget mpi_tests --mtl -n 3 --mca mtl_openib_unexpected_limit 0 -- \
     --effort light contact sizes "${mtl_semantics[@]}" flow overlap threads
 for limit in 100 200k; do

@@ -29,6 +29,10 @@ namespace openib::mtl {
     return sent;
 }
 
+// The same for any eager size, unless the engine would hold the message back.
+bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, const std::byte* bytes,
+                  size_t size);
+
 // Any send. True if it is over already; otherwise it will be among the protocol's finished.
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,
                 match::Send& send);

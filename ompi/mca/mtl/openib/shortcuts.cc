@@ -19,6 +19,13 @@ mca_pml_base_module_t cm;
     return {reinterpret_cast<std::byte*>(start), count * type->super.size, nullptr};
 }
 
+[[gnu::noinline]] int send_beyond_ring(ompi_communicator_t* communicator, int peer, int tag,
+                                       std::byte* bytes, size_t size) {
+    if (send_eagerly(communicator, peer, tag, bytes, size)) return OMPI_SUCCESS;
+    return send_and_wait(communicator, peer, tag, MCA_PML_BASE_SEND_STANDARD,
+                         {bytes, size, nullptr});
+}
+
 int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer, int tag,
                mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator) noexcept {
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
@@ -27,11 +34,12 @@ int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer
     const match::Data data = plain_data(buffer, count, type);
     if (send_at_once(communicator, peer, tag, data.bytes, data.size)) [[likely]]
         return OMPI_SUCCESS;
-    return send_and_wait(communicator, peer, tag, mode, {data.bytes, data.size, nullptr});
+    return send_beyond_ring(communicator, peer, tag, data.bytes, data.size);
 }
 
-[[gnu::noinline]] ompi_request_t* start_pooled_send(ompi_communicator_t* communicator, int peer,
+[[gnu::noinline]] ompi_request_t* isend_beyond_ring(ompi_communicator_t* communicator, int peer,
                                                     int tag, std::byte* bytes, size_t size) {
+    if (send_eagerly(communicator, peer, tag, bytes, size)) return &ompi_request_empty;
     PooledRequest& pooled = the_mtl().requests.take(communicator);
     auto& send = request_in<match::Send>(&pooled.upper);
     send.data = {bytes, size, nullptr};
@@ -49,7 +57,7 @@ int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int pee
     const match::Data data = plain_data(buffer, count, type);
     *request = send_at_once(communicator, peer, tag, data.bytes, data.size)
                    ? &ompi_request_empty
-                   : start_pooled_send(communicator, peer, tag, data.bytes, data.size);
+                   : isend_beyond_ring(communicator, peer, tag, data.bytes, data.size);
     return OMPI_SUCCESS;
 }
 
