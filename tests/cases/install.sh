@@ -48,6 +48,10 @@ install_packages_work() {
         lintian --allow-root --fail-on error ../*.changes
         ls ../openib-dbgsym_*.deb
         mpicc -o /pingpong examples/pingpong.c'
+    install_use_and_remove_packages
+}
+
+install_use_and_remove_packages() {
     install_in_tree 'cd .. && rm -r openib
         state() {
             dpkg-divert --list
@@ -102,3 +106,10 @@ for install_suite in bookworm trixie; do
     test_case full "install/$install_suite-user" --timeout 3600 install_readme_as_user "$install_suite"
     test_case full "install/$install_suite-packages" --timeout 3600 install_packages_work "$install_suite"
 done
+
+install_tarball_is_complete() {
+    git -C "$SRC" ls-files ':!.*' >tracked 2>/dev/null || skip "needs a git clone"
+    install_make_dist
+    expect_equal '' "$(cd openib && find . -type f -printf '%P\n' | sort | comm -13 - <(sort ../tracked))"
+}
+test_case quick install/tarball-is-complete install_tarball_is_complete
