@@ -45,6 +45,15 @@ Route::Sent EngineRoute::send(Kind kind, ByteView header, const Source* source, 
     }
 }
 
+bool EngineRoute::try_send(const Envelope& envelope, ByteView data) {
+    const size_t size = sizeof envelope + data.size();
+    Buffer* buffer = engine_.allocate_if_clear(*peer, size);
+    if (!buffer) return false;
+    std::memcpy(payload_of(*buffer), &envelope, sizeof envelope);
+    copy_short(payload_of(*buffer) + sizeof envelope, data.data(), data.size());
+    return engine_.send(*peer, buffer, kFirstKind, size, nullptr) != Engine::Sent::kLost;
+}
+
 // The engine copies within the process, which needs no registration.
 bool EngineRoute::expose(const std::byte* bytes, size_t size, Key& key, void*& handle) {
     key.size = sizeof(KeyPerDevice);

@@ -13,6 +13,7 @@ public:
 
     Sent send(Kind kind, ByteView header, const Source* source, size_t size,
               Completion* departure) override;
+    bool try_send(const Envelope& envelope, ByteView data) override;
     bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     void withdraw(void* handle) override;
     Reading read(Read& read) override;

@@ -48,6 +48,9 @@ public:
     virtual Sent send(Kind kind, ByteView header, const Source* source, size_t size,
                       Completion* departure) = 0;
 
+    // A cheaper way to send a kEager message. False, with nothing sent, if it would be held back.
+    virtual bool try_send(const Envelope& envelope, ByteView data) = 0;
+
     // Lets the peer read these bytes until withdraw(handle). False if that cannot be done.
     virtual bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) = 0;
     virtual void withdraw(void* handle) = 0;

@@ -28,11 +28,13 @@ test_case full mtl/shared-memory-budget mpi_tests --mtl --shared-memory -n 2 \
 test_case quick mtl/without-shortcuts mpi_tests --mtl -n 2 --mca mtl_openib_shortcuts no -- \
     --effort light sizes.ping_pong modes matching matching.rendezvous_truncation
 
-# Each rank sends two messages of 8 bytes to the other.
+# The shortcuts would hide every message from it.
 mtl_monitored() {
-    OMPI_MCA_pml=cm,monitoring expect_success mpi_run --mtl -n 2 --mca pml_monitoring_enable 2 \
-        --mca pml_monitoring_enable_output 1 "$BUILD/tests/mpi/mpi_tests" mtl.freed_context
-    expect_count 2 '^E\s+[01]\s+[01]\s+16 bytes\s+2 msgs'
+    OMPI_MCA_pml=^ob1,ucx expect_success mpi_run --mtl -n 2 --mca pml_monitoring_enable 2 \
+        --mca pml_monitoring_enable_output 3 --mca pml_monitoring_filename "$SCRATCH/seen" \
+        "$BUILD/examples/pingpong"
+    capture cat "$SCRATCH"/seen.*.prof
+    expect_count 2 '^E\s+[01]\s+[01]\s+[0-9]+ bytes\s+[0-9]{3,} msgs'
 }
 test_case full mtl/monitored mtl_monitored
 test_case full mtl/least-budget mpi_tests --mtl -n 3 --mca mtl_openib_unexpected_limit 0 -- \

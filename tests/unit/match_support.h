@@ -72,6 +72,8 @@ public:
         return Sent::kHeldBack;
     }
 
+    bool try_send(const Envelope& /*envelope*/, ByteView /*data*/) override { return false; }
+
     bool expose(const std::byte* bytes, size_t size, Key& /*key*/, void*& handle) override {
         if (exposed.size() >= most_exposed) return false;
         handle = &exposed.emplace_back(bytes, size);

@@ -52,26 +52,6 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
 
 }  // namespace
 
-bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, const std::byte* bytes,
-                  size_t size) {
-    Communicator& state = state_of(communicator);
-    match::Route* route = state.route(peer);
-    if (!route || !route->peer || size > route->eager_limit) return false;
-    if (!match::Protocol::spend_credit(*route, size)) return false;
-
-    Engine& engine = the_mtl().engine;
-    const match::Envelope envelope{state.context_sent, state.rank, tag};
-    const size_t total = sizeof envelope + size;
-    if (Buffer* buffer = engine.allocate_if_clear(*route->peer, total)) {
-        std::memcpy(payload_of(*buffer), &envelope, sizeof envelope);
-        copy_short(payload_of(*buffer) + sizeof envelope, bytes, size);
-        const auto sent = engine.send(*route->peer, buffer, match::kFirstKind, total, nullptr);
-        if (sent != Engine::Sent::kLost) return true;
-    }
-    match::Protocol::return_credit(*route, size);
-    return false;
-}
-
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,
                 match::Send& send) {
     Mtl& mtl = the_mtl();

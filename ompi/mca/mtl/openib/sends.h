@@ -29,9 +29,16 @@ namespace openib::mtl {
     return sent;
 }
 
-// The same for any eager size, unless the engine would hold the message back.
-bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, const std::byte* bytes,
-                  size_t size);
+// The same for any eager size and any route, unless the message would be held back.
+inline bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, ByteView data) {
+    Communicator& state = state_of(communicator);
+    match::Route* route = state.route(peer);
+    if (!route || data.size() > route->eager_limit) return false;
+    if (!match::Protocol::spend_credit(*route, data.size())) return false;
+    const bool sent = route->try_send({state.context_sent, state.rank, tag}, data);
+    if (!sent) match::Protocol::return_credit(*route, data.size());
+    return sent;
+}
 
 // Any send. True if it is over already; otherwise it will be among the protocol's finished.
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,

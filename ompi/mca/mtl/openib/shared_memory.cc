@@ -67,18 +67,30 @@ public:
         copy_short(start + sizeof prefix, header.data(), header.size());
         std::byte* end = start + sizeof prefix + header.size();
         if (source) end += source->take(end, size);
-        if (backlog_.empty() && try_send(kind, {start, end})) [[likely]]
+        if (backlog_.empty() && post(kind, {start, end})) [[likely]]
             return Sent::kDone;
         backlog_.push_back({kind, Bytes(start, end), departure});
         host_.has_backlog_.store(true, std::memory_order_relaxed);
         return departure ? Sent::kHeldBack : Sent::kDone;
     }
 
+    bool try_send(const match::Envelope& envelope, ByteView data) override {
+        constexpr size_t kHeaders = sizeof(Prefix) + sizeof envelope;
+        if (!backlog_.empty()) return false;
+        std::byte* const start = host_.staging_.data();
+        const Prefix prefix{host_.own_place_, next_sent_};
+        std::memcpy(start, &prefix, sizeof prefix);
+        std::memcpy(start + sizeof prefix, &envelope, sizeof envelope);
+        copy_short(start + kHeaders, data.data(), data.size());
+        const bool sent = post(Kind::kEager, {start, kHeaders + data.size()});
+        next_sent_ += sent;
+        return sent;
+    }
+
     // Gives how many messages left.
     int retry(Queue<Completion>& departed) {
         int count = 0;
-        for (; !backlog_.empty() && try_send(backlog_.front().kind, backlog_.front().bytes);
-             ++count) {
+        for (; !backlog_.empty() && post(backlog_.front().kind, backlog_.front().bytes); ++count) {
             if (backlog_.front().departure) departed.push(backlog_.front().departure);
             backlog_.pop_front();
         }
@@ -87,13 +99,12 @@ public:
     }
 
     // False if it is malformed.
-    bool accept(uint16_t sequence, uint8_t kind, ByteView bytes) {
-        if (sequence != next_accepted_) [[unlikely]] {
-            return early_.try_emplace(sequence, kind, Bytes(bytes.begin(), bytes.end())).second;
+    [[gnu::always_inline]] bool accept(uint16_t sequence, uint8_t kind, ByteView bytes) {
+        if (sequence != next_accepted_ || !early_.empty()) [[unlikely]] {
+            return accept_out_of_order(sequence, kind, bytes);
         }
         ++next_accepted_;
-        if (!protocol.deliver(*this, kind, bytes)) return false;
-        return early_.empty() || accept_early();
+        return the_mtl().protocol.deliver(*this, kind, bytes);
     }
 
     bool expose(const std::byte* bytes, size_t size, match::Key& key, void*& handle) override {
@@ -136,15 +147,19 @@ private:
     };
 
     // Unlike btl_send, this never leaves a message where only our own progress would move it.
-    bool try_send(Kind kind, ByteView bytes) {
+    bool post(Kind kind, ByteView bytes) {
         return btl_->btl_sendi(btl_, endpoint_, nullptr, const_cast<std::byte*>(bytes.data()),
                                bytes.size(), 0, MCA_BTL_NO_ORDER, 0, static_cast<uint8_t>(kind),
                                nullptr) == OPAL_SUCCESS;
     }
 
-    [[gnu::noinline]] bool accept_early() {
-        const auto next = early_.extract(next_accepted_);
-        return !next || accept(next.key(), next.mapped().first, next.mapped().second);
+    [[gnu::noinline]] bool accept_out_of_order(uint16_t sequence, uint8_t kind, ByteView bytes) {
+        bool valid = early_.try_emplace(sequence, kind, Bytes(bytes.begin(), bytes.end())).second;
+        while (const auto next = early_.extract(next_accepted_)) {
+            ++next_accepted_;
+            valid = valid && protocol.deliver(*this, next.mapped().first, next.mapped().second);
+        }
+        return valid;
     }
 
     SharedMemory& host_;

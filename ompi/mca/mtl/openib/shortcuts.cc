@@ -21,7 +21,7 @@ mca_pml_base_module_t cm;
 
 [[gnu::noinline]] int send_beyond_ring(ompi_communicator_t* communicator, int peer, int tag,
                                        std::byte* bytes, size_t size) {
-    if (send_eagerly(communicator, peer, tag, bytes, size)) return OMPI_SUCCESS;
+    if (send_eagerly(communicator, peer, tag, {bytes, size})) return OMPI_SUCCESS;
     return send_and_wait(communicator, peer, tag, MCA_PML_BASE_SEND_STANDARD,
                          {bytes, size, nullptr});
 }
@@ -39,7 +39,7 @@ int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer
 
 [[gnu::noinline]] ompi_request_t* isend_beyond_ring(ompi_communicator_t* communicator, int peer,
                                                     int tag, std::byte* bytes, size_t size) {
-    if (send_eagerly(communicator, peer, tag, bytes, size)) return &ompi_request_empty;
+    if (send_eagerly(communicator, peer, tag, {bytes, size})) return &ompi_request_empty;
     PooledRequest& pooled = the_mtl().requests.take(communicator);
     auto& send = request_in<match::Send>(&pooled.upper);
     send.data = {bytes, size, nullptr};
