@@ -81,10 +81,12 @@ bool Connector::mind_attempts(Connection& connection, Time now) {
     for (const auto& link : connection.links) {
         if (!under_way(*link)) continue;
         any = true;
+        const bool snubbed = link->initiator && link->state == Link::State::kGreeting &&
+                             now - link->greeted_at > config_.link_timeout;
         if (const auto refusal =
                 link->carrier_state ? link->carrier_state->refusal() : std::nullopt) {
             link->fail(*refusal);
-        } else if (now - link->started > lifetime_of_attempt(link->path.carrier)) {
+        } else if (snubbed || now - link->started > lifetime_of_attempt(link->path.carrier)) {
             link->fail(kNoAnswer);
         } else if (link->state == Link::State::kRequesting &&
                    link->path.carrier != CarrierKind::kRdmacm && now >= link->resend_at) {

@@ -67,9 +67,9 @@ uint32_t Link::unsignalled_allowance() const {
     return std::min(free_slots() - kReservedSlots, signal_interval_ - 1 - (posted - signalled_));
 }
 
-void Link::watch(Time now, Duration timeout) {
+void Link::watch(Time now, Duration timeout, bool waiting) {
     // A send's completion proves nothing on iWARP, where it only means that TCP has the bytes.
-    if (posted != confirmable && confirmed == confirmable && free_slots() > 1)
+    if ((waiting || posted != confirmable) && confirmed == confirmable && free_slots() > 1)
         post_confirming_read();
     const bool moved = std::exchange(completed_when_watched_, completed) != completed;
     if (confirmed == posted) {

@@ -103,8 +103,9 @@ public:
     // How many requests may now be posted unsignalled, without a look at the accounts.
     uint32_t unsignalled_allowance() const;
 
-    // Gives up the link if nothing has completed for `timeout`, and probes it to find out.
-    void watch(Time now, Duration timeout);
+    // Gives up the link if nothing has completed for `timeout`, and probes it to find out. While
+    // we are `waiting` for the peer, it is probed even if all that was posted has arrived.
+    void watch(Time now, Duration timeout, bool waiting);
 
     uint16_t credits() const { return static_cast<uint16_t>(granted_by_peer - sends); }
     bool owes_credits() const {
@@ -155,6 +156,7 @@ public:
     // Set-up and recovery.
     Time started = Clock::now();
     Time resend_at{};
+    Time greeted_at{};
     Time failed_at{};
     uint32_t requests_sent = 0;
     bool hello_due = false;

@@ -133,6 +133,7 @@ void Link::connect(uint32_t remote_qpn, uint32_t remote_psn) {
 
 void Link::enter_greeting() {
     state = State::kGreeting;
+    greeted_at = Clock::now();
     // iWARP demands that the initiator speaks first.
     hello_due = initiator;
     exposed = initiator;

@@ -150,18 +150,20 @@ void Supervisor::watch(Time now, Duration since_last) {
 }
 
 void Supervisor::watch_peer(Peer& peer, Time now, Duration since_last) {
+    const bool moved = std::exchange(peer.done_when_watched, peer.work_done()) != peer.work_done();
+    const bool recovering = std::ranges::any_of(peer.links, awaits_fence);
+    // Without credits nothing can be sent, and only a read shows whether the peer is still there.
+    const bool waiting = recovering || peer.control.pending() || (!moved && peer.has_work());
     bool proven = false;
     for (const auto& link : peer.links) {
         if (!link->ready()) continue;
-        link->watch(now, core_.config.link_timeout);
+        link->watch(now, core_.config.link_timeout, waiting);
         proven = proven || now - link->started > 2 * core_.config.link_timeout;
     }
     if (!peer.open()) return;
 
     // Links that connect and then carry nothing are as much trouble as none.
-    const bool moved = std::exchange(peer.done_when_watched, peer.work_done()) != peer.work_done();
     const bool connected = peer.first_ready_link() != nullptr;
-    const bool recovering = std::ranges::any_of(peer.links, awaits_fence);
     if (connected && !recovering && (moved || proven || !peer.has_work())) {
         peer.in_trouble_for = {};
         peer.first_fault.reset();

@@ -154,6 +154,36 @@ TEST(Recovery, APeerThatNeverAnswersAHandshakeIsGivenUp) {
     EXPECT_TRUE(mentions(text, "(n1r0:1): no answer to the handshake"));
 }
 
+TEST(Recovery, ASenderWithNoCreditLeftNoticesThatThePeerHasGone) {
+    Cluster cluster(impatient({.device = kRcOnly}));
+    ASSERT_TRUE(exchange(cluster));
+    cluster[1].arm("fail_post count=always");
+    for (unsigned count = 0; count < 40; ++count) cluster[0].send(1, 2000);
+    cluster.run_for(100ms);
+    cluster[1].set_link(SOFTHCA_LINK_SILENT);
+    EXPECT_TRUE(mentions(only_loss(cluster), "No path worked"));
+}
+
+TEST(Recovery, AHelloThatIsNeverAnsweredIsGivenUpAfterTheLinkTimeout) {
+    Layout layout{.device = kRcOnly};
+    layout.config.link_timeout = 100ms;
+    layout.config.close_timeout = 100ms;
+    std::atomic<unsigned> links = 0;
+    Cluster cluster(layout);
+    cluster.board.tamper = [&, last = uint64_t{0}](Bytes& bytes) mutable {
+        const Handshake message = *read_plain<Handshake>(bytes);
+        if (message.step == Handshake::Step::kRequest && message.from.rank == 0)
+            links += std::exchange(last, message.link_id) != message.link_id;
+    };
+    cluster[1].arm("fail_post count=always");
+    const Time start = Clock::now();
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.run_until([&] { return links > 1; }));
+    EXPECT_LT(Clock::now() - start, layout.config.reconnect_timeout);
+    softhca_clear_faults();
+    EXPECT_TRUE(cluster.settle());
+}
+
 TEST(Recovery, AShortOutageIsLeftToTheAdapter) {
     Layout layout;
     layout.config.queue_pair.ack_timeout = 14;

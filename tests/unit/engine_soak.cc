@@ -224,7 +224,7 @@ TEST(Soak, NothingIsLostRepeatedOrReordered) {
     }
     fmt::print("soak: {} schedules, {} failovers, {} fragments replayed, {} pieces reissued\n",
                count, sums.failovers, sums.replayed_messages, sums.reissued_transfers);
-    EXPECT_GT(sums.failovers, 0U);
+    EXPECT_TRUE(count == 1 || sums.failovers >= count);
 }
 
 }  // namespace
