@@ -60,7 +60,12 @@ apps_trace() {
 apps_eztrace() {
     need_command eztrace eztrace
     need_command otf2-print otf2-tools
-    apps_trace "$BUILD/tests/mpi/mpi_profiled"
+    # On each rank, 202 rounds of four small sizes and 7 of three large ones.
+    apps_trace "$BUILD/examples/pingpong"
+    expect_count 1658 '^mpi_send$'
+    expect_count 1658 '^mpi_recv$'
+    expect_count 2 '^mpi_barrier$'
+    expect_count 0 '^mpi_(isend|irecv|allreduce|bcast)$'
     compile_fortran "$SRC/tests/mpi/ring.F90" -o ring
     apps_trace ./ring
     expect_count 12 '^mpi_sendrecv_?$'
