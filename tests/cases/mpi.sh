@@ -60,6 +60,16 @@ mpi_sessions() {
 }
 mpi_case quick mpi/sessions mpi_sessions
 
+# The components read Open MPI's version from the first library whose name has "open-pal.so".
+mpi_other_series() {
+    local other=4.1.4
+    [[ $OMPI_SERIES == 4.1 ]] && other=5.0.7
+    echo "const char opal_version_string[] = \"$other\";" | cc -shared -x c - -o other-open-pal.so
+    expect_failure_once "built for Open MPI $OMPI_SERIES, but this is Open MPI $other" \
+        mpi_run -n 2 -x "LD_PRELOAD=$PWD/other-open-pal.so" "$BUILD/examples/pingpong"
+}
+test_case quick mpi/other-series mpi_other_series
+
 mpi_opencl() {
     [[ -x $BUILD/tests/mpi/mpi_opencl ]] || skip "needs the Debian package ocl-icd-opencl-dev"
     need_library libpocl.so.2 pocl-opencl-icd
