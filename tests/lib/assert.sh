@@ -38,6 +38,8 @@ capture() {
     STATUS=0
     wait $! || STATUS=$?
     cat "$SCRATCH/stdout" "$SCRATCH/stderr" >&9
+    # On a busy machine mpirun warns of a harmless race with the ssh that it has just started.
+    sed -i '/ plm:[rs]sh: Warning: setpgid(.*Permission denied/d' "$SCRATCH/stderr"
     [[ ! -f $SCRATCH/.skipped ]] || exit 77
 }
 
