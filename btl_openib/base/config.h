@@ -66,7 +66,6 @@ struct CarrierConfig {
     uint32_t datagram_receives = 128;
     uint16_t rdmacm_port = 0;
     std::chrono::milliseconds rdmacm_resolve_timeout{30'000};
-    uint32_t rdmacm_attempts = 20;
 };
 
 struct Config {

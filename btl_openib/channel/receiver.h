@@ -19,13 +19,16 @@ public:
     // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
     // slot, frees the slot at once and leaves no gap between the check and the use.
     [[gnu::always_inline]] bool take_from_ring(Slot& copy) {
-        constexpr size_t kCopiedAlways = 48;
+        constexpr size_t kShortCopy = 48;
         Slot* slot = slot_;
         const size_t length = std::atomic_ref(slot->header.length).load(std::memory_order_acquire);
-        if (length - sizeof(SlotHeader) > kRingPayload) return false;
-        std::memcpy(&copy, slot, kCopiedAlways);
-        if (length > kCopiedAlways) [[unlikely]]
+        if (is_short(length)) [[likely]] {
+            std::memcpy(&copy, slot, kShortCopy);
+        } else if (length - sizeof(SlotHeader) <= kRingPayload) {
             std::memcpy(&copy, slot, length);
+        } else {
+            return false;
+        }
         std::atomic_signal_fence(std::memory_order_seq_cst);  // or the compiler may hash the slot
         if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]]
             return false;

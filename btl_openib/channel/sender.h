@@ -92,9 +92,7 @@ private:
             segment.addr = reinterpret_cast<uintptr_t>(&slot);
             segment.length = length;
             request.wr.rdma.remote_addr = segment.addr + to_remote;
-            request.send_flags = IBV_SEND_INLINE;
-            if (length > max_inline) [[unlikely]]
-                request.send_flags = 0;
+            request.send_flags = length <= max_inline ? IBV_SEND_INLINE : 0;
         }
 
         Slot* mirror = nullptr;

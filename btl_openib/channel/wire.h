@@ -130,12 +130,14 @@ static_assert(sizeof(Slot) == kRingSlotSize);
     return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
+constexpr bool is_short(size_t length) { return length - sizeof(SlotHeader::hash) - 17 <= 32 - 17; }
+
 // The bytes of a write can land in any order, so only a matching hash shows that all have.
 [[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed,
                                                uint32_t sequence) {
     const std::byte* bytes = reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash;
     const size_t size = length - sizeof slot.header.hash;
-    if (size >= 17 && size <= 32) [[likely]]
+    if (is_short(length)) [[likely]]
         return hash_17_to_32(bytes, size, seed + sequence);
     return hash_any(bytes, size, seed + sequence);
 }

@@ -16,6 +16,7 @@ constexpr unsigned kMaxEntriesSearched = 32;
 RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
                                      Counters& counters)
     : registrar_(registrar), events_(events), limits_(limits), counters_(counters) {
+    releases_.apply_now = [this] { drop_released(); };
     limits_.keep_idle = limits_.keep_idle && events_.watch(releases_);
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 namespace openib {
 
@@ -40,6 +41,9 @@ public:
             released(begin, end);
         }
     }
+
+    // Has the reader act on the marks at once. Not for a memory hook: it deregisters.
+    std::function<void()> apply_now;
 
 private:
     static constexpr size_t kEntries = 512;

@@ -29,7 +29,8 @@ mca_btl_base_module_error_cb_fn_t report_error = nullptr;
 }
 
 int progress() noexcept {
-    if (runtime->mtl_owns_progress) return 0;
+    if (runtime->mtl_owns_progress) [[unlikely]]
+        return 0;
     return engine->progress([](Peer & peer, uint8_t tag, ByteView bytes)
                                 __attribute__((always_inline)) { deliver(peer, tag, bytes); });
 }

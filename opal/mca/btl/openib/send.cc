@@ -111,18 +111,18 @@ int send_immediately(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpo
                      opal_convertor_t* convertor, void* header, size_t header_size,
                      size_t payload_size, uint8_t order, uint32_t flags, mca_btl_base_tag_t tag,
                      mca_btl_base_descriptor_t** descriptor) noexcept {
+    void* payload = nullptr;
     // With no payload, the convertor may be uninitialised.
-    if (payload_size == 0 || !opal_convertor_need_buffers(convertor)) [[likely]] {
-        const auto fill = [&](std::byte * message) __attribute__((always_inline)) {
-            copy_short(message, header, header_size);
-            if (payload_size == 0) return;
-            void* payload = nullptr;
-            opal_convertor_get_current_pointer(convertor, &payload);
-            copy_short(message + header_size, payload, payload_size);
-        };
-        if (engine->try_send(peer_of(endpoint), tag, header_size + payload_size, fill)) [[likely]]
-            return OPAL_SUCCESS;
-    }
+    const bool contiguous = payload_size != 0 && !opal_convertor_need_buffers(convertor);
+    if (contiguous) [[likely]]
+        opal_convertor_get_current_pointer(convertor, &payload);
+    const auto fill = [&](std::byte * message) __attribute__((always_inline)) {
+        copy_short(message, header, header_size);
+        copy_short(message + header_size, payload, payload_size);
+    };
+    if ((contiguous || payload_size == 0) &&
+        engine->try_send(peer_of(endpoint), tag, header_size + payload_size, fill)) [[likely]]
+        return OPAL_SUCCESS;
     return send_by_buffer(self, endpoint, convertor, header, header_size, payload_size, order,
                           flags, tag, descriptor);
 }

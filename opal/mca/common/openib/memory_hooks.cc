@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <gnu/lib-names.h>
+#include <infiniband/verbs.h>
 #include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -38,6 +39,15 @@ void mark_everything() {
     with_log([](ReleaseLog& log) { log.mark_all(); });
 }
 
+// With libibverbs' fork protection on, a child lacks every page that is still registered.
+void unpin_for_child() {
+    if (ibv_is_fork_initialized() != IBV_FORK_ENABLED) return;
+    with_log([](ReleaseLog& log) {
+        log.mark_all();
+        if (log.apply_now) log.apply_now();
+    });
+}
+
 void on_release(void* start, size_t size, void* /*context*/, bool from_allocator) {
     const auto begin = reinterpret_cast<uintptr_t>(start);
     if (probe.load() - begin < size) probe = 0;
@@ -64,6 +74,12 @@ long note_fresh(long address, size_t size) {
                            off_t offset) {
     if ((flags & MAP_FIXED) != 0) opal_mem_hooks_release_hook(start, size, true);
     return note_fresh(syscall(SYS_mmap, start, size, protection, flags, file, offset), size);
+}
+
+// The C library's goes through brk, but the one that UCX writes over it does not.
+[[gnu::noinline]] long move_break(intptr_t change) {
+    const long old_end = syscall(SYS_brk, 0);
+    return change == 0 || brk(reinterpret_cast<void*>(old_end + change)) == 0 ? old_end : -1;
 }
 
 // MREMAP_FIXED also unmaps the target.
@@ -124,8 +140,8 @@ bool replace(const char* name) {
 
 bool close_gaps() {
     // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
-    return pthread_atfork(nullptr, mark_everything, nullptr) == 0 &&
-           opal_patcher->patch_address != nullptr && replace<map>("mmap") &&
+    return pthread_atfork(unpin_for_child, mark_everything, nullptr) == 0 &&
+           opal_patcher->patch_address != nullptr && replace<map>("mmap") && replace<move_break>("sbrk") &&
            replace<remap>("mremap") && replace<advise>("madvise") &&
            replace<remap_file>("remap_file_pages") &&
            replace<cut_file<SYS_ftruncate, int>>("ftruncate") &&
@@ -187,7 +203,7 @@ bool MemoryHooks::watch(ReleaseLog& log) {
     if (!gaps_closed) return false;
 
     prologues_.clear();
-    for (const char* name : {"mmap", "munmap", "mremap", "madvise", "brk", "shmat", "shmdt"}) {
+    for (const char* name : {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
         Prologue& prologue = prologues_.emplace_back(Prologue{c_library_function(name), {}});
         memcpy(prologue.code.data(), prologue.function, prologue.code.size());
     }

@@ -96,8 +96,6 @@ void add_connections(ParameterBuilder& add) {
                "Port on which librdmacm listens; 0 is any");
     add.ticks("connect_rdmacm_resolve_timeout", ENGINE(carriers.rdmacm_resolve_timeout),
               "Milliseconds allowed for resolving an address or a route");
-    add.number("connect_rdmacm_retry_count", ENGINE(carriers.rdmacm_attempts), 1, INT32_MAX,
-               "Attempts at connecting through librdmacm");
 }
 
 void add_queue_pairs(ParameterBuilder& add) {
@@ -189,6 +187,7 @@ void add_diagnostics(ParameterBuilder& add) {
 
 void add_without_effect(ParameterBuilder& add) {
     add.topic("Accepted without effect");
+    add.no_effect("connect_rdmacm_retry_count", "attempts go on until reconnect_timeout");
     add.no_effect("rroce_enable", "routed RoCE v2 is always allowed");
     add.no_effect("psn", "each connection chooses its own first packet number").also("ib_psn");
     for (const char* name : {"btls_per_lid", "max_lmc"}) {
