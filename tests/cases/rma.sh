@@ -17,6 +17,15 @@ mpi_case quick rma/4+4+2 mpi_tests --shared-memory --nodes na:4,nb:4,nc:2 -n 10 
     "${rma_hardware[@]}" rma.outside_mpi rma.fence atomics.fetch_add_64
 mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light threads.one_sided "${rma_all[@]}"
 
+# Otherwise osc/rdma would emulate one-sided operations with messages.
+rma_accelerated() {
+    need_series 5.0
+    expect_success mpi_run --nodes na:1,nb:1 -n 2 --mca osc_base_verbose 100 \
+        "$BUILD/tests/mpi/mpi_profiled"
+    expect_count 2 'accelerated_query: selected btl: openib'
+}
+mpi_case quick rma/accelerated rma_accelerated
+
 mpi_case full rma/4+4+2-everything --timeout 400 mpi_tests --timeout 380 --shared-memory \
     --nodes na:4,nb:4,nc:2 -n 10 -- "${rma_hardware[@]}" "${rma_all[@]}"
 mpi_case full rma/software-atomics-hostile mpi_tests --hostile 2 --nodes na:2,nb:1 -n 3 \
