@@ -8,7 +8,7 @@
 
 static const char kUsage[] =
     "usage: mpi_dynamic spawn|serve|connect ROUNDS stay|leave\n"
-    "       mpi_dynamic publish PORT\n"
+    "       mpi_dynamic publish|publish-and-withdraw PORT\n"
     "Meets ROUNDS other jobs in turn. With 'stay' it waits, after each, until that job has gone\n"
     "and our transport has released its connections and descriptors.\n"
     "'publish' prints what a lookup then finds, and exits without unpublishing.\n";
@@ -130,6 +130,9 @@ int main(int argc, char** argv) {
         talk_and_disconnect(parent);
     } else if (argc == 3 && strcmp(argv[1], "publish") == 0) {
         publish_and_look_up(argv[2]);
+    } else if (argc == 3 && strcmp(argv[1], "publish-and-withdraw") == 0) {
+        publish_and_look_up(argv[2]);
+        MPI_Unpublish_name(kService, MPI_INFO_NULL, argv[2]);
     } else {
         CHECK(argc == 4, "%s", kUsage);
         const bool known = strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "serve") == 0 ||
