@@ -108,6 +108,7 @@ for install_suite in bookworm trixie; do
 done
 
 install_tarball_is_complete() {
+    # shellcheck disable=SC2031 # another case changes its own copy
     git -C "$SRC" ls-files ':!.*' >tracked 2>/dev/null || skip "needs a git clone"
     install_make_dist
     expect_equal '' "$(cd openib && find . -type f -printf '%P\n' | sort | comm -13 - <(sort ../tracked))"
