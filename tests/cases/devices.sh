@@ -13,7 +13,7 @@ devices_work() {
 }
 
 devices_shipped() {
-    mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" --nodes na:1,nb:1 -n 2 "${@:2}" -- \
+    mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" "${@:2}" --nodes na:1,nb:1 -n 2 -- \
         --effort light "${devices_traffic[@]}"
 }
 for name in rc-only tiny mlx4-port2 roce iwarp; do
@@ -132,7 +132,7 @@ mpi_case quick devices/message-limit devices_message_limit
 devices_flood() {
     export SOFTHCA_STATS=$SCRATCH/stats
     mpi_tests -n 8 --mca btl_openib_receive_queues "$1" --mca btl_openib_ib_rnr_retry "$2" -- \
-        --effort light --seconds "$3" --expect credit_stalls flow.flood
+        --seconds "$3" --expect credit_stalls flow.flood
     [[ $1 == S* ]] || expect_equal 0 "$(device_count rnrs)"
 }
 mpi_case quick devices/flood-per-peer devices_flood P,2048,16 0 0.3
