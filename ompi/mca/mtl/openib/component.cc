@@ -80,6 +80,11 @@ int query(mca_base_module_t** chosen, int* priority) noexcept {
 
 mca_mtl_base_module_t* init(bool mpi_threads) noexcept {
     Runtime* runtime = Runtime::acquire();
+    if (!runtime && opal_list_get_size(&ompi_pml_base_framework.framework_components) == 1) {
+        // Open MPI would go on to say that no PML is installed.
+        HostLog().report("mtl-start", "the MTL cannot start, and pml/cm has no other transport");
+        Runtime::abort_job();
+    }
     if (!runtime) return nullptr;
     // Windows and shared memory need the BTLs, which up to 5.0.8 only pml/ob1 starts.
     mca_bml_base_init(false, mpi_threads);
