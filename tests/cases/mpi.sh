@@ -83,7 +83,7 @@ mpi_case quick mpi/profiler expect_output '^ok profiled' mpi_run -n 2 "$BUILD/te
 mpi_peer_killed() {
     local keep_running=(--enable-recovery)
     [[ $OMPI_SERIES == 4.1 ]] || keep_running=(--runtime-options recoverable)
-    TMPDIR=$SCRATCH capture mpi_run --timeout 90 "${keep_running[@]}" -n 2 \
+    TEST_FLAGS=$SCRATCH capture mpi_run --timeout 90 "${keep_running[@]}" -n 2 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "killed.$1"
     ((STATUS != 124)) || fail "the survivor hung"
     expect_count 1 '^openib: .*rank 1'
@@ -91,7 +91,7 @@ mpi_peer_killed() {
 
 mpi_peer_survived() {
     need_series 5.0
-    TMPDIR=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 \
+    TEST_FLAGS=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "survive.$1"
     expect_count 1 '^ok survive'
 }

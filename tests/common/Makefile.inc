@@ -8,5 +8,5 @@ tests_common_memory_hooks_test_SOURCES = \
 	opal/mca/common/openib/memory_hooks.cc \
 	tests/common/memory_hooks_test.cc
 tests_common_memory_hooks_test_CPPFLAGS = $(plugin_cppflags)
-tests_common_memory_hooks_test_LDADD = $(OMPI_LIBS) $(IBVERBS_LIBS) $(GTEST_LIBS)
+tests_common_memory_hooks_test_LDADD = $(OMPI_LIBS) $(GTEST_LIBS)
 endif

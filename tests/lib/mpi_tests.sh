@@ -28,7 +28,7 @@ mpi_tests() {
         shift
     done
     if [[ -v GUEST_DEVICE ]]; then effort=light; fi
-    TMPDIR=$SCRATCH expect_output '^ok ' mpi_run "${launch[@]}" -x TMPDIR \
+    TEST_FLAGS=$SCRATCH expect_output '^ok ' mpi_run "${launch[@]}" -x TEST_FLAGS \
         "$BUILD/tests/mpi/mpi_tests" --effort "$effort" "${@:2}"
 }
 

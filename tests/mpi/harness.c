@@ -76,7 +76,7 @@ void sleep_seconds(double seconds) {
 }
 
 static void flag_path(char path[PATH_MAX], const char* name, int number) {
-    const char* folder = getenv("TMPDIR");
+    const char* folder = getenv("TEST_FLAGS");
     const char* job_name = getenv("PMIX_NAMESPACE");
     CHECK(job_name != NULL, "PMIX_NAMESPACE is not set; start this program with mpirun");
     snprintf(path, PATH_MAX, "%s/flag.%s.%s.%s.%d", folder != NULL ? folder : "/tmp", job_name,
@@ -85,10 +85,13 @@ static void flag_path(char path[PATH_MAX], const char* name, int number) {
 
 void raise_flag(const char* name, int number) {
     char path[PATH_MAX];
+    char draft[PATH_MAX];
     flag_path(path, name, number);
-    const int file = open(path, O_CREAT | O_EXCL | O_WRONLY, 0600);
-    CHECK(file >= 0, "cannot create %s: %s", path, strerror(errno));
-    close(file);
+    flag_path(draft, "draft", job.rank);
+    // Between guests, creating a file fails if its reader removes it at once.
+    const int file = open(draft, O_CREAT | O_WRONLY, 0600);
+    CHECK(file >= 0 && close(file) == 0 && rename(draft, path) == 0, "cannot create %s: %s", path,
+          strerror(errno));
 }
 
 void await_flag(const char* name, int number) {

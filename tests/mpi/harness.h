@@ -45,7 +45,8 @@ void* map_pages(size_t bytes);
 double now(void);
 void sleep_seconds(double seconds);
 
-// Flags pass through files in $TMPDIR, for ranks that must stay outside MPI. One rank awaits each.
+// Flags pass through files in $TEST_FLAGS, for ranks that must stay outside MPI. One rank awaits
+// each.
 void raise_flag(const char* name, int number);
 void await_flag(const char* name, int number);
 

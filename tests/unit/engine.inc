@@ -4,5 +4,6 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_node.cc \
 	tests/unit/engine_recovery.cc \
 	tests/unit/engine_rig.h \
+	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \
 	tests/unit/engine_traffic.cc

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <gnu/lib-names.h>
-#include <infiniband/verbs.h>
 #include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -40,8 +39,8 @@ void mark_everything() {
 }
 
 // With libibverbs' fork protection on, a child lacks every page that is still registered.
+// ibv_is_fork_initialized cannot tell whether it is on.
 void unpin_for_child() {
-    if (ibv_is_fork_initialized() != IBV_FORK_ENABLED) return;
     with_log([](ReleaseLog& log) {
         log.mark_all();
         if (log.apply_now) log.apply_now();
@@ -141,8 +140,8 @@ bool replace(const char* name) {
 bool close_gaps() {
     // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
     return pthread_atfork(unpin_for_child, mark_everything, nullptr) == 0 &&
-           opal_patcher->patch_address != nullptr && replace<map>("mmap") && replace<move_break>("sbrk") &&
-           replace<remap>("mremap") && replace<advise>("madvise") &&
+           opal_patcher->patch_address != nullptr && replace<map>("mmap") &&
+           replace<move_break>("sbrk") && replace<remap>("mremap") && replace<advise>("madvise") &&
            replace<remap_file>("remap_file_pages") &&
            replace<cut_file<SYS_ftruncate, int>>("ftruncate") &&
            replace<cut_file<SYS_truncate, const char*>>("truncate") &&
@@ -203,7 +202,8 @@ bool MemoryHooks::watch(ReleaseLog& log) {
     if (!gaps_closed) return false;
 
     prologues_.clear();
-    for (const char* name : {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
+    for (const char* name :
+         {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
         Prologue& prologue = prologues_.emplace_back(Prologue{c_library_function(name), {}});
         memcpy(prologue.code.data(), prologue.function, prologue.code.size());
     }
