@@ -89,9 +89,10 @@ mpi_peer_killed() {
     expect_count 1 '^openib: .*rank 1'
 }
 
+# The launcher's fence in MPI_Finalize sometimes waits for the dead rank, over any transport.
 mpi_peer_survived() {
     need_series 5.0
-    TEST_FLAGS=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 \
+    TEST_FLAGS=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 --mca async_mpi_finalize 1 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "survive.$1"
     expect_count 1 '^ok survive'
 }
