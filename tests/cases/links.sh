@@ -10,7 +10,8 @@ links_hasty=(--mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1)
 # links_traffic MPI_RUN-ARGS... -- MPI_TESTS-ARGS...: in guests, or else on two pretend nodes.
 links_traffic() {
     local launch=(--nodes 'na:1,nb:1')
-    if [[ -v GUEST_DEVICE ]]; then launch=(--timeout 880); fi
+    # On a busy machine a guest can take a minute to run the command that mends a link.
+    if [[ -v GUEST_DEVICE ]]; then launch=(--timeout 880 --mca btl_openib_reconnect_timeout 300); fi
     while [[ $1 != -- ]]; do
         launch+=("$1")
         shift
@@ -91,8 +92,10 @@ mpi_case quick links/atomic-in-flight links_atomic_in_flight
 # until it has caught data in flight.
 links_during() {
     links_progress=$(mktemp -p /run) # a growing file in the shared folder reads as zeros
-    links_traffic -- --stop-file "$SCRATCH/stop" --counters --expect failovers,reconnections \
-        >"$links_progress" 2>stderr &
+    (
+        trap - ERR
+        links_traffic -- --stop-file "$SCRATCH/stop" --counters --expect failovers,reconnections
+    ) >"$links_progress" 2>stderr &
     links_job=$!
     trap 'grep -v "^round .* took 0" "$links_progress"; cat stderr' EXIT
     links_await_growth 2
@@ -131,8 +134,10 @@ links_either_rail() {
 # links_outage BREAK SECONDS MEND
 links_outage() {
     guest link 0 "$1"
+    local start=$SECONDS
     sleep "$2"
     guest link 0 "$3"
+    echo "the outage took $((SECONDS - start)) s"
 }
 
 links_flap() {

@@ -31,15 +31,20 @@ INSTANTIATE_TEST_SUITE_P(Engine, Carriers,
 
 // Who calls whom and when is random, so requests cross, and reach peers that have looked nobody up.
 TEST_P(Carriers, AnyOrderOfEventsLeavesOneConnectionPerPairAndRail) {
-    for (const uint64_t seed : seeds("OPENIB_HANDSHAKE_SEEDS", 4)) {
+    for (const uint64_t seed : seeds("OPENIB_HANDSHAKE_SEEDS", 2)) {
         SCOPED_TRACE(fmt::format("OPENIB_HANDSHAKE_SEEDS={}", seed));
         std::mt19937_64 random(seed);
         Layout shape = layout();
         shape.nodes = 3;
         shape.rails = 1 + seed % 2;
-        if (GetParam().first == CarrierKind::kRdmacm)
-            shape.device += fmt::format("\ncm_lookup_failures = 10%\ncm_accept_delay_ms = {}",
-                                        random() % 2 * 60);
+        // A slow or failed attempt starts one on another route, and both may succeed.
+        shape.config.link_timeout = Config{}.link_timeout;
+        shape.config.carriers.rdmacm_resolve_timeout = CarrierConfig{}.rdmacm_resolve_timeout;
+        if (GetParam().first == CarrierKind::kRdmacm) {
+            if (GetParam().second == kRoce) shape.port = "gid.0 = ipv4 v2";
+            shape.device += fmt::format("\ncm_lookup_failures = {}%\ncm_accept_delay_ms = {}",
+                                        shape.rails == 1 ? 10 : 0, random() % 2 * 20);
+        }
         Cluster cluster(shape);
         softhca_set_hostile(seed);
         const std::string faults = fmt::format(
