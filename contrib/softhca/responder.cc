@@ -37,7 +37,7 @@ Pieces slice(const Pieces& pieces, Extent extent) {
 int move_bytes(long call, pid_t pid, const Pieces& local, const Pieces& remote, uint64_t length) {
     if (length == 0) return 0;
     const long moved =
-        syscall(call, pid, local.data(), local.size(), remote.data(), remote.size(), 0);
+        syscall(call, pid, local.data(), local.size(), remote.data(), remote.size(), 0UL);
     if (moved < 0) return errno;
     if (static_cast<uint64_t>(moved) == length) return 0;
     // The kernel stops at a bad page, and also just short of 2 GiB.
