@@ -97,7 +97,7 @@ links_during() {
         links_traffic -- --stop-file "$SCRATCH/stop" --counters --expect failovers,reconnections
     ) >"$links_progress" 2>stderr &
     links_job=$!
-    trap 'grep -v "^round .* took 0" "$links_progress"; cat stderr' EXIT
+    trap 'sed "/^round .* took 0/d" "$links_progress" stderr' EXIT
     links_await_growth 2
     until grep -q 'resent [1-9]' "$links_progress"; do
         "$@"
