@@ -39,4 +39,5 @@ include tests/Makefile.inc
 include tests/unit/Makefile.inc
 include tests/common/Makefile.inc
 include tests/verbs/Makefile.inc
+include tests/fuzz/Makefile.inc
 include tests/mpi/Makefile.inc

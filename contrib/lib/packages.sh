@@ -21,4 +21,6 @@ full_test_packages=(
 
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils iproute2 socat)
 
+fuzz_packages=(clang libclang-rt-dev)
+
 lint_packages=(git clang-format clang-tidy shellcheck mypy)
