@@ -23,4 +23,4 @@ guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils 
 
 fuzz_packages=(clang libclang-rt-dev)
 
-lint_packages=(git clang-format clang-tidy shellcheck mypy)
+lint_packages=(git clang-format clang-tidy libclang-rt-dev shellcheck mypy)
