@@ -34,6 +34,17 @@ size_t pack(opal_convertor_t* convertor, void* to, size_t size) {
     return size;
 }
 
+// With no payload, the convertor may be uninitialised.
+[[gnu::always_inline]] inline bool is_contiguous(const opal_convertor_t* convertor, size_t size) {
+    return size != 0 && !opal_convertor_need_buffers(convertor);
+}
+
+[[gnu::always_inline]] inline void* start_of(const opal_convertor_t* convertor) {
+    void* start = nullptr;
+    opal_convertor_get_current_pointer(convertor, &start);
+    return start;
+}
+
 // The callback may free a descriptor that is not ours.
 void complete(Fragment* fragment, bool call_back, int status) {
     const bool ours = fragment->des_flags & MCA_BTL_DES_FLAGS_BTL_OWNERSHIP;
@@ -102,7 +113,11 @@ int send(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
         return OPAL_ERR_OUT_OF_RESOURCE;
     }
     std::memcpy(payload_of(*buffer), header, header_size);
-    if (payload_size != 0) pack(convertor, payload_of(*buffer) + header_size, payload_size);
+    if (is_contiguous(convertor, payload_size)) {
+        copy_long(payload_of(*buffer) + header_size, start_of(convertor), payload_size);
+    } else if (payload_size != 0) {
+        pack(convertor, payload_of(*buffer) + header_size, payload_size);
+    }
     engine->send(peer, buffer, tag, size, nullptr);
     return OPAL_SUCCESS;
 }
@@ -111,11 +126,10 @@ int send_immediately(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpo
                      opal_convertor_t* convertor, void* header, size_t header_size,
                      size_t payload_size, uint8_t order, uint32_t flags, mca_btl_base_tag_t tag,
                      mca_btl_base_descriptor_t** descriptor) noexcept {
-    void* payload = nullptr;
-    // With no payload, the convertor may be uninitialised.
-    const bool contiguous = payload_size != 0 && !opal_convertor_need_buffers(convertor);
+    const bool contiguous = is_contiguous(convertor, payload_size);
+    const void* payload = nullptr;
     if (contiguous) [[likely]]
-        opal_convertor_get_current_pointer(convertor, &payload);
+        payload = start_of(convertor);
     const auto fill = [&](std::byte * message) __attribute__((always_inline)) {
         copy_short(message, header, header_size);
         copy_short(message + header_size, payload, payload_size);
