@@ -23,5 +23,7 @@ mpi_case full hooks/rxe-threads --guest '' mpi_tests -n 2 -- pages.thread_stacks
 mpi_case full hooks/rxe-disabled --guest '' mpi_tests -n 2 --mca memory ^patcher -- "${hooks_all[@]}"
 mpi_case full hooks/rxe-jemalloc --guest '' hooks_preloaded libjemalloc.so.2 libjemalloc2
 mpi_case full hooks/rxe-ucx --guest '' hooks_beside_ucx
-mpi_case full hooks/rxe-fork-safe --guest '' mpi_tests -n 2 -x RDMAV_FORK_SAFE=1 -- "${hooks_all[@]}"
+# This setting asks that a child lack the pages of transfers under way.
+mpi_case full hooks/rxe-fork-safe --guest '' mpi_tests -n 2 -x RDMAV_FORK_SAFE=1 -- pages \
+    fork.after_registration
 mpi_case full hooks/rxe-windows --guest '--hosts 2' mpi_tests -n 2 -- rma.recreated
