@@ -13,7 +13,7 @@ devices_work() {
 }
 
 devices_shipped() {
-    mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" "${@:2}" --nodes na:1,nb:1 -n 2 -- \
+    mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" --nodes na:1,nb:1 "${@:2}" -n 2 -- \
         --effort light "${devices_traffic[@]}"
 }
 for name in rc-only tiny mlx4-port2 roce iwarp; do
