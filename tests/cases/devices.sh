@@ -114,10 +114,9 @@ test_case full devices/speed-codes devices_speed_codes
 devices_unlike_ends() {
     cp "$SRC/contrib/softhca/profiles/tiny.ini" tiny
     profile full '[device soft0]'
-    local tests=("$BUILD/tests/mpi/mpi_tests" --effort light "${devices_traffic[@]}")
-    expect_output '^ok flow' mpi_run \
-        -n 1 env SOFTHCA_PROFILE=tiny OMPI_MCA_btl_openib_receive_queues=P,1024,8 "${tests[@]}" : \
-        -n 1 env SOFTHCA_PROFILE=full OMPI_MCA_btl_openib_receive_queues=S,65536,32 "${tests[@]}"
+    expect_output '^ok flow' mpi_run -n 2 "$SRC/tests/lib/by-rank" 'SOFTHCA_PROFILE=tiny full' \
+        'OMPI_MCA_btl_openib_receive_queues=P,1024,8 S,65536,32' \
+        "$BUILD/tests/mpi/mpi_tests" --effort light "${devices_traffic[@]}"
 }
 mpi_case quick devices/unlike-ends devices_unlike_ends
 

@@ -30,7 +30,8 @@ parameters_page_is_current() {
 test_case quick parameters/page-is-current parameters_page_is_current
 
 parameters_page_is_complete() {
-    parameters_registered >registered
+    # Open MPI 5.0 gives every BTL this one, for GPUs.
+    parameters_registered | grep -vx accelerator_max_send_size >registered
     parameters_in_tables <"$parameters_page" | diff - registered ||
         fail "the manual (<) and Open MPI (>) know different parameters"
 }

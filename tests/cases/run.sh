@@ -4,6 +4,7 @@
 run_show='echo "$(hostname) pml=$OMPI_MCA_pml btl=$OMPI_MCA_btl mtl=$OMPI_MCA_mtl $LD_PRELOAD"'
 
 run_reaches_every_context() {
+    [[ $OMPI_SERIES == 4.1 ]] || skip "Debian 13's mpirun crashes on several programs"
     need_softhca
     expect_silent mpi_run --shared-memory --nodes na:1,nb:1 \
         -n 1 sh -c "$run_show" : -n 1 sh -c "$run_show"

@@ -9,15 +9,12 @@ profile() {
 
 # with_profiles FILE... -- MPI_RUN-ARGS... -- MPI_TESTS-ARGS...: one rank for each profile.
 with_profiles() {
-    local files=() launch=() contexts=() file
+    local files=() launch=()
     while [[ $1 != -- ]]; do files+=("$1") && shift; done
     shift
     while [[ $1 != -- ]]; do launch+=("$1") && shift; done
-    for file in "${files[@]}"; do
-        contexts+=(: -n 1 env "SOFTHCA_PROFILE=$SCRATCH/$file" "$BUILD/tests/mpi/mpi_tests"
-            --effort light "${@:2}")
-    done
-    mpi_run "${launch[@]}" "${contexts[@]:1}"
+    mpi_run "${launch[@]}" -n ${#files[@]} "$SRC/tests/lib/by-rank" "SOFTHCA_PROFILE=${files[*]}" \
+        "$BUILD/tests/mpi/mpi_tests" --effort light "${@:2}"
 }
 
 # device_count COUNTER [DEVICE]: the sum over all processes in the file that SOFTHCA_STATS names.

@@ -81,6 +81,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"
 #include "ompi/runtime/params.h"
+#include "ompi/win/win.h"
 }
 // clang-format on
 

@@ -10,8 +10,6 @@
 
 namespace openib {
 
-#if OMPI_MAJOR_VERSION == 4
-
 namespace {
 
 struct Place {
@@ -23,6 +21,7 @@ ompi_osc_base_component_select_fn_t create_window = nullptr;
 // The code that takes a shared lock inside its own exclusive one.
 uintptr_t relocker_begin = 0;
 size_t relocker_size = 0;
+bool misreads_table = false;
 thread_local bool awaits_table = false;
 thread_local Place* own_table = nullptr;
 
@@ -58,14 +57,22 @@ void lay_out_again(ompi_communicator_t* comm, Place* part) {
     PMPI_Barrier(comm);
 }
 
+// osc/rdma skips the lock of a remote compare-and-swap for both of the values that this hint can
+// have.
+void make_swaps_take_the_lock(ompi_win_t* window) {
+    const int any_operation = OMPI_WIN_ACCUMULATE_OPS_SAME_OP + 1;
+    static_assert(sizeof window->w_acc_ops == sizeof any_operation);
+    std::memcpy(&window->w_acc_ops, &any_operation, sizeof any_operation);
+}
+
 int create_and_repair(ompi_win_t* window, void** base, size_t size, int unit,
                       ompi_communicator_t* comm, opal_info_t* info, int flavor, int* model) {
     awaits_table = true;
     own_table = nullptr;
     const int result = create_window(window, base, size, unit, comm, info, flavor, model);
     awaits_table = false;
-    if (result == OMPI_SUCCESS && ompi_group_have_remote_peers(comm->c_local_group))
-        lay_out_again(comm, own_table);
+    if (result != OMPI_SUCCESS || !ompi_group_have_remote_peers(comm->c_local_group)) return result;
+    misreads_table ? lay_out_again(comm, own_table) : make_swaps_take_the_lock(window);
     return result;
 }
 
@@ -90,13 +97,12 @@ void repair_future_windows() {
     OPAL_LIST_FOREACH(item, &ompi_osc_base_framework.framework_components,
                       mca_base_component_list_item_t) {
         const mca_base_component_t& found = *item->cli_component;
-        if (std::string_view(found.mca_component_name) != "rdma" ||
-            found.mca_component_release_version > 4)
-            continue;
+        if (std::string_view(found.mca_component_name) != "rdma") continue;
         auto& component =
             reinterpret_cast<ompi_osc_base_component_t&>(const_cast<mca_base_component_t&>(found));
         create_window = std::exchange(component.osc_select, create_and_repair);
-        if (found.mca_component_release_version >= 1) find_relocker(found);
+        misreads_table = OMPI_MAJOR_VERSION == 4 && found.mca_component_release_version <= 4;
+        if (misreads_table && found.mca_component_release_version >= 1) find_relocker(found);
     }
 }
 
@@ -109,13 +115,5 @@ uint64_t bits_to_hide_from(const void* caller) {
     return reinterpret_cast<uintptr_t>(caller) - relocker_begin < relocker_size ? kHeldExclusively
                                                                                 : 0;
 }
-
-#else
-
-void repair_future_windows() {}
-void note_window_memory(void* /*address*/) {}
-uint64_t bits_to_hide_from(const void* /*caller*/) { return 0; }
-
-#endif
 
 }  // namespace openib
