@@ -1,4 +1,4 @@
-EXTRA_DIST += $(wildcard $(srcdir)/README.md $(srcdir)/docs/*.md)
+EXTRA_DIST += $(wildcard $(srcdir)/README.md $(srcdir)/docs/*.md $(srcdir)/docs/*.svg)
 
 check_PROGRAMS += docs/parameter_tables
 docs_parameter_tables_LDADD = libsettings.la libengine.la
