@@ -6,6 +6,8 @@ openib_perftest_SOURCES = \
     contrib/bench/perftest/job.h \
     contrib/bench/perftest/json.cc \
     contrib/bench/perftest/json.h \
+    contrib/bench/perftest/lockstep.cc \
+    contrib/bench/perftest/lockstep.h \
     contrib/bench/perftest/main.cc \
     contrib/bench/perftest/memory.cc \
     contrib/bench/perftest/memory.h \
@@ -37,6 +39,7 @@ EXTRA_DIST += \
     contrib/bench/benchmark/callgrind.py \
     contrib/bench/benchmark/jobs.py \
     contrib/bench/benchmark/launch.py \
+    contrib/bench/benchmark/lockstep.py \
     contrib/bench/benchmark/options.py \
     contrib/bench/benchmark/plots.py \
     contrib/bench/benchmark/raw_write.py \

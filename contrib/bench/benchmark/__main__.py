@@ -5,8 +5,8 @@ import os
 import platform
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -67,27 +67,39 @@ def device_environment(device: str, prefix: Path) -> dict[str, str]:
     return {"LD_PRELOAD": "libsofthca.so", "LD_LIBRARY_PATH": search}
 
 
+def run_in_turns(jobs: Sequence[Job], results: Results) -> None:
+    running = {job: job.run() for job in jobs}
+    with ExitStack() as stack:
+        for turns in running.values():
+            stack.callback(turns.close)
+        while running:
+            for job, turns in list(running.items()):
+                try:
+                    next(turns)
+                    continue
+                except StopIteration as end:
+                    results.add(job.transport, end.value)
+                except RunFailed as error:
+                    say(f"{job.name}, {TITLES[job.transport]}: {error}")
+                    failure = Failure(job.transport, job.name, job.quantities, str(error))
+                    results.failures.append(failure)
+                del running[job]
+
+
 def run_rounds(groups: Sequence[Sequence[Job]], rounds: int, results: Results) -> None:
-    """Rivals run back to back, and a different one goes first in each round, so that a change in
-    the machine's speed reaches them all. A job that has failed is not tried again."""
-    failed: set[Job] = set()
+    """A different rival goes first in each round. A job that has failed is not tried again."""
     for index in range(rounds):
         for group in groups:
             first = index % len(group)
-            for job in (*group[first:], *group[:first]):
-                if job in failed or index >= (job.most_rounds or rounds):
-                    continue
-                start = time.monotonic()
-                try:
-                    results.add(job.transport, job.run())
-                    outcome = f"{time.monotonic() - start:.1f} s"
-                except RunFailed as error:
-                    failed.add(job)
-                    outcome = str(error)
-                    results.failures.append(
-                        Failure(job.transport, job.name, job.quantities, outcome)
-                    )
-                say(f"round {index + 1}/{rounds}, {job.name}, {TITLES[job.transport]}: {outcome}")
+            jobs = [
+                job
+                for job in (*group[first:], *group[:first])
+                if index < (job.most_rounds or rounds)
+                and not results.failed(job.transport, job.quantities[0])
+            ]
+            if jobs:
+                say(f"round {index + 1}/{rounds}, {jobs[0].name}")
+                run_in_turns(jobs, results)
 
 
 def processor() -> str:

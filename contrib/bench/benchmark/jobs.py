@@ -8,7 +8,7 @@ from pathlib import Path
 from . import callgrind
 from .launch import Rig
 from .raw_write import measure_raw_write
-from .results import FLOOR, OURS, Figures, RunFailed
+from .results import FLOOR, OURS, Figures, RunFailed, Turns
 from .transports import Transport, shared_memory
 
 MEASUREMENTS = (
@@ -36,7 +36,7 @@ class Job:
     name: str
     transport: str
     quantities: tuple[str, ...]
-    run: Callable[[], Figures]
+    run: Callable[[], Turns]
     most_rounds: int | None = None  # for figures that hardly vary, or take long
 
 
@@ -88,9 +88,18 @@ def measure_peer_memory(rig: Rig, transport: Transport) -> Figures:
     return figures
 
 
-def measure_on_host(rig: Rig, transport: Transport, seconds: float) -> Figures:
+def measure_on_host(rig: Rig, transport: Transport, seconds: float) -> Turns:
     arguments = ["-t", "latency", "-s", "8", "--seconds", str(seconds)]
-    return {("on-host", 8): rig.perftest(transport, "on-host", arguments)["latency", 8]}
+    figures = yield from rig.timed_perftest(transport, "on-host", arguments, 1, 1 + 2 * seconds)
+    return {("on-host", 8): figures["latency", 8]}
+
+
+def in_one_turn(measure: Callable[[], Figures]) -> Callable[[], Turns]:
+    def run() -> Turns:
+        yield  # until the rivals have started, and are at their first batch
+        return measure()
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -100,13 +109,13 @@ class Plan:
     seconds: float
     sizes: str | None
 
-    def timed(self, transport: Transport, name: str, tests: Sequence[str], *more: str) -> Figures:
+    def timed(self, transport: Transport, name: str, tests: Sequence[str], *more: str) -> Turns:
         arguments = ["-t", ",".join(tests), "--seconds", str(self.seconds), *more]
         if self.sizes:
             arguments += ["--sizes", self.sizes]
         threads = 2 if "thread-rate" in tests else 1
         weight = 1 + 2 * self.seconds
-        return self.rig.perftest(transport, name, arguments, threads=threads, weight=weight)
+        return self.rig.timed_perftest(transport, name, arguments, threads, weight)
 
     def jobs_of(self, transport: Transport) -> Iterator[Job]:
         rig, name, wanted = self.rig, transport.name, self.measurements
@@ -115,7 +124,7 @@ class Plan:
         if "matching" in wanted:
             # ob1 walks a list, which takes the better part of a minute at the greater depth.
             depths = "4096" if name in ("btl", "stock") else "4096,40960"
-            run = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
+            run: Callable[[], Turns] = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
             yield Job("matching", name, ("matching",), run)
         for test, quantities in (
             ("one-sided", ("put", "get", "fetch-and-op")),
@@ -127,20 +136,19 @@ class Plan:
             run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
             yield Job("on-host", name, ("on-host",), run)
         if "instructions" in wanted:
-            run = partial(count_instructions, rig, transport)
+            run = in_one_turn(partial(count_instructions, rig, transport))
             yield Job("instructions", name, ("instructions", "stream-instructions"), run, 1)
         if "memory" in wanted:
-            run = partial(measure_memory, rig, transport, MEMORY_RANKS)
+            run = in_one_turn(partial(measure_memory, rig, transport, MEMORY_RANKS))
             yield Job("memory", name, ("memory",), run, 1)
         if "peer-memory" in wanted and name in OURS:
-            run = partial(measure_peer_memory, rig, transport)
+            run = in_one_turn(partial(measure_peer_memory, rig, transport))
             yield Job("peer-memory", name, ("peer-memory",), run, 1)
 
     def floor_jobs(self, transports: Sequence[Transport]) -> Iterator[Job]:
         if "latency" in self.measurements:
-            yield Job(
-                "sweep", FLOOR, ("latency",), lambda: {("latency", 8): measure_raw_write(self.rig)}
-            )
+            run = in_one_turn(lambda: {("latency", 8): measure_raw_write(self.rig)})
+            yield Job("sweep", FLOOR, ("latency",), run)
         if "on-host" in self.measurements and any(each.name == "mtl" for each in transports):
             run = partial(measure_on_host, self.rig, shared_memory(self.rig.prefix), self.seconds)
             yield Job("on-host", FLOOR, ("on-host",), run)

@@ -3,13 +3,16 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from .results import OURS, Figures, RunFailed
-from .transports import Transport
+from .lockstep import take_turns
+from .results import OURS, Figures, RunFailed, Turns
+from .transports import NAMES, Transport
 
 TIMED_OUT = (124, 137, -9)  # timeout(1), after SIGTERM and after SIGKILL
 PARAMETERS = ("bytes", "depth", "threads", "ranks")
@@ -38,23 +41,17 @@ class Rig:
                 env=env,
             )
 
-    def perftest(
-        self,
-        transport: Transport,
-        job: str,
-        arguments: Sequence[str],
-        *,
-        ranks: int = 2,
-        threads: int = 1,
-        wrapper: Sequence[str] = (),
-        weight: float = 1,
-    ) -> Figures:
+    def mpirun(
+        self, transport: Transport, ranks: int = 2, threads: int = 1, *, profiled: bool = False
+    ) -> list[str]:
         command = [*transport.launcher, "-n", str(ranks), "--oversubscribe"]
         # The kernel's software devices need a processor too, and would wait a tick for it.
-        crowded = ranks * threads + (self.device in GUEST_DEVICES) > len(CORES)
-        if crowded or threads > 1 or wrapper:
+        kernel_threads = self.device in GUEST_DEVICES
+        crowded = ranks * threads + kernel_threads > len(CORES)
+        # Threads that must share cores keep their rank's, or the figure depends on where they fall.
+        if ranks + kernel_threads > len(CORES) or (threads > 1 and not crowded) or profiled:
             command += ["--bind-to", "none"]
-        mca = {"mpi_yield_when_idle": str(int(crowded and not wrapper)), **transport.mca}
+        mca = {"mpi_yield_when_idle": str(int(crowded and not profiled)), **transport.mca}
         if ranks > len(CORES):
             # A starved mpirun can see a rank exit before it hears that the rank has finalized.
             mca["orte_allowed_exit_without_sync"] = "1"
@@ -62,20 +59,58 @@ class Rig:
             command += ["--mca", name, value]
         for name, value in {**self.device_env, **transport.env}.items():
             command += ["-x", f"{name}={value}"]
-        command += [*wrapper, str(transport.perftest), "--json", *arguments]
+        if threads > 1 and crowded:
+            # A woken thread that displaces its waker spins in Open MPI for a whole time slice.
+            command += ["chrt", "--batch", "0"]
+        return command
 
+    def perftest(
+        self,
+        transport: Transport,
+        job: str,
+        arguments: Sequence[str],
+        *,
+        ranks: int = 2,
+        wrapper: Sequence[str] = (),
+        weight: float = 1,
+    ) -> Figures:
+        command = self.mpirun(transport, ranks, profiled=bool(wrapper))
+        command += [*wrapper, str(transport.perftest), "--json", *arguments]
         log = self.logs / f"{job}.{transport.name}.log"
-        output = finish(self.start(command, log, weight), log)
-        reports = [line[line.find("{") :] for line in output if '{"engine_loaded"' in line]
-        if not reports:
-            raise RunFailed(f"printed no figures; see {log}")
-        report, _ = json.JSONDecoder().raw_decode(reports[0])
-        if report["engine_loaded"] != (transport.name in OURS):
-            raise RunFailed(f"Open MPI loaded the other component named openib; see {log}")
-        return {
-            (figure["name"], next(figure[p] for p in PARAMETERS if p in figure)): figure["value"]
-            for figure in report["figures"]
-        }
+        return read_figures(transport, finish(self.start(command, log, weight), log), log)
+
+    def timed_perftest(
+        self, transport: Transport, job: str, arguments: Sequence[str], threads: int, weight: float
+    ) -> Turns:
+        log = self.logs / f"{job}.{transport.name}.log"
+        with TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{folder}/turns")
+            listener.listen()
+            command = [*self.mpirun(transport, threads=threads), str(transport.perftest), "--json"]
+            command += [*arguments, "--lockstep", listener.getsockname()]
+            # Its clock also runs during the turns of its rivals.
+            process = self.start(command, log, weight * len(NAMES))
+            try:
+                yield from take_turns(process, listener, 2, self.patience * weight)
+                return read_figures(transport, finish(process, log), log)
+            except TimeoutError:
+                raise RunFailed(f"hung; see {log}") from None
+            finally:
+                process.terminate()
+                process.wait()
+
+
+def read_figures(transport: Transport, output: Sequence[str], log: Path) -> Figures:
+    reports = [line[line.find("{") :] for line in output if '{"engine_loaded"' in line]
+    if not reports:
+        raise RunFailed(f"printed no figures; see {log}")
+    report, _ = json.JSONDecoder().raw_decode(reports[0])
+    if report["engine_loaded"] != (transport.name in OURS):
+        raise RunFailed(f"Open MPI loaded the other component named openib; see {log}")
+    return {
+        (figure["name"], next(figure[p] for p in PARAMETERS if p in figure)): figure["value"]
+        for figure in report["figures"]
+    }
 
 
 def finish(process: "subprocess.Popen[bytes]", log: Path) -> list[str]:

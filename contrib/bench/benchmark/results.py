@@ -1,13 +1,17 @@
 """Every sample of a run, and why some are missing."""
 
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
 # A quantity and its parameter: bytes, depth, threads or ranks.
 Key = tuple[str, int]
 Figures = dict[Key, float]
+# A running job, which yields whenever its rivals may have the machine.
+Turns = Generator[None, None, Figures]
 
 OURS = ("btl", "mtl")
+PEERS = ("stock", "ucx", "conda-ucx", "libfabric")
 # The column for what no MPI transport on the adapter can beat.
 FLOOR = "floor"
 
@@ -51,21 +55,20 @@ class Results:
             self.samples.setdefault(key, {}).setdefault(transport, []).append(value)
 
     def median(self, transport: str, key: Key) -> float | None:
-        values = self.samples.get(key, {}).get(transport)
+        values = self.rounds(transport, key)
         return median(values) if values else None
 
     def parameters(self, quantity: str) -> list[int]:
         return sorted(parameter for name, parameter in self.samples if name == quantity)
 
-    def best_peer(self, key: Key) -> float | None:
-        values = [
-            median(samples)
-            for transport, samples in self.samples.get(key, {}).items()
-            if transport not in (*OURS, FLOOR)
-        ]
-        if not values:
-            return None
-        return max(values) if key[0] in MORE_IS_BETTER else min(values)
+    def rounds(self, transport: str, key: Key) -> list[float]:
+        return self.samples.get(key, {}).get(transport, [])
+
+    def against(self, transport: str, key: Key, rivals: Sequence[str]) -> float | None:
+        """The ratio to the rival that does best against this transport."""
+        own = self.rounds(transport, key)
+        ratios = [value for name in rivals if (value := ratio(own, self.rounds(name, key)))]
+        return (min if key[0] in MORE_IS_BETTER else max)(ratios, default=None)
 
     def failed(self, transport: str, quantity: str) -> bool:
         return any(f.transport == transport and quantity in f.quantities for f in self.failures)
@@ -85,8 +88,10 @@ class Results:
         ]
 
 
-def ratio(value: float | None, reference: float | None) -> float | None:
-    return value / reference if value is not None and reference else None
+def ratio(values: Sequence[float], references: Sequence[float]) -> float | None:
+    """The median of each round's ratio, which the machine's speed in that round cancels out of."""
+    ratios = [value / other for value, other in zip(values, references, strict=False) if other]
+    return median(ratios) if ratios else None
 
 
 def size_text(size: int) -> str:

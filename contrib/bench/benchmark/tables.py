@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .results import FLOOR, OURS, UNITS, Key, Results, ratio, size_text
+from .results import FLOOR, OURS, PEERS, UNITS, Key, Results, size_text
 from .targets import Target
 from .transports import TITLES
 
@@ -55,7 +55,7 @@ def row(results: Results, label: str, key: Key) -> list[str]:
         failed = "failed" if results.failed(transport, key[0]) else ""
         return number(results.median(transport, key)) or failed
 
-    ratios = [number(ratio(results.median(name, key), results.best_peer(key))) for name in OURS]
+    ratios = [number(results.against(name, key, PEERS)) for name in OURS]
     return [label, *map(cell, TITLES), *ratios]
 
 
@@ -63,8 +63,8 @@ def headline_table(results: Results) -> str:
     rows = [heading("")]
     for label, key in HEADLINES:
         rows.append(row(results, label, key))
-        if key == ("latency", 8) and (raw := results.median(FLOOR, key)):
-            over_raw = [number(ratio(results.median(name, key), raw)) for name in TITLES]
+        if key == ("latency", 8) and results.median(FLOOR, key):
+            over_raw = [number(results.against(name, key, [FLOOR])) for name in TITLES]
             rows.append(["8-byte latency over raw RDMA write", *over_raw, *("" for _ in OURS)])
     return markdown([each for each in rows if any(each[1:])])
 

@@ -1,8 +1,9 @@
 """The project's performance targets, and whether a run meets them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .results import FLOOR, MORE_IS_BETTER, Key, Results, ratio, size_text
+from .results import FLOOR, MORE_IS_BETTER, PEERS, Key, Results, ratio, size_text
 
 NOISE = 0.05  # "level" allows this much
 
@@ -28,25 +29,25 @@ class Judge:
     results: Results
     transport: str
 
-    def own(self, key: Key) -> float | None:
-        return self.results.median(self.transport, key)
-
     def absolute(self, text: str, key: Key, limit: float) -> Target:
-        return Target(self.transport, text, self.own(key), limit)
+        return Target(self.transport, text, self.results.median(self.transport, key), limit)
 
-    def relative(self, text: str, key: Key, reference: float | None, limit: float) -> Target:
-        value = ratio(self.own(key), reference)
+    def relative(self, text: str, key: Key, references: Sequence[float], limit: float) -> Target:
+        value = ratio(self.results.rounds(self.transport, key), references)
+        return Target(self.transport, text, value, limit)
+
+    def against(self, text: str, key: Key, rivals: Sequence[str], limit: float) -> Target:
+        value = self.results.against(self.transport, key, rivals)
         return Target(self.transport, text, value, limit, key[0] in MORE_IS_BETTER)
 
-    def level(self, text: str, key: Key, reference: float | None) -> Target:
-        limit = 1 - NOISE if key[0] in MORE_IS_BETTER else 1 + NOISE
-        return self.relative(text, key, reference, limit)
+    def level(self, text: str, key: Key, rivals: Sequence[str]) -> Target:
+        return self.against(text, key, rivals, 1 - NOISE if key[0] in MORE_IS_BETTER else 1 + NOISE)
 
     def level_with_best(self, text: str, key: Key) -> Target:
-        return self.level(f"{text} / best peer", key, self.results.best_peer(key))
+        return self.level(f"{text} / best peer", key, PEERS)
 
     def level_with_stock(self, text: str, key: Key) -> Target:
-        return self.level(f"{text} / stock", key, self.results.median("stock", key))
+        return self.level(f"{text} / stock", key, ["stock"])
 
     def worst_size(self, quantity: str) -> Target:
         targets = [
@@ -59,7 +60,8 @@ class Judge:
 
 def btl_targets(results: Results) -> list[Target]:
     judge = Judge(results, "btl")
-    put, get = (results.median("stock", (name, 8)) for name in ("put", "get"))
+    puts, gets = (results.rounds("stock", (name, 8)) for name in ("put", "get"))
+    both = [put + get for put, get in zip(puts, gets, strict=True)]
     return [
         judge.absolute("instructions per send and receive", ("instructions", 8), 1250),
         judge.level_with_best("8-byte latency", ("latency", 8)),
@@ -67,7 +69,7 @@ def btl_targets(results: Results) -> list[Target]:
         judge.level_with_best("bandwidth at 64 KiB", ("bandwidth", 64 << 10)),
         judge.level_with_best("bandwidth at 1 MiB", ("bandwidth", 1 << 20)),
         # Our put is followed by a read that proves it visible; the stock one is not.
-        judge.level("put / stock put plus get", ("put", 8), put + get if put and get else None),
+        judge.relative("put / stock put plus get", ("put", 8), both, 1 + NOISE),
         judge.level_with_stock("get", ("get", 8)),
         judge.level_with_stock("fetch-and-op", ("fetch-and-op", 8)),
         judge.level_with_stock("2-thread rate", ("thread-rate", 2)),
@@ -78,18 +80,17 @@ def btl_targets(results: Results) -> list[Target]:
 def mtl_targets(results: Results) -> list[Target]:
     judge = Judge(results, "mtl")
     stream, shallow = ("stream-instructions", 8), ("matching", 4096)
-    latency, on_host = ("latency", 8), ("on-host", 8)
-    ucx = [value for name in ("ucx", "conda-ucx") if (value := results.median(name, stream))]
+    deep = ("matching", 40960)
     return [
         judge.absolute("instructions per send and receive", ("instructions", 8), 800),
-        judge.relative("instructions in a stream / UCX", stream, min(ucx, default=None), 0.8),
-        judge.relative("8-byte latency / raw write", latency, results.median(FLOOR, latency), 1.1),
+        judge.against("instructions in a stream / UCX", stream, ["ucx", "conda-ucx"], 0.8),
+        judge.against("8-byte latency / raw write", ("latency", 8), [FLOOR], 1.1),
         judge.worst_size("latency"),
         judge.worst_size("bandwidth"),
         judge.level_with_best("message rate", ("rate", 8)),
-        judge.relative("matching at 4,096 / best peer", shallow, results.best_peer(shallow), 0.25),
-        judge.relative("matching at 40,960 / 4,096", ("matching", 40960), judge.own(shallow), 1.25),
-        judge.relative("on-host latency / ob1", on_host, results.median(FLOOR, on_host), 1.2),
+        judge.against("matching at 4,096 / best peer", shallow, PEERS, 0.25),
+        judge.relative("matching at 40,960 / 4,096", deep, results.rounds("mtl", shallow), 1.25),
+        judge.against("on-host latency / ob1", ("on-host", 8), [FLOOR], 1.2),
         judge.absolute("MiB added at 16 ranks", ("memory", 16), 8),
     ]
 

@@ -6,12 +6,15 @@
 
 namespace openib::perftest {
 
+class Lockstep;
+
 // The other end of a two-rank test. The leader starts each exchange and keeps the time.
 struct Partner {
     MPI_Comm comm;
     int rank;
     int world_rank;  // for messages
     bool i_lead;
+    const Lockstep* lockstep = nullptr;
 };
 
 int rank_in(MPI_Comm comm);

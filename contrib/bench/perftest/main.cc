@@ -6,11 +6,13 @@
 #include <cstdlib>
 #include <exception>
 #include <fstream>
+#include <memory>
 #include <string_view>
 
 #include "contrib/bench/perftest/counted.h"
 #include "contrib/bench/perftest/job.h"
 #include "contrib/bench/perftest/json.h"
+#include "contrib/bench/perftest/lockstep.h"
 #include "contrib/bench/perftest/memory.h"
 #include "contrib/bench/perftest/one_sided.h"
 #include "contrib/bench/perftest/options.h"
@@ -108,7 +110,10 @@ void run_tests(const Options& options, double mib_before_init, const Record& rec
     const bool in_pair = rank == 0 || rank == last;
     if (last > 1) MPI_Comm_split(MPI_COMM_WORLD, in_pair ? 0 : 1, rank, &pair);
     if (in_pair) {
-        run_two_rank_tests(options, {pair, 1 - rank_in(pair), last - rank, rank == 0}, record);
+        const auto lockstep =
+            options.lockstep.empty() ? nullptr : std::make_unique<Lockstep>(options.lockstep);
+        const Partner partner{pair, 1 - rank_in(pair), last - rank, rank == 0, lockstep.get()};
+        run_two_rank_tests(options, partner, record);
     }
     if (last > 1) MPI_Comm_free(&pair);
     rest_until_all_arrive(MPI_COMM_WORLD);

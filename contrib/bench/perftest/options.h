@@ -30,6 +30,7 @@ struct Options {
     bool per_rank = false;
     double slow_factor = 2;
     bool json = false;
+    std::string lockstep;  // a socket
 };
 
 // The command line asked for help, or was wrong.

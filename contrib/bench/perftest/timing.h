@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "contrib/bench/perftest/job.h"
+#include "contrib/bench/perftest/lockstep.h"
 
 namespace openib::perftest {
 
@@ -28,7 +29,10 @@ double seconds_per_repetition(const Partner& partner, double seconds, Batch batc
     }
     repetitions = std::max<int64_t>(1, int64_t(double(repetitions) * batch_seconds / elapsed));
 
-    for (double& time : times) time = batch(repetitions) / double(repetitions);
+    for (double& time : times) {
+        if (partner.lockstep) partner.lockstep->await_turn();
+        time = batch(repetitions) / double(repetitions);
+    }
     std::sort(times.begin(), times.end());
     return leaders_value(partner, times[times.size() / 2]);
 }
