@@ -15,6 +15,7 @@ libengine_la_SOURCES = \
 	btl_openib/base/limits.h \
 	btl_openib/base/pace.h \
 	btl_openib/base/queue.h \
+	btl_openib/base/report_list.h \
 	btl_openib/base/spin_lock.h \
 	btl_openib/channel/control.cc \
 	btl_openib/channel/control.h \

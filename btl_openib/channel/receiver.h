@@ -58,7 +58,6 @@ public:
     uint32_t acknowledge() { return acknowledged_ = next_; }
     uint32_t last_acknowledged() const { return acknowledged_; }
     bool owes_ack() const { return next_ - acknowledged_ >= ack_interval_; }
-    bool has_unacknowledged() const { return next_ != acknowledged_; }
 
     bool has_ring() const { return ring_ != nullptr; }
     // Throws if the memory cannot be registered.

@@ -54,7 +54,6 @@ public:
     void acknowledge_events();
 
     ibv_srq* shared_queue() const { return srq_.get(); }
-    uint32_t shared_depth() const { return srq_depth_; }
 
     // Takes back a buffer of the shared queue.
     void repost(Buffer* buffer) {

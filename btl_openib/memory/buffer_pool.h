@@ -55,7 +55,6 @@ public:
     bool scarce() const { return taken_ * 4 >= (refused_ ? buffers_.size() : cap_) * 3; }
 
     uint32_t buffer_size() const { return buffer_size_; }
-    size_t taken() const { return taken_; }
 
 private:
     bool grow();

@@ -54,7 +54,6 @@ public:
     // Unpins pages that the application has given back.
     void drop_released();
 
-    bool caching() const { return limits_.keep_idle; }
     std::unique_lock<std::mutex> hold_counters() { return std::unique_lock(mutex_); }
 
 private:

@@ -24,8 +24,6 @@ public:
 
     void mark_all() noexcept { mark(0, SIZE_MAX); }
 
-    uint64_t marks() const noexcept { return marks_; }
-
     // Calls released(begin, end) for what was marked since the last call. One reader at a time.
     template <class Released>
     void drain(Released&& released) {

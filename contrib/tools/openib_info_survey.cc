@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include "btl_openib/base/report_list.h"
 #include "btl_openib/fabric/address.h"
 #include "btl_openib/fabric/fabric.h"
 #include "btl_openib/fabric/gid_table.h"
@@ -9,17 +10,6 @@
 
 namespace openib {
 namespace {
-
-class WarningList : public Log {
-public:
-    void report(std::string_view /*topic*/, std::string_view text) override {
-        texts.emplace_back(text);
-    }
-    bool tracing() const override { return false; }
-    void trace(std::string_view /*text*/) override {}
-
-    std::vector<std::string> texts;
-};
 
 // Null if `name` was not left out.
 Report reason_for(const Fabric& fabric, const std::string& name) {
@@ -139,7 +129,7 @@ Report describe_memlock() {
 
 Report survey_machine(const Config& config) {
     const Report memlock = describe_memlock();
-    WarningList warnings;
+    ReportList warnings;
     const Fabric fabric = open_fabric(config, warnings);
 
     Report devices = Report::array();

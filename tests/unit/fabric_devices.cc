@@ -45,7 +45,7 @@ protected:
 
     Config config_;
     FabricConfig& wanted_ = config_.fabric;
-    Reports log_;
+    ReportList log_;
     Fabric fabric_;
 };
 

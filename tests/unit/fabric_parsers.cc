@@ -160,7 +160,7 @@ TEST(Filters, RefusalsNameTheParameterAndTheEntry) {
 }
 
 TEST(DeviceFiles, LaterSectionsOverrideKeyByKey) {
-    Reports log;
+    ReportList log;
     const auto sections = parse_device_file(
         "[a]\nvendor_id = 0x2c9,7\nvendor_part_id = 1,2\nmtu = 2048\nuse_eager_rdma = 1\n"
         "[a]\nvendor_id = 7\nvendor_part_id = 2\nmtu = 512\nreceive_queues = P,65536,64\n"
@@ -190,14 +190,14 @@ TEST(DeviceFiles, RefusalsNameTheFileLineAndField) {
         {"[a]\n/* mtu = 1024", "line 2: this /* comment"},
         {std::string("[\0a\0]\0", 6), "UTF-16"},
     };
-    Reports log;
+    ReportList log;
     for (const auto& bad : cases)
         EXPECT_TRUE(
             mentions(refusal([&] { parse_device_file(bad.first, "f.ini", log); }), bad.second));
 }
 
 TEST(DeviceFiles, WhatIsIgnoredIsReported) {
-    Reports log;
+    ReportList log;
     parse_device_file("[a]\nvendor_id = 1\nmut = 512\n", "f.ini", log);
     EXPECT_TRUE(read_device_files("/no/such.ini : /", log).empty());
     ASSERT_EQ(log.texts.size(), 3U);
@@ -232,7 +232,7 @@ TEST(DeviceFiles, TypedFilesReadAsCleanOnes) {
         add_setting("vendor_part_id", part_list);
         add_setting("receive_queues", "P,128,8 : S,4096,32");
 
-        Reports log;
+        ReportList log;
         const auto sections = parse_device_file(text, "f", log);
         RC_ASSERT(log.texts.empty());
         RC_ASSERT(sections.size() == 1U);
@@ -246,7 +246,7 @@ TEST(DeviceFiles, AnyTextIsReadOrRefusedWithItsLine) {
         const std::string text =
             "[a]\n" + soup({"[", "]", "\n", "mtu", "vendor_id", "=", "512", ",", "/*", "*/", "#",
                             ";", " ", std::string(130, ' '), "\xff"});
-        Reports log;
+        ReportList log;
         const std::string outcome = refusal([&] { parse_device_file(text, "f", log); });
         RC_ASSERT(outcome == "accepted" || outcome.starts_with("\"f\", line "));
     }));

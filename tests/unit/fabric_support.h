@@ -8,20 +8,9 @@
 #include <vector>
 
 #include "btl_openib/base/error.h"
-#include "btl_openib/base/host.h"
+#include "btl_openib/base/report_list.h"
 
 namespace openib::fabric_test {
-
-class Reports : public Log {
-public:
-    void report(std::string_view /*topic*/, std::string_view text) override {
-        texts.emplace_back(text);
-    }
-    bool tracing() const override { return false; }
-    void trace(std::string_view /*text*/) override {}
-
-    std::vector<std::string> texts;
-};
 
 // The text of the Error that `action` throws.
 inline std::string refusal(const std::function<void()>& action) {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ompi/mca/mtl/openib/shortcuts.h"
+#include "opal/mca/common/openib/osc_repair.h"
 
 namespace openib::mtl {
 namespace {
@@ -41,6 +42,7 @@ Mtl::~Mtl() {
 
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
+    repair_future_windows();
     runtime_.mtl_owns_progress = true;
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include "btl_openib/base/error.h"
-#include "opal/mca/common/openib/osc_repair.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/performance_variables.h"
 #include "opal/mca/common/openib/summary.h"
@@ -109,7 +108,6 @@ bool Runtime::start() {
 }
 
 Peer* Runtime::reach(const opal_proc_t* process) {
-    repair_future_windows();
     try {
         return &engine_->reach(to_process_name(process->proc_name));
     } catch (const std::exception& error) {
