@@ -27,6 +27,7 @@ public:
 
     void pump();
     bool pending() const { return !notices_.empty() || soliciting_ || refused_; }
+    bool quiet() const { return !pending() && !ack_due_ && !acks_.owes_ack(); }
     bool withholds_ack() const { return withholding_; }
 
     // Answers go back the way that is known to work.

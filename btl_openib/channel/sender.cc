@@ -17,10 +17,7 @@ bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_
                    bool wake_peer) {
     header_of(fragment).granted = link.granted;
     ibv_sge segment{reinterpret_cast<uintptr_t>(fragment), static_cast<uint32_t>(size), local_key};
-    ibv_send_wr request{};
-    request.opcode = IBV_WR_SEND;
-    request.sg_list = &segment;
-    request.num_sge = 1;
+    ibv_send_wr request = make_request(IBV_WR_SEND, segment);
     if (size <= link.max_inline) request.send_flags |= IBV_SEND_INLINE;
     // A reserved credit must come back even if the peer is outside MPI.
     if (wake_peer || link.credits() <= Link::kReservedCredits)

@@ -13,24 +13,22 @@ bool Link::post(ibv_send_wr& request, bool signal) {
     if (signal) request.send_flags |= IBV_SEND_SIGNALED;
     ibv_send_wr* refused = nullptr;
     const int code = ibv_post_send(qp, &request, &refused);
-    if (code == 0) [[likely]] {
-        posted = number;
-        if (signal) signalled_ = number;
-        if (confirms) confirmable = number;
-    } else {
+    if (code != 0) [[unlikely]] {
+        fast_until = posted;
         on_refused_post(code);
+        return false;
     }
-    fast_until = posted;
-    return code == 0;
+    if (fast_until == posted) fast_until = number;
+    posted = number;
+    if (signal) signalled_ = number;
+    if (confirms) confirmable = number;
+    return true;
 }
 
 bool Link::post_confirming_read() {
     ibv_sge sink{reinterpret_cast<uintptr_t>(probe_sink->data), sizeof(uint64_t),
                  (*probe_sink->local_keys)[device_index]};
-    ibv_send_wr request{};
-    request.opcode = IBV_WR_RDMA_READ;
-    request.sg_list = &sink;
-    request.num_sge = 1;
+    ibv_send_wr request = make_request(IBV_WR_RDMA_READ, sink);
     request.wr.rdma.remote_addr = probe_address;
     request.wr.rdma.rkey = probe_key;
     return post(request, true);

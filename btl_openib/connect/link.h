@@ -13,6 +13,19 @@
 
 namespace openib {
 
+// Sets only what a request on an RC queue pair can use; clearing all of it compiles to `rep stos`.
+inline ibv_send_wr make_request(ibv_wr_opcode opcode, ibv_sge& segment) {
+    ibv_send_wr request;
+    request.next = nullptr;
+    request.sg_list = &segment;
+    request.num_sge = 1;
+    request.opcode = opcode;
+    request.send_flags = 0;
+    request.imm_data = 0;
+    request.wr.atomic = {};
+    return request;
+}
+
 // What a carrier keeps for one link.
 class CarrierState {
 public:

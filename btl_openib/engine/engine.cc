@@ -79,6 +79,12 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
         core_.mailbox.post(buffer);
         return Sent::kDone;
     }
+    if (peer.sender.ring_is_open(size)) {
+        const auto fill = [&](std::byte* to) { std::memcpy(to, payload_of(*buffer), size); };
+        if (!peer.sender.send_in_ring(tag, size, core_.counters, fill)) core_.pump(peer);
+        release(buffer);
+        return Sent::kDone;
+    }
     // A process that only sends never calls progress(), where acknowledgements are read.
     if (peer.sender.far_ahead() || peer.sender.blocked()) inbound_.absorb();
     const bool numbered = peer.sender.post_at_once(buffer);
@@ -101,8 +107,7 @@ void Engine::start(Peer& peer, Transfer& transfer) {
         core_.mailbox.post(transfer, true);
         return;
     }
-    peer.transfers.start(transfer);
-    core_.pump(peer);
+    if (!peer.transfers.start(transfer)) core_.pump(peer);
 }
 
 void Engine::after_ring_message(Peer& peer) {

@@ -83,7 +83,12 @@ void Inbound::on_send_completion(const ibv_wc& completion) {
     if (!link) return;
     if (completion.status == IBV_WC_SUCCESS) [[likely]] {
         link->on_send_completion(completion.wr_id);
-        core_.pump(peer_of(*link));
+        Peer& peer = peer_of(*link);
+        if ((completion.wr_id & Link::kConfirmsBit) && peer.only_transfers_wait()) {
+            peer.transfers.pump();
+        } else {
+            core_.pump(peer);
+        }
         return;
     }
     on_error(*link, completion);

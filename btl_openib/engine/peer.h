@@ -33,6 +33,11 @@ struct Peer : Connection {
 
     bool open() const { return state == State::kOpen; }
     bool has_work() const { return !sender.idle() || !transfers.idle(); }
+    // For completions: nothing waits to be posted, acknowledged or freed.
+    bool only_transfers_wait() const {
+        return open() && !is_self && !sender.eager_for_acks() && control.quiet() &&
+               !transfers.blocked();
+    }
     // Changes whenever some of that work ends.
     uint32_t work_done() const { return sender.acknowledged() + transfers.pieces_finished(); }
 

@@ -32,12 +32,11 @@ TransferQueue::Lane& TransferQueue::lane_of(Link& link) {
 
 void TransferQueue::assign(Link& link, const Piece& piece) {
     lane_of(link).waiting.push_back(piece);
-    ++pieces_in_lanes_;
+    ++pieces_waiting_;
 }
 
-bool TransferQueue::post_front(Lane& lane) {
+bool TransferQueue::post(Lane& lane, Piece& rest) {
     Link& link = *lane.link;
-    Piece& rest = lane.waiting.front();
     const Transfer& transfer = *rest.transfer;
     const bool put = transfer.op == Transfer::Op::kPut;
     Piece piece = rest;
@@ -46,7 +45,8 @@ bool TransferQueue::post_front(Lane& lane) {
                                  ? nullptr
                                  : static_cast<const std::byte*>(transfer.local) + piece.offset;
 
-    ibv_send_wr request{};
+    ibv_sge segment;
+    ibv_send_wr request = make_request(IBV_WR_RDMA_READ, segment);
     uint32_t local_key = 0;
     if (put && piece.size <= link.max_inline) {
         request.send_flags = IBV_SEND_INLINE;
@@ -60,10 +60,7 @@ bool TransferQueue::post_front(Lane& lane) {
         local = piece.bounce->data;
         local_key = (*piece.bounce->local_keys)[link.device_index];
     }
-    ibv_sge segment{reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(piece.size),
-                    local_key};
-    request.sg_list = &segment;
-    request.num_sge = 1;
+    segment = {reinterpret_cast<uintptr_t>(local), static_cast<uint32_t>(piece.size), local_key};
     aim(request, transfer, piece.offset, transfer.key.keys[link.remote_device]);
     if (!link.post(request, piece.size >= kSignalledPut)) {
         if (piece.bounce) release(piece.bounce);
@@ -76,11 +73,7 @@ bool TransferQueue::post_front(Lane& lane) {
         transfer.is_atomic() ? 1 : piece.size;
     rest.offset += piece.size;
     rest.size -= piece.size;
-    if (rest.size == 0) {
-        lane.waiting.pop_front();
-    } else {
-        ++pieces_in_lanes_;
-    }
+    ++pieces_in_flight_;
     return true;
 }
 
@@ -90,12 +83,12 @@ void TransferQueue::collect(Lane& lane) {
         const Piece piece = lane.in_flight.front();
         lane.in_flight.pop_front();
         lane.has_carried = true;
-        --pieces_in_lanes_;
+        --pieces_in_flight_;
         if (piece.bounce) {
             const Transfer& transfer = *piece.transfer;
             if (transfer.op != Transfer::Op::kPut && transfer.local) {
-                copy_long(static_cast<std::byte*>(transfer.local) + piece.offset,
-                          piece.bounce->data, piece.size);
+                copy_short(static_cast<std::byte*>(transfer.local) + piece.offset,
+                           piece.bounce->data, piece.size);
             }
             release(piece.bounce);
         }
@@ -132,7 +125,8 @@ void TransferQueue::withdraw(const Link& link) {
     if (found == lanes_.end()) return;
     Lane& lane = *found;
     collect(lane);
-    pieces_in_lanes_ -= lane.in_flight.size() + lane.waiting.size();
+    pieces_in_flight_ -= lane.in_flight.size();
+    pieces_waiting_ -= lane.waiting.size();
     resources_.counters.reissued_transfers += lane.in_flight.size();
     for (const Piece& piece : lane.in_flight) {
         if (piece.bounce) release(piece.bounce);

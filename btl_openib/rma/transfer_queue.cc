@@ -41,21 +41,35 @@ uint64_t speed_of(const Link& link) {
 
 }  // namespace
 
-void TransferQueue::start(Transfer& transfer) {
+bool TransferQueue::start(Transfer& transfer) {
+    const bool atomic = transfer.is_atomic();
+    if (atomic) {
+        transfer.size = sizeof(uint64_t);
+    } else {
+        count(transfer, resources_.counters);
+    }
     transfer.failed = false;
-    if (transfer.is_atomic()) {
-        transfer.unfinished = transfer.size = sizeof(uint64_t);
-        atomics_.push(&transfer);
-        return;
-    }
-    count(transfer, resources_.counters);
     transfer.unfinished = transfer.size;
-    if (transfer.size != 0 && !is_self_) {
-        unplanned_.push(&transfer);
-        return;
+    if (!atomic && (is_self_ || transfer.size == 0)) {
+        if (transfer.size != 0) copy_within_process(transfer);
+        finish(transfer, false, resources_.mailbox);
+        return false;
     }
-    if (transfer.size != 0) copy_within_process(transfer);
-    finish(transfer, false, resources_.mailbox);
+    Link* link = nullptr;
+    if (!is_self_ && !blocked() && !is_striped(transfer.size))
+        link = atomic ? link_to_atomic_adapter() : connection_.first_ready_link();
+    if (!link || link->hello_due || !link->has_room()) {
+        (atomic ? atomics_ : unplanned_).push(&transfer);
+        return false;
+    }
+    Lane& lane = lane_of(*link);
+    Piece rest{&transfer, 0, transfer.size};
+    if (!post(lane, rest) || rest.size != 0) {
+        assign(*link, rest);
+        return false;
+    }
+    confirm(lane);
+    return true;
 }
 
 void TransferQueue::pump() {
@@ -63,36 +77,34 @@ void TransferQueue::pump() {
     if (!atomics_.empty()) plan_atomics();
     for (Lane& lane : lanes_) {
         collect(lane);
-        Link& link = *lane.link;
-        while (!lane.waiting.empty() && link.has_room() && post_front(lane)) continue;
-        // One read behind the puts proves them all. Those posted meanwhile share the next.
-        const bool unconfirmable =
-            !lane.in_flight.empty() && !reached(link.confirmable, lane.in_flight.back().number);
-        if (unconfirmable && link.ready() && link.confirmed == link.confirmable &&
-            link.free_slots() > 1)
-            link.post_confirming_read();
+        while (!lane.waiting.empty() && lane.link->has_room() && post(lane, lane.waiting.front())) {
+            if (lane.waiting.front().size != 0) continue;
+            lane.waiting.pop_front();
+            --pieces_waiting_;
+        }
+        confirm(lane);
     }
 }
 
-bool TransferQueue::blocked() const {
-    const auto waits = [](const Lane& lane) { return !lane.waiting.empty(); };
-    return !unplanned_.empty() || !atomics_.empty() || !orphans_.empty() ||
-           std::ranges::any_of(lanes_, waits);
+// One read behind the puts proves them all. Those posted meanwhile share the next.
+void TransferQueue::confirm(const Lane& lane) {
+    Link& link = *lane.link;
+    if (link.confirmed == link.confirmable && !lane.in_flight.empty() &&
+        !reached(link.confirmable, lane.in_flight.back().number) && link.ready() &&
+        link.free_slots() > 1)
+        link.post_confirming_read();
 }
 
 void TransferQueue::plan_transfers() {
     Link* link = connection_.first_ready_link();
-    const auto is_large = [&](size_t size) {
-        return resources_.most_rails > 1 && size >= resources_.config.stripe_threshold;
-    };
     const auto place = [&](const Piece& piece) {
-        is_large(piece.size) ? stripe(piece) : assign(*link, piece);
+        is_striped(piece.size) ? stripe(piece) : assign(*link, piece);
     };
     if (link) std::ranges::for_each(std::exchange(orphans_, {}), place);
     while (Transfer* transfer = unplanned_.front()) {
-        if (is_large(transfer->size) && !std::exchange(wants_rails_, true))
+        if (is_striped(transfer->size) && !std::exchange(wants_rails_, true))
             resources_.agenda.add_urgent(connection_);
-        if (!link || (is_large(transfer->size) && !rails_settled_)) return;
+        if (!link || (is_striped(transfer->size) && !rails_settled_)) return;
         place({unplanned_.pop(), 0, transfer->size});
     }
 }

@@ -14,7 +14,8 @@ public:
                   bool is_self)
         : resources_(resources), connection_(connection), software_(software), is_self_(is_self) {}
 
-    void start(Transfer& transfer);
+    // True if all of it has been posted; otherwise pump() must see to it.
+    bool start(Transfer& transfer);
     void pump();
 
     bool idle() const {
@@ -22,7 +23,10 @@ public:
                !software_.asking();
     }
     // Something has yet to be posted.
-    bool blocked() const;
+    bool blocked() const {
+        return pieces_waiting_ != 0 || !unplanned_.empty() || !atomics_.empty() ||
+               !orphans_.empty();
+    }
     uint32_t pieces_finished() const { return pieces_finished_; }
 
     // A transfer has been large enough to stripe. It waits for settle_rails(), which is told once
@@ -58,14 +62,19 @@ private:
         bool has_carried = false;
     };
 
-    bool lanes_idle() const { return pieces_in_lanes_ == 0; }
+    bool lanes_idle() const { return pieces_waiting_ == 0 && pieces_in_flight_ == 0; }
+    bool is_striped(size_t size) const {
+        return resources_.most_rails > 1 && size >= resources_.config.stripe_threshold;
+    }
     Lane& lane_of(Link& link);
     void assign(Link& link, const Piece& piece);
     void plan_transfers();
     void stripe(const Piece& whole);
     void plan_atomics();
     Link* link_to_atomic_adapter() const;
-    bool post_front(Lane& lane);
+    // Posts the start of `rest`, and takes that off it.
+    bool post(Lane& lane, Piece& rest);
+    static void confirm(const Lane& lane);
     void collect(Lane& lane);
     void account(const Piece& piece, bool failed);
 
@@ -76,7 +85,8 @@ private:
     bool wants_rails_ = false;
     bool rails_settled_ = false;
     uint32_t pieces_finished_ = 0;
-    size_t pieces_in_lanes_ = 0;
+    size_t pieces_waiting_ = 0;
+    size_t pieces_in_flight_ = 0;
     Queue<Transfer> unplanned_;
     Queue<Transfer> atomics_;
     std::vector<Piece> orphans_;  // withdrawn from failed links

@@ -73,10 +73,27 @@ void on_finished(Completion& completion) {
                     operation->failed ? OPAL_ERR_UNREACH : OPAL_SUCCESS);
 }
 
-int start(Transfer transfer, mca_btl_base_endpoint_t* endpoint, const Handle* remote_handle,
-          const Caller& caller) {
-    auto* operation = new Operation{transfer, endpoint, caller};
+struct Request {
+    Transfer::Op op;
+    void* local;
+    uint64_t remote_address;
+    size_t size;
+    uint64_t operand = 0;
+    uint64_t compare = 0;
+};
+
+[[gnu::always_inline]] inline int start(const Request& request, mca_btl_base_endpoint_t* endpoint,
+                                        const Handle* remote_handle, const Caller& caller) {
+    auto* operation = new Operation;
     operation->run = on_finished;
+    operation->op = request.op;
+    operation->local = request.local;
+    operation->remote_address = request.remote_address;
+    operation->size = request.size;
+    operation->operand = request.operand;
+    operation->compare = request.compare;
+    operation->endpoint = endpoint;
+    operation->caller = caller;
     if (region_of(caller.local_handle) != &unregistered)
         operation->region = region_of(caller.local_handle);
     if (remote_handle)
@@ -85,21 +102,12 @@ int start(Transfer transfer, mca_btl_base_endpoint_t* endpoint, const Handle* re
     return OPAL_SUCCESS;
 }
 
-Transfer describe(Transfer::Op op, void* local, uint64_t remote_address, size_t size) {
-    Transfer transfer;
-    transfer.op = op;
-    transfer.local = local;
-    transfer.remote_address = remote_address;
-    transfer.size = size;
-    return transfer;
-}
-
 template <Transfer::Op kOp>
 int move_bytes(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint, void* local,
                uint64_t remote_address, Handle* local_handle, Handle* remote_handle, size_t size,
                int /*flags*/, int /*order*/, Callback callback, void* context,
                void* data) noexcept {
-    return start(describe(kOp, local, remote_address, size), endpoint, remote_handle,
+    return start({kOp, local, remote_address, size}, endpoint, remote_handle,
                  {local_handle, callback, context, data});
 }
 
@@ -112,10 +120,9 @@ int fetch_and_apply(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* 
                     Handle* remote_handle, mca_btl_base_atomic_op_t op, uint64_t operand, int flags,
                     int /*order*/, Callback callback, void* context, void* data) noexcept {
     if (op != MCA_BTL_ATOMIC_ADD || !is_for_64_bit_integers(flags)) return OPAL_ERR_NOT_SUPPORTED;
-    Transfer transfer = describe(Transfer::Op::kFetchAdd, local, remote_address, sizeof operand);
-    transfer.operand = operand;
     return start(
-        transfer, endpoint, remote_handle,
+        {Transfer::Op::kFetchAdd, local, remote_address, sizeof operand, operand}, endpoint,
+        remote_handle,
         {local_handle, callback, context, data, bits_to_hide_from(__builtin_return_address(0))});
 }
 
@@ -140,10 +147,8 @@ int compare_and_swap(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t*
         callback(&module, endpoint, local, local_handle, context, data, OPAL_SUCCESS);
         return OPAL_SUCCESS;
     }
-    Transfer transfer = describe(Transfer::Op::kCompareSwap, local, remote_address, sizeof value);
-    transfer.operand = value;
-    transfer.compare = compare;
-    return start(transfer, endpoint, remote_handle, {local_handle, callback, context, data});
+    return start({Transfer::Op::kCompareSwap, local, remote_address, sizeof value, value, compare},
+                 endpoint, remote_handle, {local_handle, callback, context, data});
 }
 
 }  // namespace
