@@ -23,10 +23,10 @@ apps_hpcc() {
     apps_hpcc_verdict
 }
 
-# apps_netpipe LARGEST-MESSAGE
+# apps_netpipe LARGEST-MESSAGE [MPI_RUN-ARG...]
 apps_netpipe() {
     need_command NPopenmpi netpipe-openmpi
-    expect_success mpi_run -n 2 NPopenmpi -i -n 5 -u "$1" -o "$PWD/netpipe.out"
+    expect_success mpi_run "${@:2}" -n 2 NPopenmpi -i -n 5 -u "$1" -o "$PWD/netpipe.out"
     expect_count 0 'Integrity check failed|openib'
     (($(grep -c 'Integrity check passed' stderr) > 25)) || fail "too few sizes were checked"
 }

@@ -3,8 +3,6 @@
 source "$SRC/tests/lib/mpi_tests.sh"
 
 mpi_paths=ring_messages,send_messages,get_bytes
-mpi_semantics=(buffers datatypes modes matching collectives)
-mpi_everything=(contact sizes "${mpi_semantics[@]}" flow overlap exit.staggered)
 
 mpi_case both mpi/sizes mpi_tests -n 2 -- --expect $mpi_paths contact sizes
 mpi_case both mpi/semantics mpi_tests -n 3 -- --expect $mpi_paths "${mpi_semantics[@]}"

@@ -1,6 +1,10 @@
 # shellcheck shell=bash
 # What the cases that run the programs of tests/mpi share.
 
+mpi_semantics=(buffers datatypes modes matching collectives)
+# shellcheck disable=SC2034 # used by the cases
+mpi_everything=(contact sizes "${mpi_semantics[@]}" flow overlap exit.staggered)
+
 # mpi_case TIER NAME [OPTION VALUE]... COMMAND...: as test_case, for the BTL. The same over the MTL
 # becomes NAME-mtl, in the full tier; the TIER "both" makes the two of them quick.
 mpi_case() {
