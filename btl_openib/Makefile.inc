@@ -46,6 +46,8 @@ libengine_la_SOURCES = \
 	btl_openib/connect/name_service_carrier.h \
 	btl_openib/connect/rdmacm_carrier.cc \
 	btl_openib/connect/rdmacm_carrier.h \
+	btl_openib/connect/reaper.cc \
+	btl_openib/connect/reaper.h \
 	btl_openib/engine/adapter_events.cc \
 	btl_openib/engine/adapter_events.h \
 	btl_openib/engine/core.cc \

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "btl_openib/base/clock.h"
+#include "btl_openib/connect/reaper.h"
 #include "btl_openib/memory/budget.h"
 #include "btl_openib/memory/buffer_pool.h"
 #include "btl_openib/verbs/device.h"
@@ -64,6 +65,9 @@ public:
     // The shared queue has nearly run dry, and the caller has reposted what it could.
     void on_low_receives(Time now);
 
+    // For a queue pair that has nothing left to complete.
+    void destroy_later(QpHandle queue_pair) { reaper_.take(std::move(queue_pair)); }
+
     Link* link_of(uint32_t qpn) const {
         const auto found = links.find(qpn);
         return found == links.end() ? nullptr : found->second;
@@ -96,6 +100,7 @@ private:
     Buffer* idle_ = nullptr;
     uint32_t idle_count_ = 0;
     Time last_low_{};
+    Reaper reaper_;  // last, so that its queue pairs go before the queues that they use
 };
 
 }  // namespace openib

@@ -96,6 +96,8 @@ void Link::post_receive(Buffer* buffer) {
     ibv_recv_wr* refused = nullptr;
     if (const int code = ibv_post_recv(qp, &request, &refused)) {
         fail("ibv_post_recv: " + std::generic_category().message(std::abs(code)));
+    } else {
+        ++own_receives_posted_;
     }
 }
 

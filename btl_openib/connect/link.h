@@ -56,7 +56,7 @@ public:
         kReady,
         kFailing,   // to be put into error by the service thread
         kDraining,  // in error; its requests are being flushed
-        kFencing,   // destroyed here; the peer must confirm the same
+        kFencing,   // gone here; the peer must confirm the same
     };
 
     // A send's request id: these bits, the link's slot, and its count of requests in the top half.
@@ -90,8 +90,9 @@ public:
     void fail(std::string why, bool is_fatal = false);
     void start_draining(Time now);
     bool drained(Time now) const;
-    // Destroys the queue pair. The caller polls the adapter dry, then calls reclaim().
-    void destroy_queue_pair();
+    // Destroys the queue pair; `in_haste` leaves that to another thread if it has been flushed. The
+    // caller polls the adapter dry, then calls reclaim().
+    void destroy_queue_pair(bool in_haste);
     void reclaim();
 
     bool ready() const { return state == State::kReady; }
@@ -185,6 +186,7 @@ private:
     void create_queue_pair();
     void post_receive(Buffer* buffer);
     void stop_counting();
+    bool flushed() const;
 
     LinkCommons& commons_;
     QpHandle handle_;
@@ -195,6 +197,8 @@ private:
     uint32_t signal_interval_ = 0;
     uint32_t signalled_ = 0;
     uint16_t receive_depth_ = 0;
+    uint16_t own_receives_posted_ = 0;
+    bool in_error_ = false;
     std::vector<Buffer*> own_receives_;
     Queue<Buffer> held_;
     uint32_t completed_when_watched_ = 0;

@@ -8,8 +8,8 @@ namespace {
 constexpr uint32_t kSharedQueueCredits = 128;
 constexpr uint32_t kLongestSignalInterval = 128;
 constexpr uint32_t kLeastSendDepth = Link::kReservedSlots + 1;
-// For adapters that flush nothing, or send no event for the last receive. Destroying the queue pair
-// is what fences it; draining first only saves the completions of what did arrive.
+// For adapters that flush nothing, or send no event for the last receive. There, destroying the
+// queue pair is what fences it.
 constexpr auto kLongestDrain = std::chrono::milliseconds(100);
 
 }  // namespace
@@ -57,7 +57,7 @@ Link::Link(LinkCommons& commons, Chore& owner, Port& port, DeviceQueues& queues,
 Link::~Link() {
     if (qp) {
         stop_counting();
-        destroy_queue_pair();
+        destroy_queue_pair(false);
         reclaim();
     }
     for (Buffer* buffer : own_receives_) release(buffer);
@@ -174,25 +174,31 @@ void Link::start_draining(Time now) {
     if (carrier_state && carrier_state->busy()) return;
     ibv_qp_attr attributes{};
     attributes.qp_state = IBV_QPS_ERR;
-    ibv_modify_qp(qp, &attributes, IBV_QP_STATE);
+    in_error_ = ibv_modify_qp(qp, &attributes, IBV_QP_STATE) == 0;
     if (carrier_state) carrier_state->disconnect();
-    if (!was_ready || queues.dead) return;
+    if ((!was_ready && posted == 0) || queues.dead) return;
     drain_deadline_ = now + kLongestDrain;
-    if (free_slots() != 0) post_confirming_read();
+    if (was_ready && free_slots() != 0) post_confirming_read();
+}
+
+// The adapter has given back every request, so it can touch none of our memory for this link.
+bool Link::flushed() const {
+    return in_error_ && completed == posted &&
+           (queues.shared_queue() ? last_receive_seen : receives == own_receives_posted_);
 }
 
 bool Link::drained(Time now) const {
     if (carrier_state && carrier_state->busy()) return false;
-    return now >= drain_deadline_ ||
-           (completed == posted && (last_receive_seen || !queues.shared_queue()));
+    return now >= drain_deadline_ || flushed();
 }
 
-void Link::destroy_queue_pair() {
+void Link::destroy_queue_pair(bool in_haste) {
     if (carrier_state && carrier_state->busy()) {
         // Only at shutdown. The process is better off without them than waiting for TCP to give up.
         static_cast<void>(handle_.release());
         static_cast<void>(carrier_state.release());
     }
+    if (in_haste && handle_ && flushed()) queues.destroy_later(std::move(handle_));
     handle_.reset();
     carrier_state.reset();
     qp = nullptr;

@@ -1,5 +1,5 @@
-// The end of a link. What it carried is sent again only after both ends have destroyed their queue
-// pairs, so that nothing late can land on top of the replay.
+// The end of a link. What it carried is sent again only after both ends have flushed or destroyed
+// their queue pairs, so that nothing late can land on top of the replay.
 #include <fmt/format.h>
 
 #include "btl_openib/engine/adapter_events.h"
@@ -58,7 +58,7 @@ bool Supervisor::recover(Peer& peer, Time now) {
 }
 
 void Supervisor::tear_down(Peer& peer, Link& link) {
-    link.destroy_queue_pair();
+    link.destroy_queue_pair(peer.open());
     inbound_.absorb();
     link.reclaim();
     peer.control.forget(link);

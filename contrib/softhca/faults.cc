@@ -28,7 +28,8 @@ FaultKind parse_kind(std::string_view text) {
                                           {"fail_create_cq", kFailCreateCq},
                                           {"fail_create_srq", kFailCreateSrq},
                                           {"fail_create_ah", kFailCreateAh},
-                                          {"fail_modify_qp", kFailModifyQp}});
+                                          {"fail_modify_qp", kFailModifyQp},
+                                          {"slow_destroy_qp", kSlowDestroyQp}});
 }
 
 Operation parse_operation(std::string_view text) {

@@ -35,6 +35,7 @@ enum class FaultKind : uint8_t {
     kFailCreateSrq,
     kFailCreateAh,
     kFailModifyQp,
+    kSlowDestroyQp,
 };
 
 enum class Operation : uint8_t { kAny, kSend, kWrite, kRead, kAtomic, kDatagram };

@@ -1,4 +1,6 @@
 // Verbs for queue pairs and shared receive queues.
+#include <thread>
+
 #include "contrib/softhca/queue_pair.h"
 
 namespace softhca {
@@ -87,7 +89,10 @@ int ibv_destroy_qp(ibv_qp* qp) {
         QueuePair& ours = QueuePair::of(qp);
         std::unique_lock guard(ours.owner().mutex);
         ours.withdraw();
+        const auto delay = ours.owner().strike(FaultKind::kSlowDestroyQp, FaultKind::kSlowDestroyQp,
+                                               0, Operation::kAny);
         guard.unlock();
+        if (delay) std::this_thread::sleep_for(delay->duration);
         ours.unacknowledged.wait("ibv_destroy_qp");
         guard.lock();
         delete &ours;

@@ -154,9 +154,10 @@ links_flap() {
 
 links_hpcc() {
     links_flap &
+    local flapping=$!
     apps_hpcc_input 200
     OPENBLAS_NUM_THREADS=1 expect_success mpi_run --timeout 1700 -n 4 "${links_survivable[@]}" hpcc
-    kill $!
+    kill "$flapping"
     links_only_recoveries_were_logged
     apps_hpcc_verdict
 }

@@ -84,6 +84,18 @@ TEST_P(Recovery, EachKindOfBrokenRequestIsReplayed) {
     EXPECT_TRUE(mentions(cluster[0].reports("recovered").at(0), "No data was lost"));
 }
 
+TEST_P(Recovery, ADriverThatIsSlowToDestroyAQueuePairHoldsNothingUp) {
+    Cluster cluster({.device = GetParam()});
+    warm_up(cluster);
+    const auto queue_pairs = [] { return softhca_counter("live_qps", nullptr, 0); };
+    const int64_t before = queue_pairs();
+    cluster[0].arm("qp_error; slow_destroy_qp ms=1000");
+    uint64_t count = 0;
+    ASSERT_TRUE(reconnects(cluster, count));
+    EXPECT_GT(queue_pairs(), before);
+    EXPECT_TRUE(cluster.run_until([&] { return queue_pairs() <= before; }));
+}
+
 TEST_P(Recovery, OneRailOutlastsAnOutageAtEitherEnd) {
     Cluster cluster({.device = GetParam()});
     warm_up(cluster);
@@ -223,6 +235,24 @@ TEST(Recovery, ALateWriteCannotLandOnTheReplay) {
     ASSERT_TRUE(cluster.settle());
     cluster.run_for(80ms);
     EXPECT_EQ(std::memcmp(cluster[1].window(), last.data(), last.size()), 0);
+}
+
+// A fence tells the sender what has arrived, unless the receiver is withholding that.
+TEST(Recovery, WhatIsReplayedToAFullMailboxIsNotDeliveredTwice) {
+    Cluster cluster;
+    warm_up(cluster);
+    cluster[1].in_mpi = false;
+    for (unsigned count = 0; count < 1000; ++count) cluster[0].send(1, 16'000);
+    uint64_t sent = 0;
+    ASSERT_TRUE(cluster.run_until([&] {
+        cluster.run_for(50ms);
+        const uint64_t before = std::exchange(sent, cluster[0].counters().send_bytes);
+        return sent > (size_t{8} << 20) + 64 * 16'000 && sent == before;
+    }));
+    cluster[0].arm("qp_error");
+    ASSERT_TRUE(cluster.run_until([&] { return cluster[0].counters().replayed_messages >= 64; }));
+    cluster[1].in_mpi = true;
+    EXPECT_TRUE(cluster.settle());
 }
 
 TEST(Recovery, ALongQueueOutlivesManyFailures) {
