@@ -78,10 +78,19 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     get.run = atomic.run = [](Completion&) {};
     peer.transfers.start(atomic);
 
+    const auto greet = [&] {
+        speaker.send({.granted = 8, .kind = Kind::kHello},
+                     bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0}));
+    };
+    // Most of what a peer can say is read only after its hello.
+    if (input.ConsumeIntegralInRange(0, 7) != 0) greet();
+    victim.run();
+
+    uint32_t next = kFirstSequence;
     for (unsigned steps = 0; steps < 24 && input.remaining_bytes() != 0; ++steps) {
         const auto step = input.ConsumeIntegralInRange<uint8_t>(0, 7);
         FragmentHeader header;
-        header.sequence = kFirstSequence + input.ConsumeIntegral<int8_t>();
+        header.sequence = input.ConsumeBool() ? next++ : next + input.ConsumeIntegral<int8_t>();
         header.ack = kFirstSequence + input.ConsumeIntegral<int8_t>();
         header.granted = input.ConsumeIntegral<uint8_t>();
         header.kind = static_cast<Kind>(input.ConsumeIntegralInRange<uint8_t>(0, 12));
@@ -95,8 +104,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         if (step == 0) {
             speaker.post(view_of(body));
         } else if (step == 1) {
-            header.kind = Kind::kHello;
-            speaker.send(header, bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0}));
+            greet();
         } else if (step == 2 && peer.receiver.has_ring()) {
             const RingOffer ring = peer.receiver.ring_offer();
             const size_t length = sizeof(SlotHeader) + body.size();
@@ -106,7 +114,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
             speaker.post(std::as_bytes(std::span(&slot, 1)).first(length), IBV_WR_RDMA_WRITE,
                          ring.address + header.sequence % ring.slots * sizeof slot, ring.keys[0]);
             victim.inbound.absorb_ring(peer);
-        } else if (step == 3 && header.kind == Kind::kAtomicRequest) {
+        } else if (step == 3) {
+            header.kind = Kind::kAtomicRequest;
+            body.resize(sizeof(AtomicRequest));
+            overwrite(0, header.total % 4 | uint64_t{header.granted % 4U} << 32);
             overwrite(offsetof(AtomicRequest, token), window->remote.atomic_token);
             overwrite(offsetof(AtomicRequest, address),
                       reinterpret_cast<uintptr_t>(memory.data()) + header.total);
