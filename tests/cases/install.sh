@@ -55,7 +55,7 @@ install_use_and_remove_packages() {
     install_in_tree 'cd .. && rm -r openib
         state() {
             dpkg-divert --list
-            find /etc/openmpi /usr/lib/*/openmpi -type l -printf "%p %l\n" -o -type f \
+            find /etc/openmpi /usr/lib/*/{openmpi,pmix2} -type l -printf "%p %l\n" -o -type f \
                 -exec md5sum {} + | sort
         }
         state >before
@@ -64,8 +64,10 @@ install_use_and_remove_packages() {
             --oversubscribe --mca btl openib --mca btl_openib_summary 1 -n 2 /pingpong 2>&1 | tee job
         grep intact job
         grep "^openib.*soft0" job
+        if grep -i "pmix\|mca" job; then exit 1; fi
         timeout -k 5 60 openib_run --soft --allow-run-as-root --oversubscribe \
-            --mca btl openib,self -n 2 /pingpong | grep intact
+            --mca btl openib,self -n 2 /pingpong 2>errors | grep intact
+        diff /dev/null errors
         apt-get -y install --reinstall ./openib_*.deb
         apt-get -y remove openib "libopenib-f77*"
         state | diff before -
