@@ -119,12 +119,13 @@ class Plan:
 
     def jobs_of(self, transport: Transport) -> Iterator[Job]:
         rig, name, wanted = self.rig, transport.name, self.measurements
+        run: Callable[[], Turns]
         if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
             yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
         if "matching" in wanted:
             # ob1 walks a list, which takes the better part of a minute at the greater depth.
             depths = "4096" if name in ("btl", "stock") else "4096,40960"
-            run: Callable[[], Turns] = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
+            run = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
             yield Job("matching", name, ("matching",), run)
         for test, quantities in (
             ("one-sided", ("put", "get", "fetch-and-op")),
