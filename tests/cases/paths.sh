@@ -106,13 +106,16 @@ paths_slow_manager() {
 }
 test_case full paths/slow-connection-manager --timeout 400 paths_slow_manager
 
+# paths_staggered_exits RUNS [MPI_RUN-OPTION...]
 paths_staggered_exits() {
     local run
     for ((run = 0; run < $1; run++)); do
-        mpi_tests --timeout 60 -n 3 --mca btl_openib_cpc_include rdmacm -- --seed $run \
+        mpi_tests "${@:2}" --timeout 60 -n 3 --mca btl_openib_cpc_include rdmacm -- --seed $run \
             contact.everyone exit.staggered
     done
 }
+test_case full paths/staggered-exits --timeout 1800 \
+    paths_staggered_exits 500 --profile "$SRC/contrib/softhca/profiles/iwarp.ini"
 
 paths_in_guest() {
     mpi_tests -n 2 -- "${paths_traffic[@]}"
