@@ -74,6 +74,7 @@ Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     node_.regions = static_cast<Region*>(regions);
     std::ranges::copy(profile_.ports, node_.ports.begin());
     count(Counter::kLiveContexts);
+    start_clock();
 }
 
 Context::~Context() {
@@ -82,7 +83,7 @@ Context::~Context() {
         closing_ = true;
     }
     alarm_.notify_one();
-    if (clock_.joinable()) clock_.join();
+    clock_.join();
     {
         const std::lock_guard fence(node_.inbound);
         node_.ports = {};
@@ -145,18 +146,21 @@ Time Context::arrival(unsigned port, uint64_t bytes) {
 
 void Context::wake_by(Time time) {
     if (time < next_due_.load()) next_due_ = time;
-    if (!clock_.joinable()) {
-        // The thread inherits this mask, and so never takes one of the program's signals.
-        sigset_t all;
-        sigset_t before;
-        sigfillset(&all);
-        pthread_sigmask(SIG_SETMASK, &all, &before);
-        clock_ = std::thread([this] { run_clock(); });
-        pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    } else if (time + kShortestSleep < clock_wakes_) {
+    if (time + kShortestSleep < clock_wakes_) {
         clock_wakes_ = time;
         alarm_.notify_one();
     }
+}
+
+// Not on first need, which is often in MPI_Finalize: eztrace crashes on a thread that starts then.
+void Context::start_clock() {
+    // The thread inherits this mask, and so never takes one of the program's signals.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    clock_ = std::thread([this] { run_clock(); });
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 void Context::run_clock() {
