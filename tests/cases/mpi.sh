@@ -96,7 +96,9 @@ mpi_peer_survived() {
 }
 
 for moment in before_contact receiving being_read; do
-    mpi_case full mpi/peer-killed-${moment//_/-} mpi_peer_killed $moment
+    tier=full
+    [[ $moment == before_contact ]] && tier=quick
+    mpi_case $tier mpi/peer-killed-${moment//_/-} mpi_peer_killed $moment
     test_case full mpi/peer-survived-${moment//_/-} mpi_peer_survived $moment
 done
 

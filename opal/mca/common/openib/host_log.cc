@@ -5,7 +5,9 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <vector>
 
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/parameters.h"
@@ -32,11 +34,15 @@ std::string text_or(const char* text, const char* fallback) {
 
 HostLog::HostLog()
     : host_(text_or(opal_process_info.nodename, "unknown host")),
-      job_folder_(text_or(opal_process_info.job_session_dir, "")),
       self_(to_process_name(OPAL_PROC_MY_NAME)),
       tracing_(opal_btl_base_framework.framework_verbose > 0 ||
                ompi_mtl_base_framework.framework_verbose > 0 || verbose_was_requested()) {
-    if (access(job_folder_.c_str(), W_OK) != 0) job_folder_.clear();
+    if (opal_process_info.job_session_dir == nullptr) return;
+    // Hosts may share the folder, and so may a job and those that it spawns.
+    const std::string path =
+        fmt::format("{}/openib-{}-{}", opal_process_info.job_session_dir, host_, self_.job);
+    const int file = open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (file >= 0) host_topics_.emplace(file, "open");
 }
 
 void HostLog::report(std::string_view topic, std::string_view text) {
@@ -56,20 +62,14 @@ void HostLog::print(std::string_view text) const {
 }
 
 bool HostLog::first_on_host(std::string_view topic) {
-    {
-        const std::lock_guard lock(mutex_);
-        if (!reported_.emplace(topic).second) return false;
-    }
-    if (job_folder_.empty()) return true;
-    // Hosts may share the folder, and so may a job and those that it spawns.
-    const std::string subject = fmt::format("{} {} {}", host_, self_.job, topic);
-    const std::string marker =
-        fmt::format("{}/openib-{:016x}", job_folder_, XXH3_64bits(subject.data(), subject.size()));
-    const int file = open(marker.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    // A folder that has gone belongs to a job that is ending, after another rank's report.
-    if (file < 0) return errno != EEXIST && errno != ENOENT;
-    close(file);
-    return true;
+    const std::lock_guard lock(mutex_);
+    if (!reported_.emplace(topic).second) return false;
+    const uint64_t hash = XXH3_64bits(topic.data(), topic.size());
+    if (!host_topics_ || write(host_topics_->fd(), &hash, sizeof hash) != sizeof hash) return true;
+    const off_t end = lseek(host_topics_->fd(), 0, SEEK_CUR);
+    std::vector<uint64_t> earlier(std::max<off_t>(end / off_t{sizeof hash} - 1, 0));
+    return pread(host_topics_->fd(), earlier.data(), earlier.size() * sizeof hash, 0) < 0 ||
+           std::ranges::find(earlier, hash) == earlier.end();
 }
 
 }  // namespace openib

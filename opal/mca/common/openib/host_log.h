@@ -1,9 +1,11 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string>
 
+#include "btl_openib/base/descriptor.h"
 #include "btl_openib/base/host.h"
 
 namespace openib {
@@ -27,7 +29,9 @@ private:
     bool first_on_host(std::string_view topic);
 
     std::string host_;
-    std::string job_folder_;  // the launcher's, which it removes; empty if there is none
+    // Each rank of the host appends a hash of what it reports. Held open, because the launcher may
+    // remove its folder as soon as a rank dies.
+    std::optional<Descriptor> host_topics_;
     ProcessName self_;
     bool tracing_;
     std::mutex mutex_;
