@@ -33,7 +33,7 @@ install_readme_as_root() {
 }
 
 install_readme_as_user() {
-    install_fresh_tree "$1" sudo
+    install_fresh_tree "$1" passwd sudo
     install_in_tree 'useradd -m user && echo "user ALL=(ALL) NOPASSWD: ALL" >/etc/sudoers.d/user
         mkdir -p ~user/.cache/openib && cp -r "$XDG_CACHE_HOME/openib/ccache" ~user/.cache/openib
         chown -R user . ~user'
