@@ -119,8 +119,9 @@ Peer* Runtime::reach(const opal_proc_t* process) {
 }
 
 void Runtime::abort_job() {
-    // The rank that prints the reason for this host may be another, and a moment behind.
-    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    // The rank that prints the reason for this host may be another, and a moment behind. And once
+    // we exit, a rank that is still starting can no longer tell that the reason has been printed.
+    std::this_thread::sleep_for(std::chrono::seconds(1));
     ompi_mpi_abort(nullptr, 1);
     _exit(1);
 }
