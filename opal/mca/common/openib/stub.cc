@@ -23,7 +23,11 @@ bool first_process_on_host() {
 }
 
 void refuse(const std::string& reason) {
-    if (!first_process_on_host()) return;
+    if (!first_process_on_host()) {
+        // Our failure may end the job, and the first process has yet to say why.
+        sleep(1);
+        return;
+    }
     std::array<char, HOST_NAME_MAX + 1> host{};
     gethostname(host.data(), host.size() - 1);
     fprintf(stderr, "openib: %s: %s\n", host.data(), reason.c_str());
