@@ -6,8 +6,8 @@ make_debian_tree() {
     local suite=$1 folder=$2 mirror packages
     shift 2
     install_packages mmdebstrap
-    [[ -n $(debian_mirror) ]] || update_package_lists
-    mirror=$(debian_mirror)
+    [[ -n $(debian_mirror Debian) ]] || update_package_lists
+    mirror=$(debian_mirror Debian)
     [[ -n $mirror ]] || die "apt's sources name no Debian mirror"
     packages=$(IFS=, && echo "$*")
     say "making a Debian $suite tree"
@@ -16,9 +16,10 @@ make_debian_tree() {
         ${packages:+"--include=$packages"} --skip=cleanup/apt/lists "$suite" "$folder" "$mirror"
 }
 
+# debian_mirror LABEL
 debian_mirror() {
     # shellcheck disable=SC2016 # apt's own variable
-    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p
+    apt-get indextargets --format '$(REPO_URI)' "Label: $1" | sed -n 1p
 }
 
 # in_debian_tree FOLDER [--bind PATH]... COMMAND...: each PATH has the same name inside. The mounts

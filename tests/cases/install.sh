@@ -11,6 +11,8 @@ install_fresh_tree() {
     source "$SRC/contrib/lib/common.sh"
     source "$SRC/contrib/lib/debian-tree.sh"
     make_debian_tree "$1" "$PWD/root" mount "${@:2}"
+    # As the installer does. Debian 12 has the guests' kernel only there.
+    echo "deb $(debian_mirror Debian-Security) $1-security main" >>root/etc/apt/sources.list
     install_make_dist
     mkdir root/src
     mv openib root/src

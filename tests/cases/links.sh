@@ -26,19 +26,19 @@ links_only_recoveries_were_logged() {
 }
 
 links_soak() {
-    [[ -x $BUILD/tests/unit/unit_tests ]] || skip "needs the Debian package libgtest-dev"
+    unit_need tests/unit/unit_tests
     # Side by side, because a schedule mostly waits for its outages to end.
     printf 'OPENIB_SOAK_SEEDS=%s\n' 1-250 251-500 501-750 751-1000 |
-        expect_success xargs -P 4 -I SEEDS env SEEDS "$BUILD/tests/unit/unit_tests" \
+        expect_success as-softhca-root xargs -P 4 -I SEEDS env SEEDS "$BUILD/tests/unit/unit_tests" \
             --gtest_brief=1 --gtest_filter='Soak.*'
     expect_count 4 '^soak: 250 schedules'
 }
 test_case full links/soak --timeout 1800 links_soak
 
 links_handshakes() {
-    [[ -x $BUILD/tests/unit/unit_tests ]] || skip "needs the Debian package libgtest-dev"
-    OPENIB_HANDSHAKE_SEEDS=1-250 expect_output 'PASSED.* 4 tests' "$BUILD/tests/unit/unit_tests" \
-        --gtest_brief=1 --gtest_filter='*AnyOrderOfEvents*'
+    unit_need tests/unit/unit_tests
+    OPENIB_HANDSHAKE_SEEDS=1-250 expect_output 'PASSED.* 4 tests' as-softhca-root \
+        "$BUILD/tests/unit/unit_tests" --gtest_brief=1 --gtest_filter='*AnyOrderOfEvents*'
 }
 test_case full links/handshakes --timeout 1800 links_handshakes
 

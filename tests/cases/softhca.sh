@@ -111,9 +111,10 @@ softhca_sum() {
 # softhca_peer_transport MPIRUN-ARGS...: plain mpirun, with checked data in both directions.
 softhca_peer_transport() {
     need_softhca
+    need_no_memlock_limit
     allow_oversubscription
-    expect_output '^ *1048576 ' with_deadline 60 mpirun -n 2 "$@" -x "SOFTHCA_STATS=$PWD/stats" \
-        -x "LD_LIBRARY_PATH=$COMPONENTS" -x LD_PRELOAD=libsofthca.so \
+    expect_output '^ *1048576 ' with_deadline 60 as-softhca-root mpirun -n 2 "$@" \
+        -x "SOFTHCA_STATS=$PWD/stats" -x "LD_LIBRARY_PATH=$COMPONENTS" -x LD_PRELOAD=libsofthca.so \
         "$PREFIX/bin/openib_perftest" --tests latency --sizes 8,16k,1M --seconds 0.002
     (($(softhca_sum bytes) > 4 << 20)) || fail "the data did not cross softhca"
 }

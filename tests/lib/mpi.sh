@@ -72,6 +72,12 @@ with_deadline() {
     return "$status"
 }
 
+# Puts as-softhca-root on PATH.
+need_no_memlock_limit() {
+    PATH=$PATH:$SRC/contrib/lib
+    as-softhca-root true || skip "needs root, user namespaces or \`ulimit -l unlimited\`"
+}
+
 allow_oversubscription() {
     export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle-1}
     if [[ $OMPI_SERIES == 4.1 ]]; then
