@@ -49,7 +49,7 @@ test_case quick perftest/wrong-data perftest_wrong_data
 perftest_bad_requests() {
     export OMPI_MCA_odls_base_sigkill_timeout=0
     expect_failure_once 'latncy not in' mpi_run -n 2 openib_perftest --tests latncy
-    expect_failure_once 'sizes.*not in range 8' mpi_run -n 2 openib_perftest --sizes 4
+    expect_failure_once 'sizes.*not in range \[?8' mpi_run -n 2 openib_perftest --sizes 4
     expect_failure_once 'needs two ranks' mpi_run -n 1 openib_perftest
     expect_failure_once 'needs two hosts' mpi_run -n 2 openib_perftest --pairs
 }
@@ -59,9 +59,10 @@ test_case quick perftest/bad-requests perftest_bad_requests
 perftest_pairs() {
     need_softhca
     printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' 'latency_us = 20000' >slow.ini
-    local pairs=(openib_perftest --pairs --seconds 0.002 "$@")
-    mpi_run --nodes na:2,nb:1,nc:1 -n 3 "${pairs[@]}" : \
-        -n 1 env "SOFTHCA_PROFILE=$PWD/slow.ini" "${pairs[@]}"
+    # shellcheck disable=SC2016 # for each rank's shell
+    mpi_run --nodes na:2,nb:1,nc:1 -n 4 sh -c \
+        '[ "$(uname -n)" != nc ] || export SOFTHCA_PROFILE="$0"; exec "$@"' "$PWD/slow.ini" \
+        openib_perftest --pairs --seconds 0.002 "$@"
 }
 
 perftest_slow_link() {
