@@ -26,6 +26,11 @@ TEST_P(EveryAdapter, MessagesKeepTheirOrderAcrossAllPaths) {
         ASSERT_TRUE(cluster.settle());
         cluster.run_for(2ms);
     }
+    // Only messages that must wait are coalesced, and on a busy machine the receiver can keep up.
+    for (int flood = 0; flood < 20 && cluster[0].counters().coalesced_messages == 0; ++flood) {
+        for (int count = 0; count < 2000; ++count) cluster[0].send(1, 8);
+        ASSERT_TRUE(cluster.settle());
+    }
     const Counters counters = cluster[0].counters();
     EXPECT_GT(counters.ring_messages, 0U);
     EXPECT_GT(counters.send_messages, 0U);
