@@ -1,6 +1,7 @@
 #include "btl_openib/connect/reaper.h"
 
 #include <system_error>
+#include <utility>
 
 namespace openib {
 
