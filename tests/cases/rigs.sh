@@ -92,6 +92,18 @@ rigs_guest_panic() {
     expect_equal 125 "$STATUS"
 }
 
+rigs_second_boot() {
+    mkdir cases build
+    cp "$BUILD/stage.sh" build
+    cat >cases/all.sh <<'END'
+test_case quick passes --guest '' true
+test_case quick panics --guest '' bash -c 'echo c >/proc/sysrq-trigger'
+END
+    expect_failure_once '^1 passed, 1 failed, 0 skipped$' "$SRC/tests/run" --build build --cases cases
+    expect_count 1 'booting it once more'
+}
+
+test_case full rigs/guest-second-boot --timeout 300 rigs_second_boot
 test_case full rigs/guest-output rigs_guest_output
 test_case full rigs/guest-panic rigs_guest_panic
 test_case full rigs/guest-huge-pages --guest '' rigs_huge_pages
