@@ -48,10 +48,10 @@ PEER_ENV: dict[str, dict[str, str]] = {
     "stock": {},
     "ucx": UCX_ENV,
     "conda-ucx": UCX_ENV,
-    # With its default queues, or with 128 entries, 1.17 crashes in a window of large messages.
+    # Its default queues do not fit the kernel's software devices.
     "libfabric": {
-        "FI_OFI_RXM_TX_SIZE": "1024",
-        "FI_OFI_RXM_RX_SIZE": "1024",
+        "FI_OFI_RXM_TX_SIZE": "128",
+        "FI_OFI_RXM_RX_SIZE": "128",
         "FI_UNIVERSE_SIZE": "4",
     },
 }
