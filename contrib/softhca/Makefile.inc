@@ -26,6 +26,8 @@ contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/mailbox.h \
     contrib/softhca/objects.cc \
     contrib/softhca/objects.h \
+    contrib/softhca/pinning.cc \
+    contrib/softhca/pinning.h \
     contrib/softhca/port.cc \
     contrib/softhca/port.h \
     contrib/softhca/process.cc \
@@ -34,6 +36,8 @@ contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/profile.h \
     contrib/softhca/profile_file.cc \
     contrib/softhca/profile_file.h \
+    contrib/softhca/queue_memory.cc \
+    contrib/softhca/queue_memory.h \
     contrib/softhca/queue_pair.cc \
     contrib/softhca/queue_pair.h \
     contrib/softhca/queues.cc \
@@ -56,7 +60,9 @@ contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/verbs_device.cc \
     contrib/softhca/verbs_memory.cc \
     contrib/softhca/verbs_qp.cc \
-    contrib/softhca/verbs_unsupported.cc
+    contrib/softhca/verbs_unsupported.cc \
+    contrib/softhca/waits.cc \
+    contrib/softhca/waits.h
 
 component_LTLIBRARIES += contrib/softhca/libsofthca.la
 contrib_softhca_libsofthca_la_SOURCES = contrib/softhca/device_files.cc

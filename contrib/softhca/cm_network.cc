@@ -134,11 +134,7 @@ uint8_t answering_port(const LocalPort& from, const ibv_gid& destination, uint64
 }
 
 bool anyone_answers(const LocalPort& from, const ibv_gid& destination) {
-    Fabric& fabric = from.context->fabric();
-    const Port source = from.snapshot();
-    return std::ranges::any_of(fabric.node_ids(), [&](uint64_t device) {
-        return answering_port(fabric, source, from.route_to(destination), device) != 0;
-    });
+    return from.context->fabric().anyone_answers(from.snapshot(), from.route_to(destination));
 }
 
 std::vector<CmBinding> bindings_of_port(Fabric& fabric, uint16_t port) {

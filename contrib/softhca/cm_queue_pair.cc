@@ -1,6 +1,7 @@
 // What the connection manager does to queue pairs.
 #include "contrib/softhca/cm_id.h"
 #include "contrib/softhca/queue_pair.h"
+#include "contrib/softhca/waits.h"
 
 namespace softhca {
 namespace {
@@ -89,6 +90,7 @@ void CmId::start_iwarp_qp(bool accepting) {
     attr.max_rd_atomic = std::min(ours_.initiator_depth, theirs_.responder_resources);
     attr.timeout = 16;  // with the retries, the stream outlasts two seconds of silence
     attr.retry_cnt = 7;
+    await_command(*local_.context);
     require(with_qp(*local_.context, ours_.qp_number, [&](QueuePair& ours) {
         require(ours.shared().state < IBV_QPS_RTS);
         ours.shared().must_listen_first = accepting;
@@ -103,11 +105,14 @@ void CmId::stop_qp() {
         attr.qp_state = IBV_QPS_ERR;
         ibv_modify_qp(qp, &attr, IBV_QP_STATE);
     } else if (is_iwarp()) {
+        bool was_running = false;
         with_qp(*local_.context, ours_.qp_number, [&](QueuePair& ours) {
             if (ours.shared().attr.dest_qp_num == 0) return;
+            was_running = ours.shared().state != IBV_QPS_ERR;
             ours.fail(std::nullopt);
             ours.sends().run();
         });
+        if (was_running) await_command(*local_.context);
     }
 }
 

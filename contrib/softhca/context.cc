@@ -42,9 +42,10 @@ Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     : verbs_context{},
       profile_(device.profile),
       fabric_(std::move(fabric)),
-      node_(fabric_->join(bell_)),
+      node_(fabric_->join(bell_, profile_.adapter)),
       heap_(*fabric_, node_),
       events_(heap_.make<AsyncMailbox>(bell_)),
+      device_counters_(process().device_counters[profile_.name]),
       salt_((process().rank << 40U) + (process().contexts_opened++ << 24U)),
       random_(salt_) {
     // Yama lets only ancestors reach a process's memory. Without Yama this fails, harmlessly.
@@ -60,7 +61,7 @@ Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     context.device = &device;
     context.cmd_fd = -1;
     context.async_fd = bell_.fd();
-    context.num_comp_vectors = 1;
+    context.num_comp_vectors = profile_.comp_vectors;
     context.abi_compat = __VERBS_ABI_IS_EXTENDED;  // NOLINT(performance-no-int-to-ptr)
     add_query_verbs(*this);
     add_cq_verbs(*this);
@@ -90,8 +91,6 @@ Context::~Context() {
     }
     events_.reset();
     fabric_->leave(node_);
-    // As the kernel does, closing unpins what was left registered.
-    process().pinned_bytes -= usage.registered_bytes;
     process().faults.forget(handle());
     count(Counter::kLiveContexts, -1);
 }

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "contrib/softhca/heap.h"
+#include "contrib/softhca/pinning.h"
 #include "contrib/softhca/process.h"
 #include "contrib/softhca/softhca.h"
 
@@ -54,17 +55,19 @@ public:
     Node& node() { return node_; }
     [[nodiscard]] const Bell& bell() const { return bell_; }
     Counters& counters(unsigned port) { return *port_counters_[port - 1]; }
+    Counters& device_counters() { return device_counters_; }
+    std::optional<Fault> strike(FaultKind first, FaultKind last, unsigned port,
+                                Operation operation);
     // Lets a polling thread do the late work, as it may get a processor before the clock does.
     void catch_up() {
         if (next_due_.load(std::memory_order_relaxed) != kNever) run_due_work_if_free();
     }
 
     Heap& heap() { return heap_; }
+    PinAccount& pins() { return pins_; }
     // Null unless the hostile mode is on.
     Random* hostile();
     Random& random() { return random_; }
-    std::optional<Fault> strike(FaultKind first, FaultKind last, unsigned port,
-                                Operation operation);
     // Throws if the device is dead, or if a fault of this kind strikes.
     void check_usable(std::optional<FaultKind> kind = std::nullopt);
 
@@ -92,7 +95,6 @@ public:
         int srqs = 0;
         int address_handles = 0;
         int regions = 0;
-        uint64_t registered_bytes = 0;
         uint32_t last_domain = 0;
         uint32_t key_serial = 0;
         std::vector<uint32_t> free_regions;
@@ -106,11 +108,13 @@ private:
     void run_due_work_if_free();
 
     const DeviceProfile profile_;
+    PinAccount pins_{profile_};
     std::shared_ptr<Fabric> fabric_;
     Bell bell_;
     Node& node_;
     Heap heap_;
     Heap::Owned<AsyncMailbox> events_;
+    Counters& device_counters_;
     std::vector<Counters*> port_counters_;
     const uint64_t salt_;
     uint64_t hostile_seed_ = 0;

@@ -151,11 +151,17 @@ int64_t softhca_counter(const char* name, const char* device, int port) {
     if (found == kCounterNames.end()) return -1;
     const auto counter = static_cast<Counter>(found - kCounterNames.begin());
     if (device == nullptr) return process_counters[counter];
-    if (counter > Counter::kFaults) return -1;
     const std::lock_guard guard(process().mutex);
+    if (is_per_device(counter)) {
+        const auto known = process().device_counters.find(device);
+        return known == process().device_counters.end() ? 0 : known->second[counter].load();
+    }
+    if (!is_per_port(counter)) return -1;
     int64_t sum = 0;
-    for (auto& [key, counters] : process().port_counters) {
-        if (key.first == device && (port == 0 || key.second == port)) sum += counters[counter];
+    for (int number = 1; number <= kMaxPorts; ++number) {
+        const auto known = process().port_counters.find({device, number});
+        if (known == process().port_counters.end() || (port != 0 && port != number)) continue;
+        sum += known->second[counter];
     }
     return sum;
 }

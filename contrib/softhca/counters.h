@@ -21,13 +21,24 @@ enum class Counter : uint8_t {
     kRnrs,
     kRetries,
     kFaults,
+    // Kept for each device as well.
+    kCommands,
+    kCreatedQps,
+    kAddressHandles,
+    kPkeyQueries,
+    kCompVectorMask,
+    kRegistrations,
+    kRelaxedRegistrations,
+    kDmabufRegistrations,
     // Kept only for the process.
     kReceives,
     kCompletions,
     kPolls,
-    kRegistrations,
     kRegisteredBytes,
     kPeakRegisteredBytes,
+    kPinnedQueueBytes,
+    kPeakPinnedBytes,
+    kPeakQps,
     kLiveQps,
     kLiveCqs,
     kLiveSrqs,
@@ -35,29 +46,46 @@ enum class Counter : uint8_t {
     kLiveContexts,
 };
 
-inline constexpr auto kCounterNames = std::to_array<std::string_view>({"doorbells",
-                                                                       "requests",
-                                                                       "sends",
-                                                                       "writes",
-                                                                       "reads",
-                                                                       "atomics",
-                                                                       "datagrams",
-                                                                       "bytes",
-                                                                       "rnrs",
-                                                                       "retries",
-                                                                       "faults",
-                                                                       "receives",
-                                                                       "completions",
-                                                                       "polls",
-                                                                       "registrations",
-                                                                       "registered_bytes",
-                                                                       "peak_registered_bytes",
-                                                                       "live_qps",
-                                                                       "live_cqs",
-                                                                       "live_srqs",
-                                                                       "live_mrs",
-                                                                       "live_contexts"});
+inline constexpr auto kCounterNames = std::to_array<std::string_view>({
+    "doorbells",
+    "requests",
+    "sends",
+    "writes",
+    "reads",
+    "atomics",
+    "datagrams",
+    "bytes",
+    "rnrs",
+    "retries",
+    "faults",
+    "commands",
+    "created_qps",
+    "address_handles",
+    "pkey_queries",
+    "comp_vector_mask",
+    "registrations",
+    "relaxed_registrations",
+    "dmabuf_registrations",
+    "receives",
+    "completions",
+    "polls",
+    "registered_bytes",
+    "peak_registered_bytes",
+    "pinned_queue_bytes",
+    "peak_pinned_bytes",
+    "peak_qps",
+    "live_qps",
+    "live_cqs",
+    "live_srqs",
+    "live_mrs",
+    "live_contexts",
+});
 static_assert(kCounterNames.size() == static_cast<size_t>(Counter::kLiveContexts) + 1);
+
+constexpr bool is_per_port(Counter counter) { return counter < Counter::kCommands; }
+constexpr bool is_per_device(Counter counter) {
+    return !is_per_port(counter) && counter < Counter::kReceives;
+}
 
 class Counters {
 public:
@@ -75,9 +103,15 @@ inline int64_t count(Counter counter, int64_t amount = 1) {
     return process_counters[counter].fetch_add(amount, std::memory_order_relaxed) + amount;
 }
 
-inline void count(Counters& port, Counter counter, int64_t amount = 1) {
-    port[counter].fetch_add(amount, std::memory_order_relaxed);
+// `part` is a port's counters, or a device's.
+inline void count(Counters& part, Counter counter, int64_t amount = 1) {
+    part[counter].fetch_add(amount, std::memory_order_relaxed);
     count(counter, amount);
+}
+
+inline void raise_peak(Counter counter, int64_t now) {
+    std::atomic<int64_t>& peak = process_counters[counter];
+    for (int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) continue;
 }
 
 }  // namespace softhca

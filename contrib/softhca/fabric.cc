@@ -6,16 +6,18 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <system_error>
 
 namespace softhca {
 namespace {
 
 // Change this with the meaning of anything in the segment, so that different builds stay apart.
-constexpr int kLayoutVersion = 2;
+constexpr int kLayoutVersion = 3;
 constexpr size_t kMaxNodes = 2048;
-constexpr size_t kChunks = 32768;
-constexpr uint32_t kDirectorySize = 1U << 18U;
+constexpr size_t kChunks = 65536;
+constexpr uint32_t kDirectorySize = 1U << 20U;
+constexpr size_t kNeighbourHints = 1U << 18U;
 constexpr uint32_t kFirstQpNumber = 0x100;
 constexpr uint32_t kLastQpNumber = 0xfffffe;
 
@@ -76,10 +78,16 @@ struct SegmentTables {
     std::array<SharedLock, 16> atomics_locks;
     uint64_t joins;
     uint32_t nodes_used;
+    uint32_t next_to_check;  // for a dead owner
+    uint32_t chunks_used;
+    uint32_t first_free_chunk;  // or less
     uint32_t last_qp_number;
     std::atomic<uint32_t> ports_given;
     std::array<uint16_t, kChunks> chunk_owners;  // a node's index plus one
+    std::array<SharedAdapter, kMaxNodes> adapters;
     std::array<Node, kMaxNodes> nodes;
+    // By the hash of an address, the index of the node that last answered for it.
+    std::array<std::atomic<uint16_t>, kNeighbourHints> neighbour_hints;
     std::array<DirectoryEntry, kDirectorySize> directory;
 };
 
@@ -93,6 +101,11 @@ struct Fabric::Segment : SegmentTables {
     std::array<char, kLargestPage - sizeof(SegmentTables) % kLargestPage> padding;
     std::array<std::array<char, kChunkBytes>, kChunks> chunks;
 };
+
+uint64_t& process_mark() {
+    static uint64_t mark = unique_number();
+    return mark;
+}
 
 Fabric::Fabric(const std::string& name) {
     const uint64_t identity = hash_of(fmt::format("{} {} {} {} {}", kLayoutVersion, sizeof(Node),
@@ -113,24 +126,51 @@ Fabric::~Fabric() { shmdt(segment_); }
 
 Node& Fabric::node_of(uint64_t id) { return segment_->nodes[id % kMaxNodes]; }
 
-Node& Fabric::join(const Bell& bell) {
-    const std::lock_guard guard(segment_->lock);
-    Node* node = nullptr;
-    for (uint32_t index = segment_->nodes_used; index-- > 0;) {
-        Node& candidate = segment_->nodes[index];
-        if (candidate.id != 0 && !Bell::exists(candidate.bell)) release(candidate);
-        if (candidate.id == 0) node = &candidate;
+std::span<Node> Fabric::nodes() { return {segment_->nodes.data(), segment_->nodes_used}; }
+
+// A few of the others are checked each time, so that the dead are cleared faster than they come.
+Node* Fabric::free_node() {
+    for (size_t i = 0; i < std::min<size_t>(nodes().size(), 4); ++i) {
+        release_if_dead(nodes()[segment_->next_to_check++ % nodes().size()]);
     }
-    if (node == nullptr) {
-        if (segment_->nodes_used == kMaxNodes) {
-            throw Failure(ENOMEM, fmt::format("a fabric holds at most {} contexts", kMaxNodes));
-        }
-        node = new (&segment_->nodes[segment_->nodes_used]) Node;
+    for (Node& node : nodes()) {
+        if (node.id == 0) return &node;
+    }
+    if (segment_->nodes_used < kMaxNodes) {
+        Node* node = new (&segment_->nodes[segment_->nodes_used]) Node;
         ++segment_->nodes_used;
+        return node;
+    }
+    for (Node& node : nodes()) {
+        release_if_dead(node);
+        if (node.id == 0) return &node;
+    }
+    return nullptr;
+}
+
+// There are as many entries as nodes, so one is free for each that joins.
+SharedAdapter& Fabric::adapter_of(uint64_t identity) {
+    const std::span adapters(segment_->adapters);
+    auto found = std::ranges::find(adapters, identity, &SharedAdapter::identity);
+    if (found == adapters.end())
+        found = std::ranges::min_element(adapters, {}, &SharedAdapter::contexts);
+    found->identity = identity;
+    return *found;
+}
+
+Node& Fabric::join(const Bell& bell, uint64_t adapter) {
+    const std::lock_guard guard(segment_->lock);
+    Node* node = free_node();
+    if (node == nullptr) {
+        throw Failure(ENOMEM, fmt::format("a fabric holds at most {} contexts", kMaxNodes));
     }
     const std::lock_guard fence(node->inbound);
     node->bell = bell.name();
     node->pid = getpid();
+    node->process = process_mark();
+    node->adapter = adapter == 0 ? nullptr : &adapter_of(adapter);
+    if (node->adapter) ++node->adapter->contexts;
+    node->qps = 0;
     node->ports = {};
     node->office = nullptr;
     node->id = ++segment_->joins * kMaxNodes + (node - segment_->nodes.data());
@@ -142,30 +182,63 @@ void Fabric::leave(Node& node) {
     release(node);
 }
 
+void Fabric::release_if_dead(Node& node) {
+    if (node.id != 0 && node.process != process_mark() && !Bell::exists(node.bell)) release(node);
+}
+
 void Fabric::release(Node& node) {
     const uint64_t owner = node.id % kMaxNodes + 1;
     {
         const std::lock_guard fence(node.inbound);
         node.id = 0;
     }
-    for (size_t chunk = 0; chunk < kChunks; ++chunk) {
-        if (segment_->chunk_owners[chunk] != owner) continue;
+    if (node.adapter) {
+        node.adapter->qps -= node.qps;
+        --node.adapter->contexts;
+    }
+    uint16_t* owners = segment_->chunk_owners.data();
+    for (uint32_t chunk = 0, end = segment_->chunks_used; chunk < end; ++chunk) {
+        if (owners[chunk] != owner) continue;
         advise(&segment_->chunks[chunk], kChunkBytes, MADV_REMOVE);
-        segment_->chunk_owners[chunk] = 0;
+        segment_->first_free_chunk = std::min(segment_->first_free_chunk, chunk);
+        owners[chunk] = 0;
     }
 }
 
 void* Fabric::take_chunks(const Node& owner, size_t count) {
     const std::lock_guard guard(segment_->lock);
     auto& owners = segment_->chunk_owners;
-    auto* first = std::search_n(owners.begin(), owners.end(), count, 0);
+    uint32_t& first_free = segment_->first_free_chunk;
+    while (first_free < kChunks && owners[first_free] != 0) ++first_free;
+    const auto search = [&] {
+        return std::search_n(owners.begin() + first_free, owners.end(), count, 0);
+    };
+    auto* first = search();
+    if (first == owners.end()) {
+        for (Node& node : nodes()) release_if_dead(node);
+        first = search();
+    }
     if (first == owners.end()) throw Failure(ENOMEM, "the fabric's queues have filled its segment");
+    const size_t index = first - owners.begin();
+    segment_->chunks_used = std::max<uint32_t>(segment_->chunks_used, index + count);
     std::fill_n(first, count, owner.id % kMaxNodes + 1);
-    return &segment_->chunks[first - owners.begin()];
+    return &segment_->chunks[index];
 }
 
-void Fabric::publish(const Node& owner, SharedQp& qp) {
+void Fabric::publish(Node& owner, SharedQp& qp, uint32_t adapter_limit) {
     const std::lock_guard guard(segment_->lock);
+    SharedAdapter& adapter = *owner.adapter;
+    if (adapter.qps >= adapter_limit) {
+        // Counted afresh, as a process may have been killed between its two counts.
+        uint32_t alive = 0;
+        for (Node& node : nodes()) {
+            if (node.adapter.get() != &adapter || node.qps == 0) continue;
+            release_if_dead(node);
+            if (node.id != 0) alive += node.qps;
+        }
+        adapter.qps = alive;
+        require(alive < adapter_limit, ENOMEM);
+    }
     uint32_t& number = segment_->last_qp_number;
     for (uint32_t tried = 0; tried < kDirectorySize; ++tried) {
         number = number == 0 || number == kLastQpNumber ? kFirstQpNumber : number + 1;
@@ -174,31 +247,58 @@ void Fabric::publish(const Node& owner, SharedQp& qp) {
         qp.number = number;
         entry.qp = &qp;
         entry.owner = owner.id.load();
+        ++adapter.qps;
+        ++owner.qps;
         return;
     }
     throw Failure(ENOMEM, "the fabric has no queue pair number left");
 }
 
-void Fabric::withdraw(const SharedQp& qp) {
-    segment_->directory[qp.number % kDirectorySize].owner = 0;
+void Fabric::withdraw(Node& owner, const SharedQp& qp) {
+    {
+        const std::lock_guard fence(owner.inbound);
+        segment_->directory[qp.number % kDirectorySize].owner = 0;
+    }
+    const std::lock_guard guard(segment_->lock);
+    --owner.qps;
+    --owner.adapter->qps;
 }
 
 std::vector<uint64_t> Fabric::node_ids() {
     const std::lock_guard guard(segment_->lock);
     std::vector<uint64_t> ids;
-    for (uint32_t index = 0; index < segment_->nodes_used; ++index) {
-        if (const uint64_t id = segment_->nodes[index].id; id != 0) ids.push_back(id);
+    for (const Node& node : nodes()) {
+        if (const uint64_t id = node.id; id != 0) ids.push_back(id);
     }
     return ids;
 }
 
 uint16_t Fabric::next_ephemeral_port() { return 32768 + segment_->ports_given++ % 28232; }
 
+bool Fabric::anyone_answers(const Port& source, const ibv_ah_attr& address) {
+    const auto answers = [&](uint64_t id) {
+        const Visit visit = visit_node(id);
+        return visit && std::ranges::any_of(visit.node->ports, [&](const Port& port) {
+                   return reaches(source, address, port);
+               });
+    };
+    if (!source.carries_traffic()) return false;
+    const ibv_gid& gid = address.grh.dgid;
+    const uint64_t hash = hash_of({reinterpret_cast<const char*>(gid.raw), sizeof gid.raw});
+    std::atomic<uint16_t>& hint = segment_->neighbour_hints[(hash ^ source.wire) % kNeighbourHints];
+    if (answers(segment_->nodes[hint].id)) return true;
+    const std::vector<uint64_t> ids = node_ids();
+    const auto found = std::ranges::find_if(ids, answers);
+    if (found != ids.end()) hint = *found % kMaxNodes;
+    return found != ids.end();
+}
+
 Visit Fabric::visit_node(uint64_t id) {
     if (id == 0) return {};
     Node& node = node_of(id);
     std::unique_lock guard(node.inbound);
     if (node.id != id) return {};
+    if (node.process == process_mark()) return {std::move(guard), &node};
     if (const Time now = Clock::now(); now > node.known_alive_until) {
         if (!Bell::exists(node.bell)) return {};
         node.known_alive_until = now + kTrustAlive;

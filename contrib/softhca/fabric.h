@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,9 @@ struct Visit {
     explicit operator bool() const { return node != nullptr; }
 };
 
+// Marks the nodes of this process, which need no sign of life. A forked child takes a new one.
+uint64_t& process_mark();
+
 class Fabric {
 public:
     static constexpr size_t kChunkBytes = size_t{256} << 10U;
@@ -27,21 +31,25 @@ public:
     Fabric& operator=(const Fabric&) = delete;
 
     // The node counts as alive for as long as the bell exists. Its ports start down.
-    Node& join(const Bell& bell);
+    // Contexts that give the same `adapter` share one; an event channel gives 0.
+    Node& join(const Bell& bell, uint64_t adapter = 0);
     // Frees the node's chunks and queue pair numbers as well.
     void leave(Node& node);
 
     // Zeroed and untouched.
     void* take_chunks(const Node& owner, size_t count);
 
-    // Gives the queue pair its number, which is unique on the fabric.
-    void publish(const Node& owner, SharedQp& qp);
-    // Under the owner's `inbound`.
-    void withdraw(const SharedQp& qp);
+    // Gives the queue pair its number, which is unique on the fabric. Throws ENOMEM if the owner's
+    // adapter has `adapter_limit` of them already.
+    void publish(Node& owner, SharedQp& qp, uint32_t adapter_limit);
+    void withdraw(Node& owner, const SharedQp& qp);
 
     std::vector<uint64_t> node_ids();
     // For the connection manager. Consecutive ones differ, whichever process asks.
     uint16_t next_ephemeral_port();
+
+    // Whether some port would get a packet that leaves `source` with this address.
+    bool anyone_answers(const Port& source, const ibv_ah_attr& address);
 
     Visit visit_node(uint64_t id);
     Visit visit_qp(uint32_t number);
@@ -50,7 +58,11 @@ public:
 
 private:
     struct Segment;
+    std::span<Node> nodes();
+    Node* free_node();
+    SharedAdapter& adapter_of(uint64_t identity);
     void release(Node& node);
+    void release_if_dead(Node& node);
     Node& node_of(uint64_t id);
 
     Segment* segment_ = nullptr;

@@ -35,6 +35,8 @@ enum class FaultKind : uint8_t {
     kFailCreateSrq,
     kFailCreateAh,
     kFailModifyQp,
+    // These make a verb take its time.
+    kSlowCreateAh,
     kSlowDestroyQp,
 };
 

@@ -89,6 +89,8 @@ struct Region {
     uint64_t address;
     uint64_t iova;
     uint64_t length;
+
+    [[nodiscard]] bool is_relaxed() const { return (access & IBV_ACCESS_RELAXED_ORDERING) != 0; }
 };
 
 // A key's low half indexes the table. Local and remote keys differ, to catch a mix-up.
@@ -96,6 +98,15 @@ inline constexpr uint32_t kMaxRegions = 1U << 16U;
 inline constexpr uint32_t kRemoteKeyBit = 1U << 31U;
 
 struct CmOffice;
+
+// What all the contexts of one host's device share.
+struct SharedAdapter {
+    uint64_t identity;
+    std::atomic<Time> busy_until;  // its firmware
+    // These two are under the fabric's lock.
+    uint32_t contexts;
+    uint32_t qps;
+};
 
 // One open context, or one event channel of the connection manager.
 struct Node {
@@ -106,6 +117,9 @@ struct Node {
     uint64_t bell = 0;
     Time known_alive_until{};
     pid_t pid = 0;
+    uint64_t process = 0;         // unlike the pid, it changes with exec
+    Link<SharedAdapter> adapter;  // an event channel has none
+    uint32_t qps = 0;             // under the fabric's lock
     uint64_t guid = 0;
     bool in_order = false;
     bool atomics_work = false;

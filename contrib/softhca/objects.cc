@@ -16,6 +16,7 @@ CompletionQueue::CompletionQueue(Context& owner, int entries, void* user_context
 
 void CompletionQueue::resize(int entries) {
     require(entries >= 1 && entries <= owner_.limits().max_cqe);
+    Pin pin(owner_.pins(), Pinned::kQueue, owner_.profile().queue_memory.of_cq(entries));
     const uint32_t slots = std::bit_ceil<uint32_t>(entries);
     Heap::Owned<Completion> fresh = owner_.heap().reserve<Completion>(slots);
     const std::lock_guard consuming(consumer_);
@@ -29,6 +30,7 @@ void CompletionQueue::resize(int entries) {
         to.slots = from.slots;
     }
     entries_ = std::move(fresh);
+    pin_ = std::move(pin);
     shared_->entries = entries_.get();
     shared_->mask = slots - 1;
     shared_->capacity = cqe = entries;

@@ -41,6 +41,7 @@ private:
     std::mutex consumer_;
     Heap::Owned<SharedCq> shared_;
     Heap::Owned<Completion> entries_;
+    Pin pin_;
 };
 
 class Receives {
@@ -57,10 +58,14 @@ private:
 };
 
 struct SharedReceiveQueue : ibv_srq {
-    SharedReceiveQueue(Heap& heap, uint32_t domain, const ibv_srq_attr& attr)
-        : ibv_srq{}, receives(heap, domain, attr.max_wr, attr.max_sge) {}
+    SharedReceiveQueue(Context& owner, uint32_t domain, const ibv_srq_attr& attr)
+        : ibv_srq{},
+          pin(owner.pins(), Pinned::kQueue,
+              owner.profile().queue_memory.of_srq(attr, owner.limits().max_srq_wr)),
+          receives(owner.heap(), domain, attr.max_wr, attr.max_sge) {}
     static SharedReceiveQueue& of(ibv_srq* srq) { return *static_cast<SharedReceiveQueue*>(srq); }
 
+    Pin pin;
     Receives receives;
     int users = 0;
     Unacknowledged unacknowledged;

@@ -40,6 +40,8 @@ struct Port {
     bool drops_link_local = false;
     Duration latency{};
     uint64_t bytes_per_second = 0;  // 0: no cap
+    uint64_t bytes_per_second_per_qp = 0;
+    Duration arp_timeout{};  // 0: addresses are not resolved
     std::array<Gid, kMaxGids> gids{};
     std::array<uint16_t, kMaxPkeys> pkeys{};
 

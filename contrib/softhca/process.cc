@@ -20,13 +20,16 @@ std::string_view environment(const char* name) {
 }
 
 std::string read_profile(const std::string& path) {
-    constexpr size_t kLargest = size_t{1} << 16U;
-    std::string text(kLargest, '\0');
+    std::string text;
     FILE* file = std::fopen(path.c_str(), "re");
     int error = errno;
     if (file != nullptr) {
-        text.resize(std::fread(text.data(), 1, text.size(), file));
-        error = std::ferror(file) != 0 ? errno : text.size() == kLargest ? EFBIG : 0;
+        // No more of a file that is too large than it takes to refuse it.
+        std::array<char, BUFSIZ> block{};
+        while (text.size() <= kMaxProfileBytes && std::feof(file) == 0 && std::ferror(file) == 0) {
+            text.append(block.data(), std::fread(block.data(), 1, block.size(), file));
+        }
+        error = std::ferror(file) != 0 ? errno : 0;
         (void)std::fclose(file);
     }
     if (error == 0) return text;
@@ -46,6 +49,7 @@ void read_environment(Process& state) {
     use("PMIX_RANK", [&](auto text) { parse_into(state.rank, text); });
     use("SOFTHCA_HOSTILE",
         [&](auto text) { state.hostile_seed = parse_number(text, 0, UINT64_MAX); });
+    use("SOFTHCA_TRUST_ROOT", [&](auto text) { state.any_root_is_exempt = parse_flag(text); });
     use("SOFTHCA_FAULTS", [&](auto text) { state.faults.arm(text, nullptr, state.rank); });
 }
 
@@ -69,6 +73,8 @@ void start_child() {
     state.contexts_opened = 0;
     state.pinned_bytes = 0;
     state.port_counters.clear();
+    state.device_counters.clear();
+    process_mark() = unique_number();
     for (size_t i = 0; i < kCounterNames.size(); ++i) process_counters[static_cast<Counter>(i)] = 0;
     unlock_after_fork();
 }

@@ -38,8 +38,10 @@ struct Process {
     std::vector<Context*> contexts;
     std::map<Bell*, Fabric*> cm_channels;
     std::map<std::pair<std::string, int>, Counters> port_counters;
+    std::map<std::string, Counters> device_counters;
     uint64_t contexts_opened = 0;
     uint64_t rank = 0;
+    bool any_root_is_exempt = false;  // from the memlock limit
     std::string environment_error;
 
     std::atomic<uint64_t> hostile_seed = 0;

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <set>
 
 #include "contrib/softhca/profile_file.h"
 
@@ -26,8 +28,10 @@ ibv_gid parse_address(const std::string& text, const Identity& identity) {
     const std::string word = lower_case(text);
     const unsigned host = identity.host % 65000 + 1;
     std::string address = text;
-    if (word == "ipv4")
-        address = fmt::format("10.{}.{}.{}", identity.ordinal, host / 256, host % 256);
+    if (word == "ipv4") {
+        address = fmt::format("{}.{}.{}.{}", 10 + identity.ordinal / 256, identity.ordinal % 256,
+                              host / 256, host % 256);
+    }
     if (word == "ipv6") address = fmt::format("fd00:{:x}::{:x}", identity.ordinal, host);
     if (word == "link-local") address = "fe80::";
     if (address.find(':') == std::string::npos) address.insert(0, "::ffff:");
@@ -90,6 +94,20 @@ void read_tables(Section& section, Port& port, const Identity& identity) {
         for (size_t i = 0; i < words.size(); ++i) parse_into(port.pkeys[i], words[i]);
         port.attr.pkey_tbl_len = std::max<uint16_t>(port.attr.pkey_tbl_len, words.size());
     });
+    section.take("pkey_tbl_len", [&](Text text) {
+        const auto unused =
+            std::ranges::find_if(port.pkeys.rbegin(), port.pkeys.rend(), std::identity());
+        port.attr.pkey_tbl_len =
+            parse_number(text, std::max<ptrdiff_t>(port.pkeys.rend() - unused, 1), 1024);
+    });
+}
+
+// XDR's code, 256, fits only in a field that older headers lack. The old field then says NDR.
+template <class Attributes>
+void set_speed(Attributes& attr, uint32_t code) {
+    constexpr uint8_t kNdr = 128;
+    attr.active_speed = code > UINT8_MAX ? kNdr : code;
+    if constexpr (requires { attr.active_speed_ex; }) attr.active_speed_ex = code;
 }
 
 ibv_mtu parse_mtu(Text text) {
@@ -110,8 +128,7 @@ Port read_port(Section& section, Transport transport, uint32_t max_message,
     attr.active_mtu = infiniband ? IBV_MTU_4096 : IBV_MTU_1024;
     attr.max_msg_sz = max_message;
     attr.max_vl_num = 1;
-    attr.active_width = 2;   // 4x
-    attr.active_speed = 32;  // EDR
+    attr.active_width = 2;  // 4x
     attr.link_layer = infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
     if (infiniband) {
         attr.lid = (identity.host % 3000 + 1) * 16 + identity.ordinal;
@@ -136,7 +153,9 @@ Port read_port(Section& section, Transport transport, uint32_t max_message,
         attr.active_mtu = parse_mtu(text);
         if (attr.active_mtu > attr.max_mtu) refuse(text, "within max_mtu");
     });
-    section.take_number("speed", attr.active_speed);
+    uint16_t speed = 32;  // EDR
+    section.take_number("speed", speed);
+    set_speed(attr, speed);
     section.take_number("width", attr.active_width);
     section.take("wire", [&](Text text) { port.wire = hash_of(lower_case(text)); });
     section.take("segment", [&](Text text) { port.segment = hash_of(lower_case(text)); });
@@ -146,6 +165,10 @@ Port read_port(Section& section, Transport transport, uint32_t max_message,
         port.latency = std::chrono::microseconds(parse_number(text, 0, UINT32_MAX));
     });
     section.take_number("bytes_per_second", port.bytes_per_second);
+    section.take_number("bytes_per_second_per_qp", port.bytes_per_second_per_qp);
+    section.take("arp_timeout_ms", [&](Text text) {
+        port.arp_timeout = std::chrono::milliseconds(parse_number(text, 0, UINT32_MAX));
+    });
     read_tables(section, port, identity);
     section.finish();
     return port;
@@ -179,6 +202,25 @@ void read_limits(Section& section, DeviceProfile& device) {
     section.take_flag("memlock_binds_root", device.memlock_binds_root);
 }
 
+void read_costs(Section& section, DeviceProfile& device) {
+    section.take("command_us", [&](Text text) {
+        device.command_time = std::chrono::microseconds(parse_number(text, 0, UINT32_MAX));
+    });
+    section.take_number("adapter_qps", device.adapter_qps);
+    section.take("queue_memory", [&](Text text) {
+        using enum QueueFamily;
+        // cxgb4's queues are the kernel's memory, which no limit counts.
+        device.queue_memory.family = parse_choice<QueueFamily>(text, {{"none", kNone},
+                                                                      {"mlx4", kMlx4},
+                                                                      {"mlx5", kMlx5},
+                                                                      {"irdma", kIrdma},
+                                                                      {"bnxt_re", kBnxtRe},
+                                                                      {"cxgb4", kNone}});
+    });
+    section.take_number("wqe_bytes", device.queue_memory.wqe_bytes);
+    section.take_number("cqe_bytes", device.queue_memory.cqe_bytes);
+}
+
 void read_features(Section& section, DeviceProfile& device) {
     const auto feature = [&](const char* key, Feature& target) {
         section.take(key, [&](Text text) {
@@ -198,6 +240,13 @@ void read_features(Section& section, DeviceProfile& device) {
     if (device.srq == Feature::kAbsent) attr.max_srq = attr.max_srq_wr = attr.max_srq_sge = 0;
     attr.atomic_cap = device.atomics == Feature::kAbsent ? IBV_ATOMIC_NONE : IBV_ATOMIC_HCA;
     section.take_flag("in_order", device.in_order);
+    section.take_flag("dmabuf", device.dmabuf);
+    section.take("inline", [&](Text text) {
+        device.ignores_inline = parse_choice<bool>(text, {{"granted", false}, {"ignored", true}});
+    });
+    section.take("comp_vectors", [&](Text text) {
+        device.comp_vectors = static_cast<int>(parse_number(text, 1, 63));
+    });
     section.take("open_error", [&](Text text) { device.open_error = parse_errno(text); });
 }
 
@@ -237,7 +286,8 @@ DeviceProfile read_device(const std::string& name, Section& section, std::map<in
     });
     ibv_device_attr& attr = device.attr;
     std::strcpy(attr.fw_ver, "1.0.0");
-    uint64_t guid = hash_of(fmt::format("{}/{}", system.nodename, name)) << 8U;
+    device.adapter = hash_of(fmt::format("{}/{}", system.nodename, name));
+    uint64_t guid = device.adapter << 8U;
     section.take_number("guid", guid);
     attr.node_guid = attr.sys_image_guid = htobe64(guid);
     attr.page_size_cap = 0xfffff000;
@@ -247,6 +297,7 @@ DeviceProfile read_device(const std::string& name, Section& section, std::map<in
     section.take_number("vendor", attr.vendor_id);
     section.take_number("part", attr.vendor_part_id);
     read_limits(section, device);
+    read_costs(section, device);
     read_features(section, device);
     device.cm.present = device.transport != Transport::kInfiniBand;
     read_cm(section, device.cm);
@@ -259,6 +310,7 @@ DeviceProfile read_device(const std::string& name, Section& section, std::map<in
         const Identity identity{hash_of(system.nodename), htobe64(guid + number), ordinal++};
         Section& settings = ports.try_emplace(number, "", "").first->second;
         device.ports.push_back(read_port(settings, device.transport, max_message, identity));
+        attr.max_pkeys = std::max(attr.max_pkeys, device.ports.back().attr.pkey_tbl_len);
     }
     return device;
 }
@@ -272,6 +324,10 @@ std::string argument_of(const Section& section, Text kind) {
 }  // namespace
 
 Profile parse_profile(Text text, Text origin) {
+    if (text.size() > kMaxProfileBytes) {
+        throw Failure(EFBIG, fmt::format("{}: a profile has at most {} MiB", origin,
+                                         kMaxProfileBytes >> 20U));
+    }
     std::vector<Section> sections = read_sections(text, origin);
     const auto check_version = [](Text version) {
         if (version != "1") refuse(version, "1, the only version that this softhca reads");
@@ -282,6 +338,7 @@ Profile parse_profile(Text text, Text origin) {
     sections[0].finish();
 
     Profile profile;
+    std::set<std::string> names;
     unsigned ordinal = 0;
     for (auto next = sections.begin() + 1; next != sections.end();) {
         Section& section = *next++;
@@ -289,8 +346,9 @@ Profile parse_profile(Text text, Text origin) {
         if (name.empty()) {
             section.fail(quote(section.title()) + " is not [device NAME], or [port N] after one");
         }
-        if (std::ranges::count(profile, name, &DeviceProfile::name) != 0) {
-            section.fail("there is already a device " + quote(name));
+        if (!names.insert(name).second) section.fail("there is already a device " + quote(name));
+        if (names.size() > kMaxProfileDevices) {
+            section.fail(fmt::format("a profile has at most {} devices", kMaxProfileDevices));
         }
         std::map<int, Section> ports;
         for (; next != sections.end() && !argument_of(*next, "port").empty(); ++next) {

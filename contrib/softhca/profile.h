@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "contrib/softhca/port.h"
+#include "contrib/softhca/queue_memory.h"
 
 namespace softhca {
 
@@ -23,9 +24,16 @@ struct CmProfile {
 
 struct DeviceProfile {
     std::string name;
+    uint64_t adapter = 0;  // the same for all who use this device on this host
     Transport transport = Transport::kInfiniBand;
     ibv_device_attr attr{};
     uint32_t max_inline = 512;
+    bool ignores_inline = false;
+    Duration command_time{};
+    uint32_t adapter_qps = UINT32_MAX;
+    QueueMemory queue_memory;
+    int comp_vectors = 1;
+    bool dmabuf = false;
     uint64_t max_registered_bytes = UINT64_MAX;
     bool memlock_binds_root = false;
     bool in_order = false;
@@ -39,6 +47,8 @@ struct DeviceProfile {
 
 using Profile = std::vector<DeviceProfile>;
 
+inline constexpr size_t kMaxProfileBytes = size_t{4} << 20U;
+inline constexpr size_t kMaxProfileDevices = 4096;
 inline constexpr std::string_view kDefaultProfile = "version = 1\n[device soft0]\n";
 
 // Addresses that the text leaves out are derived from the host name. Errors name `origin`.

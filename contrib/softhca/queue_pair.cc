@@ -93,7 +93,10 @@ QueuePair::QueuePair(ibv_pd* domain, const ibv_qp_init_attr& init)
     shared_->domain = pd->handle;
     shared_->type = qp_type;
     shared_->receive_cq = &CompletionQueue::of(recv_cq).shared();
-    owner_.fabric().publish(owner_.node(), *shared_);
+    pin_ =
+        Pin(owner_.pins(), Pinned::kQueue, owner_.profile().queue_memory.of_qp(qp_type, capacity_));
+    owner_.fabric().publish(owner_.node(), *shared_, owner_.profile().adapter_qps);
+    count(owner_.device_counters(), Counter::kCreatedQps);
     qp_num = shared_->number;
     owner_.qps[qp_num] = this;
     adjust_users(1);
@@ -106,15 +109,12 @@ void QueuePair::adjust_users(int change) {
     CompletionQueue::of(send_cq).users += change;
     CompletionQueue::of(recv_cq).users += change;
     if (srq != nullptr) SharedReceiveQueue::of(srq).users += change;
-    count(Counter::kLiveQps, change);
+    raise_peak(Counter::kPeakQps, count(Counter::kLiveQps, change));
 }
 
 void QueuePair::withdraw() {
     reset();
-    {
-        const std::lock_guard fence(owner_.node().inbound);
-        owner_.fabric().withdraw(*shared_);
-    }
+    owner_.fabric().withdraw(owner_.node(), *shared_);
     owner_.forget(*this);
     discard_events(owner_, static_cast<ibv_qp*>(this));
 }

@@ -45,6 +45,7 @@ private:
     Heap::Owned<SharedQp> shared_;
     std::optional<Receives> receives_;  // empty with an SRQ
     SendQueue sends_;
+    Pin pin_;
 };
 
 }  // namespace softhca

@@ -71,6 +71,7 @@ Request make_request(QueuePair& qp, const ibv_send_wr& posted) {
     // For a read or an atomic the flag has no meaning, and providers ignore it.
     if ((posted.send_flags & IBV_SEND_INLINE) != 0 && !message.fetches()) {
         require(length <= qp.capacity().max_inline_data);
+        if (qp.owner().profile().ignores_inline) return request;
         std::vector<char>& copy = request.copy.emplace();
         for (const ibv_sge& entry : request.entries) {
             // NOLINTNEXTLINE(performance-no-int-to-ptr)

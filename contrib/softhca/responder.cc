@@ -86,6 +86,7 @@ public:
     Reply run() {
         if (!arrives()) return kNoAnswer;
         if (message_.type == IBV_QPT_UD) return has_receive() ? receive() : kNoAnswer;
+        if (message_.part == Part::kAhead) return write_ahead();
         const Reply reply = message_.fetches()    ? fetch()
                             : message_.is_write() ? write()
                                                   : receive();
@@ -111,7 +112,9 @@ private:
             return false;
         }
         // With no bytes to move, nothing else would notice that the target has just died.
-        if (message_.length == 0 && !Bell::exists(node_.bell)) return false;
+        if (message_.length == 0 && node_.process != process_mark() && !Bell::exists(node_.bell)) {
+            return false;
+        }
         if (message_.type == IBV_QPT_UD) return message_.qkey == qp_.attr.qkey;
         return qp_.attr.dest_qp_num == message_.source_qp && qp_.expected_psn == message_.psn &&
                reaches(port, qp_.attr.ah_attr, source_) &&
@@ -149,6 +152,11 @@ private:
         return Pieces{piece_at(*address, message_.length)};
     }
 
+    [[nodiscard]] bool is_relaxed_write() const {
+        return message_.is_write() && message_.length != 0 &&
+               node_.regions.get()[message_.remote_key % kMaxRegions].is_relaxed();
+    }
+
     [[nodiscard]] int place(const Pieces& remote, Extent extent) const {
         return move_bytes(SYS_process_vm_writev, node_.pid, slice(local_, extent),
                           slice(remote, extent), extent.end - extent.begin);
@@ -157,10 +165,12 @@ private:
     [[nodiscard]] int place(const Pieces& remote) const {
         const uint64_t length = message_.length;
         Extent gap = message_.gap;
-        if (node_.in_order) gap.end = length;
+        const bool in_order = node_.in_order && !is_relaxed_write();
+        if (in_order) gap.end = length;
+        if (message_.part == Part::kNothing) return 0;
         if (message_.part == Part::kGap) return place(remote, gap);
         if (message_.part == Part::kWhole) {
-            if (!node_.in_order || length < 2) {
+            if (!in_order || length < 2) {
                 return move_bytes(SYS_process_vm_writev, node_.pid, local_, remote, length);
             }
             // One copy by the kernel promises no order, so the last byte goes by itself.
@@ -177,7 +187,15 @@ private:
         if (message_.has_immediate() && !has_receive()) return not_ready();
         if (const int error = place(*remote); error != 0) return after_failed_move(error);
         if (message_.has_immediate()) announce(IBV_WC_RECV_RDMA_WITH_IMM);
-        return {};
+        return {.relaxed = is_relaxed_write()};
+    }
+
+    // Whatever is wrong with the request shows when its turn comes.
+    Reply write_ahead() {
+        const std::optional<Pieces> remote = remote_range(IBV_ACCESS_REMOTE_WRITE);
+        const bool placed =
+            remote && is_relaxed_write() && place(*remote, {0, message_.length}) == 0;
+        return placed ? Reply{} : kNoAnswer;
     }
 
     Reply fetch() {

@@ -23,6 +23,9 @@ enum class Part : uint8_t {
     kWhole,
     kAroundGap,  // leaves the request unfinished
     kGap,
+    // A write to a relaxed region can land while the one before it still has a gap.
+    kAhead,  // all the bytes; leaves the request unfinished
+    kNothing,
 };
 
 struct Message {
@@ -62,6 +65,7 @@ struct Reply {
     // RETRY_EXC_ERR stands for no answer, and RNR_RETRY_EXC_ERR for one "receiver not ready".
     ibv_wc_status status = IBV_WC_SUCCESS;
     uint8_t rnr_timer = 0;
+    bool relaxed = false;  // it was a write to a region with relaxed ordering
 };
 
 // `local` is the payload, or where a read or an atomic leaves its result.

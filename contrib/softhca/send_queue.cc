@@ -59,13 +59,22 @@ void SendQueue::post(const ibv_send_wr& posted) {
     }
     count(context_.counters(port()), Counter::kRequests);
     count(context_.counters(port()), counter_of(request.operation()));
-    request.due = context_.arrival(port(), request.message.length);
+    request.due = arrival(request.message.length);
     if (Random* random = context_.hostile()) {
         request.due = std::max(request.due, Clock::now()) + hostile_delay(*random);
         if (context_.is_iwarp() && state == IBV_QPS_RTS) complete_early(request);
     }
     requests_.push_back(std::move(request));
     ++posted_;
+}
+
+Time SendQueue::arrival(uint64_t bytes) {
+    const Time over_link = context_.arrival(port(), bytes);
+    const Port& link = context_.node().port(port());
+    if (link.bytes_per_second_per_qp == 0) return over_link;
+    free_ = std::max(free_, Clock::now()) +
+            Duration(bytes * std::nano::den / link.bytes_per_second_per_qp);
+    return std::max(over_link, free_ + link.latency);
 }
 
 // On iWARP a send or write is complete once TCP has taken its bytes.
@@ -112,6 +121,7 @@ void SendQueue::retire_delivered(Time until) {
 void SendQueue::reset() {
     requests_.clear();
     delivered_ = posted_ = uncovered_ = 0;
+    free_ = {};
     qp_.shared().sends_retired = 0;
 }
 
@@ -152,7 +162,30 @@ void SendQueue::attempt(Request& request) {
     message.psn = psn_;
     if (datagram) return send_datagram(request, *local);
     if (!request.started) return start(request, *local);
+    if (std::exchange(request.may_be_passed, false) && land_next_write()) {
+        request.due = Clock::now() + context_.random().up_to(20us);
+        return;
+    }
     handle(request, deliver(context_.fabric(), source, message, *local));
+}
+
+// Lets the write behind the one being attempted pass it, if its region allows that.
+bool SendQueue::land_next_write() {
+    if (delivered_ + 1 == requests_.size()) return false;
+    Request& next = requests_[delivered_ + 1];
+    if (next.message.opcode != IBV_WR_RDMA_WRITE || next.due > Clock::now()) return false;
+    const std::optional<Pieces> local = local_pieces(next);
+    Message ahead = next.message;
+    ahead.pkey = requests_[delivered_].message.pkey;
+    ahead.psn = psn_;
+    ahead.part = Part::kAhead;
+    if (!local || deliver(context_.fabric(), context_.node().port(port()), ahead, *local).status !=
+                      IBV_WC_SUCCESS) {
+        return false;
+    }
+    next.message.part = Part::kNothing;
+    next.started = true;
+    return true;
 }
 
 // The first attempt, at which chance decides what happens to the request.
@@ -248,6 +281,7 @@ void SendQueue::handle(Request& request, Reply reply) {
     const ibv_qp_attr& attr = qp_.shared().attr;
     if (reply.status == IBV_WC_SUCCESS && request.message.part == Part::kAroundGap) {
         request.message.part = Part::kGap;
+        request.may_be_passed = reply.relaxed;
         request.due = Clock::now() + context_.random().up_to(20us);
     } else if (reply.status == IBV_WC_SUCCESS) {
         psn_ = request.message.next_psn();

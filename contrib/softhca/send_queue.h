@@ -20,8 +20,9 @@ struct Request {
 
     Time due{};  // of the next attempt or, once delivered, of the completion
     bool started = false;
-    bool completed = false;  // ahead of its delivery, as iWARP may
-    bool doomed = false;     // no attempt will be answered any more
+    bool completed = false;      // ahead of its delivery, as iWARP may
+    bool doomed = false;         // no attempt will be answered any more
+    bool may_be_passed = false;  // it has a gap, in a region with relaxed ordering
     int retries = 0;
     int rnr_retries = 0;
 
@@ -54,6 +55,8 @@ private:
     void complete_early(Request& request);
     void retire_delivered(Time until);
     std::optional<Pieces> local_pieces(Request& request);
+    bool land_next_write();
+    Time arrival(uint64_t bytes);
     void choose_gap(Message& message);
     [[nodiscard]] unsigned port() const;
 
@@ -64,6 +67,7 @@ private:
     uint32_t posted_ = 0;
     uint32_t uncovered_ = 0;  // finished requests that no completion accounts for yet
     uint32_t psn_ = 0;
+    Time free_{};  // when the queue pair has sent all that it holds, if its rate is capped
 };
 
 }  // namespace softhca

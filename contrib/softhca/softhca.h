@@ -56,8 +56,8 @@ int softhca_kill_device(const char* device);
  * with IBV_EVENT_QP_FATAL. Returns how many there were. */
 int softhca_fail_queue_pairs(struct ibv_context* context);
 
-/* One counter: the process's total with a NULL device, otherwise that of the device's port or
- * ports. Gives -1 for an unknown name. */
+/* One counter: the process's total with a NULL device, otherwise that of the device or of its
+ * port or ports. Gives -1 for an unknown name, or for a counter that no device has. */
 int64_t softhca_counter(const char* name, const char* device, int port);
 
 #ifdef __cplusplus

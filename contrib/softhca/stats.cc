@@ -10,8 +10,9 @@
 namespace softhca {
 namespace {
 
-std::string line_of(nlohmann::json record, Counters& counters, Counter last) {
-    for (size_t i = 0; i <= static_cast<size_t>(last); ++i) {
+std::string line_of(nlohmann::json record, Counters& counters, bool (*is_kept)(Counter)) {
+    for (size_t i = 0; i < kCounterNames.size(); ++i) {
+        if (!is_kept(static_cast<Counter>(i))) continue;
         record[std::string(kCounterNames[i])] = counters[static_cast<Counter>(i)].load();
     }
     return record.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
@@ -29,12 +30,17 @@ void write_stats() {
     uname(&system);
     nlohmann::json record{
         {"scope", "process"}, {"host", system.nodename}, {"pid", getpid()}, {"rank", state.rank}};
-    std::string lines = line_of(record, process_counters, Counter::kLiveContexts);
+    std::string lines = line_of(record, process_counters, [](Counter) { return true; });
+    record["scope"] = "device";
+    for (auto& [device, counters] : state.device_counters) {
+        record["device"] = device;
+        lines += line_of(record, counters, is_per_device);
+    }
     record["scope"] = "port";
     for (auto& [port, counters] : state.port_counters) {
         record["device"] = port.first;
         record["port"] = port.second;
-        lines += line_of(record, counters, Counter::kFaults);
+        lines += line_of(record, counters, is_per_port);
     }
 
     // One appending write, so that the lines of different processes do not mix.

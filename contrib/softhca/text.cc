@@ -17,7 +17,10 @@ std::string lower_case(std::string_view text) {
     return result;
 }
 
-std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
+std::string quote(std::string_view text) {
+    constexpr size_t kLongest = 256;
+    return fmt::format("{:?}{}", text.substr(0, kLongest), text.size() > kLongest ? "..." : "");
+}
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
     std::vector<std::string> words;

@@ -12,6 +12,7 @@
 namespace softhca {
 
 std::string lower_case(std::string_view text);
+// Cuts long text short.
 std::string quote(std::string_view text);
 std::vector<std::string> split(std::string_view text, std::string_view separators);
 

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "contrib/softhca/objects.h"
+#include "contrib/softhca/waits.h"
 
 namespace softhca {
 namespace {
@@ -42,6 +43,9 @@ extern "C" {
 ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
     return object_or_null([&]() -> ibv_ah* {
         Context& owner = Context::of(pd->context);
+        count(owner.device_counters(), Counter::kAddressHandles);
+        await_fault(owner, FaultKind::kSlowCreateAh);
+        await_neighbour(owner, *attr);
         const std::lock_guard guard(owner.mutex);
         owner.check_usable(FaultKind::kFailCreateAh);
         require(!owner.is_iwarp(), EOPNOTSUPP);

@@ -49,12 +49,16 @@ ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_
         Context& owner = Context::of(context);
         const std::lock_guard guard(owner.mutex);
         owner.check_usable(FaultKind::kFailCreateCq);
-        require(comp_vector == 0 && (channel == nullptr || channel->context == context));
+        require(comp_vector >= 0 && comp_vector < context->num_comp_vectors);
+        require(channel == nullptr || channel->context == context);
         require(owner.usage.cqs < owner.limits().max_cq, ENOMEM);
         auto* cq = new CompletionQueue(owner, cqe, cq_context, channel);
         if (channel != nullptr) ++channel->refcnt;
         ++owner.usage.cqs;
         count(Counter::kLiveCqs);
+        for (Counters* counters : {&process_counters, &owner.device_counters()}) {
+            (*counters)[Counter::kCompVectorMask] |= int64_t{1} << comp_vector;
+        }
         return cq;
     });
 }

@@ -158,6 +158,7 @@ ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_
 
 int ibv_query_pkey(ibv_context* context, uint8_t port_num, int index, __be16* pkey) {
     return zero_or_minus_one([&] {
+        count(Context::of(context).device_counters(), Counter::kPkeyQueries);
         const Port port = port_of(context, port_num);
         require(index >= 0 && index < port.attr.pkey_tbl_len);
         *pkey = htobe16(port.pkey(index));

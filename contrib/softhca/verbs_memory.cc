@@ -1,6 +1,7 @@
 // Verbs for protection domains and memory regions.
+#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -18,9 +19,8 @@ struct Pages {
     uint64_t bytes;
 };
 
-Pages pages_of(const void* address, size_t length) {
+Pages pages_of(uintptr_t first, size_t length) {
     const uintptr_t mask = getpagesize() - 1;
-    const auto first = reinterpret_cast<uintptr_t>(address);
     require(length != 0 && first + length + mask > first);
     return {first & ~mask, ((first + length + mask) & ~mask) - (first & ~mask)};
 }
@@ -40,43 +40,65 @@ void fault_in(Pages pages, unsigned access) {
     require(syscall(SYS_madvise, pages.start, pages.bytes, advice) == 0, EFAULT);
 }
 
-// Like the kernel, this charges every registration in full, however they overlap.
-void charge(Context& context, uint64_t bytes) {
-    const DeviceProfile& device = context.profile();
-    require(context.usage.regions < std::min<int>(device.attr.max_mr, kMaxRegions), ENOMEM);
-    require(bytes <= device.max_registered_bytes - context.usage.registered_bytes, ENOMEM);
-    rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
-    if (geteuid() != 0 || device.memlock_binds_root) getrlimit(RLIMIT_MEMLOCK, &limit);
-    if ((process().pinned_bytes += bytes) > limit.rlim_cur) {
-        process().pinned_bytes -= bytes;
-        throw Failure(limit.rlim_cur == 0 ? EPERM : ENOMEM);
-    }
-    context.usage.registered_bytes += bytes;
-    ++context.usage.regions;
-
-    count(Counter::kRegistrations);
-    count(Counter::kLiveMrs);
-    const int64_t now = count(Counter::kRegisteredBytes, static_cast<int64_t>(bytes));
-    std::atomic<int64_t>& peak = process_counters[Counter::kPeakRegisteredBytes];
-    for (int64_t seen = peak; seen < now && !peak.compare_exchange_weak(seen, now);) continue;
-}
-
-void refund(Context& context, uint64_t bytes) {
-    process().pinned_bytes -= bytes;
-    context.usage.registered_bytes -= bytes;
-    --context.usage.regions;
-    count(Counter::kLiveMrs, -1);
-    count(Counter::kRegisteredBytes, -static_cast<int64_t>(bytes));
-}
-
-// Call after charge(). A serial number in the upper half makes the keys of old regions invalid.
+// A serial number in the upper half makes the keys of old regions invalid.
 uint32_t next_key(Context::Usage& usage) {
-    uint32_t index = usage.regions - 1;
+    uint32_t index = usage.regions++;
     if (!usage.free_regions.empty()) {
         index = usage.free_regions.back();
         usage.free_regions.pop_back();
     }
     return (++usage.key_serial % 0x7ffe + 1) * kMaxRegions + index;
+}
+
+struct MemoryRegion : ibv_mr {
+    MemoryRegion() : ibv_mr{} {}
+    MemoryRegion(const MemoryRegion&) = delete;
+    MemoryRegion& operator=(const MemoryRegion&) = delete;
+    ~MemoryRegion() {
+        if (view.bytes != 0) syscall(SYS_munmap, view.start, view.bytes);
+    }
+
+    Pin pin;
+    Pages view{};  // the adapter's own mapping of a dma-buf
+};
+
+// A memfd stands for the exporter. The system calls keep the view from an MPI library's hooks.
+Pages map_dmabuf(int fd, uint64_t offset, size_t length, uint64_t iova) {
+    struct stat status {};
+    require(fstat(fd, &status) == 0, EBADF);
+    const uint64_t size = status.st_size;
+    require(fcntl(fd, F_GET_SEALS) >= 0 && offset <= size && length <= size - offset &&
+            (offset - iova) % getpagesize() == 0);
+    const Pages pages = pages_of(offset, length);
+    const long view = syscall(SYS_mmap, nullptr, pages.bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
+                              fd, pages.start);
+    require(view != -1, errno);
+    return {static_cast<uintptr_t>(view), pages.bytes};
+}
+
+// `region` lacks only its key and domain.
+ibv_mr* add_region(std::unique_ptr<MemoryRegion> mr, ibv_pd* pd, Region region, uint64_t pinned) {
+    Context& owner = Context::of(pd->context);
+    const std::lock_guard guard(owner.mutex);
+    owner.check_usable(FaultKind::kFailRegister);
+    require(owner.usage.regions < std::min<int>(owner.limits().max_mr, kMaxRegions), ENOMEM);
+    mr->pin = Pin(owner.pins(), Pinned::kRegion, pinned);
+    ++ProtectionDomain::of(pd).users;
+    count(Counter::kLiveMrs);
+    count(owner.device_counters(), Counter::kRegistrations);
+    if (region.is_relaxed()) count(owner.device_counters(), Counter::kRelaxedRegistrations);
+    if (mr->view.bytes != 0) count(owner.device_counters(), Counter::kDmabufRegistrations);
+
+    region.key = next_key(owner.usage);
+    region.domain = pd->handle;
+    mr->context = pd->context;
+    mr->pd = pd;
+    mr->length = region.length;
+    mr->handle = mr->lkey = region.key;
+    mr->rkey = region.key ^ kRemoteKeyBit;
+    const std::lock_guard fence(owner.node().inbound);
+    owner.node().regions.get()[region.key % kMaxRegions] = region;
+    return mr.release();
 }
 
 }  // namespace
@@ -112,17 +134,29 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, u
         Context& owner = Context::of(pd->context);
         check_access(access);
         require(length <= owner.limits().max_mr_size);
-        const Pages pages = pages_of(addr, length);
+        const auto address = reinterpret_cast<uintptr_t>(addr);
+        const Pages pages = pages_of(address, length);
         fault_in(pages, access);
-        const std::lock_guard guard(owner.mutex);
-        owner.check_usable(FaultKind::kFailRegister);
-        charge(owner, pages.bytes);
-        const uint32_t key = next_key(owner.usage);
-        ++ProtectionDomain::of(pd).users;
-        const std::lock_guard fence(owner.node().inbound);
-        owner.node().regions.get()[key % kMaxRegions] = {
-            key, pd->handle, access, reinterpret_cast<uintptr_t>(addr), iova, length};
-        return new ibv_mr{pd->context, pd, addr, length, key, key, key ^ kRemoteKeyBit};
+        auto mr = std::make_unique<MemoryRegion>();
+        mr->addr = addr;
+        return add_region(std::move(mr), pd, {0, 0, access, address, iova, length}, pages.bytes);
+    });
+}
+
+// The exporter pins the memory, so the memlock limit does not count it.
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int fd,
+                          int access) {
+    return object_or_null([&] {
+        const Context& owner = Context::of(pd->context);
+        require(owner.profile().dmabuf, EOPNOTSUPP);
+        check_access(access);
+        require(length <= owner.limits().max_mr_size);
+        auto mr = std::make_unique<MemoryRegion>();
+        mr->view = map_dmabuf(fd, offset, length, iova);
+        mr->addr = reinterpret_cast<void*>(offset);  // NOLINT(performance-no-int-to-ptr)
+        const uint64_t address = mr->view.start + offset % getpagesize();
+        return add_region(std::move(mr), pd,
+                          {0, 0, static_cast<uint32_t>(access), address, iova, length}, 0);
     });
 }
 
@@ -143,9 +177,10 @@ int ibv_dereg_mr(ibv_mr* mr) {
             owner.node().regions.get()[mr->handle % kMaxRegions].key = 0;
         }
         owner.usage.free_regions.push_back(mr->handle % kMaxRegions);
-        refund(owner, pages_of(mr->addr, mr->length).bytes);
+        --owner.usage.regions;
+        count(Counter::kLiveMrs, -1);
         --ProtectionDomain::of(mr->pd).users;
-        delete mr;
+        delete static_cast<MemoryRegion*>(mr);
     });
 }
 

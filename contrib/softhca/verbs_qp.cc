@@ -1,7 +1,6 @@
 // Verbs for queue pairs and shared receive queues.
-#include <thread>
-
 #include "contrib/softhca/queue_pair.h"
+#include "contrib/softhca/waits.h"
 
 namespace softhca {
 namespace {
@@ -45,7 +44,9 @@ extern "C" {
 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
     return object_or_null([&]() -> ibv_qp* {
-        const std::lock_guard guard(Context::of(pd->context).mutex);
+        Context& owner = Context::of(pd->context);
+        await_command(owner);
+        const std::lock_guard guard(owner.mutex);
         auto* qp = new QueuePair(pd, *qp_init_attr);
         qp_init_attr->cap = qp->capacity();
         return qp;
@@ -54,7 +55,10 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
     return zero_or_errno([&] {
-        const std::lock_guard guard(Context::of(qp->context).mutex);
+        Context& owner = Context::of(qp->context);
+        if ((attr_mask & IBV_QP_AV) != 0) await_neighbour(owner, attr->ah_attr);
+        await_command(owner);
+        const std::lock_guard guard(owner.mutex);
         QueuePair::of(qp).modify(*attr, attr_mask);
     });
 }
@@ -87,12 +91,11 @@ int ibv_query_qp_data_in_order(ibv_qp* qp, ibv_wr_opcode /*op*/, uint32_t flags)
 int ibv_destroy_qp(ibv_qp* qp) {
     return zero_or_errno([&] {
         QueuePair& ours = QueuePair::of(qp);
+        await_command(ours.owner());
         std::unique_lock guard(ours.owner().mutex);
         ours.withdraw();
-        const auto delay = ours.owner().strike(FaultKind::kSlowDestroyQp, FaultKind::kSlowDestroyQp,
-                                               0, Operation::kAny);
         guard.unlock();
-        if (delay) std::this_thread::sleep_for(delay->duration);
+        await_fault(ours.owner(), FaultKind::kSlowDestroyQp);
         ours.unacknowledged.wait("ibv_destroy_qp");
         guard.lock();
         delete &ours;
@@ -111,7 +114,7 @@ ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
                 std::cmp_less_equal(attr.max_wr, limits.max_srq_wr) &&
                 std::cmp_less_equal(attr.max_sge, limits.max_srq_sge));
         require(owner.usage.srqs < limits.max_srq, ENOMEM);
-        auto* srq = new SharedReceiveQueue(owner.heap(), pd->handle, attr);
+        auto* srq = new SharedReceiveQueue(owner, pd->handle, attr);
         srq->context = pd->context;
         srq->srq_context = srq_init_attr->srq_context;
         srq->pd = pd;

@@ -30,7 +30,6 @@ int ibv_rereg_mr(ibv_mr*, int, ibv_pd*, void*, size_t, int) {
     return IBV_REREG_MR_ERR_INPUT;
 }
 ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp*) { return refuse_object(); }
-ibv_mr* ibv_reg_dmabuf_mr(ibv_pd*, uint64_t, size_t, uint64_t, int, int) { return refuse_object(); }
 ibv_context* ibv_import_device(int) { return refuse_object(); }
 ibv_pd* ibv_import_pd(ibv_context*, uint32_t) { return refuse_object(); }
 ibv_mr* ibv_import_mr(ibv_pd*, uint32_t) { return refuse_object(); }

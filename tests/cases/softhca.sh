@@ -179,6 +179,7 @@ softhca_counters() {
         registrations:2 live_mrs:0; do
         expect_equal "$expected" "${expected%:*}:$(softhca_sum "${expected%:*}")"
     done
+    expect_equal 2 "$(grep -c '"commands":5,.*"device":"soft0".*"scope":"device"' stats)"
 }
 test_case quick softhca/counters softhca_counters
 
@@ -203,6 +204,7 @@ softhca_bad_settings() {
     SOFTHCA_PROFILE=bad.ini expect_failure_once 'bad.ini:3: max_sge: "many"' on_device ibv_devices
     SOFTHCA_PROFILE=newer.ini expect_failure_once 'newer.ini:1: version' on_device ibv_devices
     SOFTHCA_PROFILE=none.ini expect_failure_once 'none.ini.*No such file' on_device ibv_devices
+    SOFTHCA_PROFILE=/dev/zero expect_failure_once 'zero: .*at most 4 MiB' on_device ibv_devices
     SOFTHCA_FAULTS='drop soon=1' expect_failure_once 'SOFTHCA_FAULTS.*"soon"' on_device ibv_devices
     SOFTHCA_HOSTILE=yes expect_failure_once 'SOFTHCA_HOSTILE.*number' on_device ibv_devices
 }

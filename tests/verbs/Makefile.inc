@@ -16,7 +16,10 @@ tests_verbs_verbs_test_LDADD = tests/verbs/librig.la $(GTEST_LIBS) $(RDMACM_LIBS
 
 check_PROGRAMS += tests/verbs/softhca_test
 tests_verbs_softhca_test_SOURCES = \
+    tests/verbs/softhca_child.h \
+    tests/verbs/softhca_cost_test.cc \
     tests/verbs/softhca_fault_test.cc \
+    tests/verbs/softhca_large_test.cc \
     tests/verbs/softhca_process_test.cc \
     tests/verbs/softhca_profile_test.cc \
     tests/verbs/softhca_rig.h \
