@@ -54,6 +54,7 @@ libengine_la_SOURCES = \
 	btl_openib/engine/core.h \
 	btl_openib/engine/engine.cc \
 	btl_openib/engine/engine.h \
+	btl_openib/engine/handlers.h \
 	btl_openib/engine/inbound.cc \
 	btl_openib/engine/inbound.h \
 	btl_openib/engine/inbound_fragments.cc \

@@ -8,6 +8,8 @@ struct Completion {
     void (*run)(Completion&) = nullptr;
     Completion* next = nullptr;
     bool failed = false;  // the peer is lost
+    // It may also run on the service thread, and never beside another background call.
+    bool background = false;
 };
 
 }  // namespace openib

@@ -14,6 +14,9 @@ inline constexpr size_t kMaxAddressesPerPort = 6;
 inline constexpr size_t kMaxPkeysPerPort = 16;
 inline constexpr size_t kMaxRails = 4;
 
+// Messages with this tag or a higher one are delivered even while the application is outside MPI.
+inline constexpr uint8_t kFirstBackgroundTag = 0xfc;
+
 // Bounds of the payload that one receive buffer holds.
 inline constexpr uint32_t kMinReceivePayload = 512;
 inline constexpr uint32_t kMaxReceivePayload = 1U << 20;

@@ -16,13 +16,15 @@ public:
     Mailbox& operator=(const Mailbox&) = delete;
     ~Mailbox() {
         while (Buffer* message = messages_.pop()) release(message);
+        while (Buffer* message = background_messages.pop()) release(message);
     }
 
     // Takes a heap buffer, whose owner is the peer that sent it.
     void post(Buffer* message) {
+        wants_attention = true;
+        if (message->tag >= kFirstBackgroundTag) return background_messages.push(message);
         bytes_ += sizeof(Buffer) + message->size;
         messages_.push(message);
-        wants_attention = true;
     }
 
     void post_copy(void* peer, uint8_t tag, ByteView payload) {
@@ -36,7 +38,7 @@ public:
 
     void post(Completion& completion, bool failed) {
         completion.failed = failed;
-        completions_.push(&completion);
+        (completion.background ? background_completions : completions_).push(&completion);
         wants_attention = true;
     }
 
@@ -48,13 +50,18 @@ public:
 
     Completion* take_completion() { return completions_.pop(); }
     bool has_messages() const { return !messages_.empty(); }
-    bool empty() const { return messages_.empty() && completions_.empty(); }
+    bool empty() const { return messages_.empty() && completions_.empty() && !has_background(); }
+    bool has_background() const {
+        return !background_messages.empty() || !background_completions.empty();
+    }
 
     // The application is not keeping up, so senders are made to wait.
     bool overfull() const { return bytes_ > kMostBytes; }
 
     // While set, progress must not take from a ring directly: older messages may be in here.
     bool wants_attention = false;
+    Queue<Buffer> background_messages;
+    Queue<Completion> background_completions;
 
 private:
     static constexpr size_t kMostBytes = size_t{8} << 20;

@@ -42,7 +42,8 @@ Receiver::Verdict Receiver::accept(const FragmentHeader& header, ByteView payloa
         std::ranges::copy(payload, kept.begin() + sizeof header);
     } else {
         advance();
-        if (direct && header.kind == Kind::kMessage && !assembly_ && !mailbox_.has_messages()) {
+        if (direct && header.kind == Kind::kMessage && !assembly_ && !mailbox_.has_messages() &&
+            header.tag < kFirstBackgroundTag) {
             verdict = Verdict::kDeliver;
         } else if (!pass_on(header, payload)) {
             malformed_ = true;

@@ -161,6 +161,26 @@ void Core::relieve_pools() {
     }
 }
 
+int Core::run_background() {
+    if (std::exchange(in_background_call, true)) return 0;
+    int events = 0;
+    for (; mailbox.has_background(); ++events) {
+        Completion* completion = mailbox.background_completions.pop();
+        Buffer* message = completion ? nullptr : mailbox.background_messages.pop();
+        lock.unlock();
+        if (completion) {
+            completion->run(*completion);
+        } else {
+            handlers.dispatch(*static_cast<Peer*>(message->owner), message->tag,
+                              {message->data, message->size});
+            release(message);
+        }
+        lock.lock();
+    }
+    in_background_call = false;
+    return events;
+}
+
 void Core::lose(Peer& peer, std::string_view reason) {
     if (std::exchange(peer.lost, true)) return;
     if (peer.state < Peer::State::kClosing) peer.state = Peer::State::kClosing;

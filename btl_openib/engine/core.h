@@ -7,6 +7,7 @@
 
 #include "btl_openib/base/spin_lock.h"
 #include "btl_openib/connect/connector.h"
+#include "btl_openib/engine/handlers.h"
 #include "btl_openib/engine/peer.h"
 
 namespace openib {
@@ -35,6 +36,10 @@ struct Core {
     // Asks for the acknowledgements that free send buffers, and retries those who wait for one.
     void relieve_pools();
 
+    // Runs the background messages and completions, unless another call is at it. Unlocks
+    // meanwhile.
+    int run_background();
+
     // Gives the peer up for good. `reason` goes to the user, after the names of both ends.
     void lose(Peer& peer, std::string_view reason);
     // "rank 0 on alpha (mlx5_0:1) and rank 3 on beta (mlx5_1:1)"
@@ -47,6 +52,8 @@ struct Core {
     Counters& counters;
     bool attended = false;  // the application has polled the adapters since the service last looked
     bool closing = false;
+    bool in_background_call = false;
+    HandlerTable handlers;
 
     const Config config;
     Host host;

@@ -25,6 +25,7 @@ Engine::~Engine() = default;
 Peer& Engine::reach(ProcessName process) {
     std::unique_lock hold(core_.lock);
     Peer& peer = core_.peer_named(process);
+    ++peer.users;
     if (peer.is_self) return peer;
     if (!peer.card) {
         hold.unlock();
@@ -48,6 +49,42 @@ Peer& Engine::reach(ProcessName process) {
     return peer;
 }
 
+void Engine::release(Peer& peer) {
+    const std::lock_guard hold(core_.lock);
+    --peer.users;
+}
+
+void Engine::set_handler(uint8_t first_tag, uint8_t last_tag, Handler handler) {
+    core_.lock.lock();
+    while (core_.in_background_call) {
+        core_.lock.unlock();
+        std::this_thread::yield();
+        core_.lock.lock();
+    }
+    core_.handlers.set(first_tag, last_tag, handler);
+    core_.lock.unlock();
+}
+
+void Engine::wake(Peer& peer) {
+    const std::lock_guard hold(core_.lock);
+    if (!peer.open() || peer.is_self) return;
+    peer.control.solicit(false);
+    core_.pump(peer);
+}
+
+bool Engine::prefers_rdma(Peer& peer) {
+    const std::lock_guard hold(core_.lock);
+    return peer.open();
+}
+
+void Engine::deliver_in_background(Peer& peer, const Slot& message) {
+    core_.mailbox.post_copy(&peer, message.header.tag,
+                            {message.payload, message.header.length - sizeof(SlotHeader)});
+    after_ring_message(peer);
+    core_.run_background();
+    core_.lock.unlock();
+}
+
 Buffer* Engine::allocate(Peer& peer, size_t size) {
     const std::lock_guard hold(core_.lock);
     return peer.sender.allocate(size);
@@ -60,7 +97,7 @@ Buffer* Engine::allocate_if_clear(Peer& peer, size_t size) {
 
 void Engine::discard(Buffer* buffer) {
     const std::lock_guard hold(core_.lock);
-    release(buffer);
+    openib::release(buffer);
 }
 
 Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
@@ -70,7 +107,7 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
     buffer->departure = nullptr;
     const std::lock_guard hold(core_.lock);
     if (!peer.open()) [[unlikely]] {
-        release(buffer);
+        openib::release(buffer);
         return peer.lost ? Sent::kLost : Sent::kDone;
     }
     if (peer.is_self) [[unlikely]] {
@@ -82,7 +119,7 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
     if (peer.sender.ring_is_open(size)) {
         const auto fill = [&](std::byte* to) { std::memcpy(to, payload_of(*buffer), size); };
         if (!peer.sender.send_in_ring(tag, size, core_.counters, fill)) core_.pump(peer);
-        release(buffer);
+        openib::release(buffer);
         return Sent::kDone;
     }
     // A process that only sends never calls progress(), where acknowledgements are read.
@@ -126,6 +163,8 @@ int Engine::progress_slowly(Deliverer deliver) {
     if (!core_.link_commons.by_slot.empty()) inbound_.poll();
     int events = 0;
     while (events < kMostEventsPerCall && run_one_event(deliver)) ++events;
+    if (core_.mailbox.has_background()) [[unlikely]]
+        events += core_.run_background();
     if (core_.pools.starved) [[unlikely]]
         core_.relieve_pools();
     core_.mailbox.wants_attention = !core_.mailbox.empty();
@@ -145,7 +184,7 @@ bool Engine::run_one_event(Deliverer deliver) {
         Peer& peer = *static_cast<Peer*>(message->owner);
         unlocked([&] {
             deliver.call(deliver.context, peer, message->tag, {message->data, message->size});
-            release(message);
+            openib::release(message);
         });
         if (peer.control.withholds_ack()) core_.pump(peer);
     } else if (!inbound_.has_completions()) {

@@ -28,6 +28,15 @@ public:
     // Looks the process up; nothing is connected until there is traffic. May block in the
     // directory. Throws Error, with the reason and the remedy, if no path can exist.
     Peer& reach(ProcessName process);
+    // Once for each reach(), when the caller will not use the peer again.
+    void release(Peer& peer);
+
+    // Handlers of background tags run one call at a time, from progress() or on the service thread.
+    // Replacing one waits for a call that is under way, so a handler must not do it.
+    void set_handler(uint8_t first_tag, uint8_t last_tag, Handler handler);
+    void dispatch(Peer& peer, uint8_t tag, ByteView bytes) const {
+        core_.handlers.dispatch(peer, tag, bytes);
+    }
 
     // Sends a message of at most kRingPayload bytes, if that can be done at the least cost.
     // Otherwise it does nothing, and allocate() and send() will do. `fill(std::byte*)` writes the
@@ -53,6 +62,11 @@ public:
     // Larger messages are cut up and put together again, which costs two more copies.
     size_t largest_whole_message() const { return core_.pools.largest_payload(); }
 
+    // Has the peer read what we have sent even if it is outside MPI, at the price of an interrupt.
+    void wake(Peer& peer);
+    // False if a transfer would have to take a link from another peer. Messages are cheaper then.
+    bool prefers_rdma(Peer& peer);
+
     // Null if it cannot be registered. The peer needs Region::remote to reach it.
     Region* register_memory(const void* address, size_t size, Rights rights) {
         return core_.cache.acquire(address, size, rights);
@@ -62,9 +76,16 @@ public:
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
 
-    // Calls deliver(Peer&, uint8_t tag, ByteView) for messages, and runs completions, with no lock
-    // held. The bytes are aligned to 8 and last for the call. Returns how many events there were;
-    // there may be more. Calls that overlap, by nesting or on several threads, deliver in no order.
+    // Gives messages to their handlers and runs completions. Returns how many events there were;
+    // there may be more. Calls that overlap, by nesting or on several threads, deliver foreground
+    // messages in no order.
+    int progress() {
+        return progress(
+            [this](Peer& peer, uint8_t tag, ByteView bytes) { dispatch(peer, tag, bytes); });
+    }
+
+    // The same with the caller's own handler inlined: deliver(Peer&, uint8_t tag, ByteView) gets
+    // all foreground messages, and passes those of other layers to dispatch().
     template <class Deliver>
     [[gnu::always_inline]] int progress(Deliver deliver) {
         core_.lock.lock();
@@ -105,6 +126,10 @@ private:
         Slot copy;
         if (!peer.receiver.take_from_ring(copy)) return false;
         peer.sender.hear(copy.header.ack);
+        if (copy.header.tag >= kFirstBackgroundTag) [[unlikely]] {
+            deliver_in_background(peer, copy);
+            return true;
+        }
         if (peer.receiver.needs_settling() || peer.sender.eager_for_acks()) [[unlikely]]
             after_ring_message(peer);
         core_.lock.unlock();
@@ -114,6 +139,8 @@ private:
     }
 
     void after_ring_message(Peer& peer);
+    // Unlocks.
+    void deliver_in_background(Peer& peer, const Slot& message);
     // Called with the lock, and returns without.
     int progress_slowly(Deliverer deliver);
     bool run_one_event(Deliverer deliver);

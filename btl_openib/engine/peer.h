@@ -51,6 +51,7 @@ struct Peer : Connection {
 
     const bool is_self;
     State state = State::kOpen;
+    uint32_t users = 0;  // calls of Engine::reach that have not been released
     bool lost = false;
     bool heard_goodbye = false;
     bool watched = false;  // it is in Core::watched

@@ -86,6 +86,7 @@ void Service::run() {
             for (int index = 0; index < count; ++index)
                 (*static_cast<std::function<void()>*>(events[index].data.ptr))();
             next = run_round(Clock::now());
+            core_.run_background();
             const std::vector<Peer*> without_cards = supervisor_.take_card_requests();
             hold.unlock();
             core_.connector.flush();

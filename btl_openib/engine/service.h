@@ -1,5 +1,5 @@
 // The engine's one thread. It sleeps in epoll, and answers for the process while the application
-// is elsewhere. It never runs a delivery or a completion.
+// is elsewhere. It runs only background deliveries and completions.
 #pragma once
 
 #include <thread>

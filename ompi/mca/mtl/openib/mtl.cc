@@ -8,7 +8,7 @@
 namespace openib::mtl {
 namespace {
 
-static_assert(match::kFirstKind == kFirstMtlTag);
+static_assert(match::kFirstKind == kFirstMtlTag && match::kLastKind <= kLastMtlTag);
 
 // Bounds how long one busy peer keeps a progress call from the others.
 constexpr int kLongestRun = 64;
@@ -33,8 +33,9 @@ Mtl::Mtl(Runtime& runtime, const Options& options)
       runtime_(runtime),
       options_(options) {}
 
-// mtl_owns_progress stays set: the engine may still hold completions that point in here.
 Mtl::~Mtl() {
+    // Nobody may poll again: the engine may still hold completions that point in here.
+    if (chosen_) runtime_.progress_owner = [] { return 0; };
     remove_shortcuts();
     if (chosen_) opal_progress_unregister(progress);
     for (match::EngineRoute& route : routes_) route.peer->mtl_data = nullptr;
@@ -43,7 +44,7 @@ Mtl::~Mtl() {
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
     repair_future_windows();
-    runtime_.mtl_owns_progress = true;
+    runtime_.progress_owner = progress;
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
     shared_memory_.open(processes);
@@ -107,8 +108,8 @@ void Mtl::dispatch(Peer& peer, uint8_t tag, ByteView bytes) {
     if (tag >= kFirstMtlTag) {
         const auto guard = protocol.guard();
         deliver(peer, tag, bytes);
-    } else if (runtime_.deliver_to_btl) {
-        runtime_.deliver_to_btl(peer, tag, bytes);
+    } else {
+        engine.dispatch(peer, tag, bytes);
     }
 }
 

@@ -30,7 +30,7 @@ mca_btl_base_module_error_cb_fn_t report_error = nullptr;
 }
 
 int progress() noexcept {
-    if (runtime->mtl_owns_progress) [[unlikely]]
+    if (runtime->progress_owner) [[unlikely]]
         return 0;
     return engine->progress([](Peer & peer, uint8_t tag, ByteView bytes)
                                 __attribute__((always_inline)) { deliver(peer, tag, bytes); });
@@ -69,7 +69,7 @@ int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     if (!runtime) return OPAL_SUCCESS;
     opal_progress_unregister(progress);
-    runtime->deliver_to_btl = nullptr;
+    engine->set_handler(0, kFirstMtlTag - 1, {});
     runtime->survive_loss = nullptr;
     runtime = nullptr;
     engine = nullptr;
@@ -113,7 +113,9 @@ mca_btl_base_module_t** initialize(int* count, bool /*progress_threads*/,
         runtime->log.report("settings", error.what());
         Runtime::abort_job();
     }
-    runtime->deliver_to_btl = deliver;
+    engine->set_handler(0, kFirstMtlTag - 1, {[](void*, Peer& peer, uint8_t tag, ByteView bytes) {
+                            deliver(peer, tag, bytes);
+                        }});
     runtime->survive_loss = survive_loss;
 
     auto** modules = static_cast<mca_btl_base_module_t**>(

@@ -10,8 +10,9 @@
 
 namespace openib {
 
-// The engine's tags from here up are the MTL's; those below are Open MPI's own BTL tags.
+// The engine's tags: below these Open MPI's own BTL tags, and above them the windows'.
 inline constexpr uint8_t kFirstMtlTag = 0xf0;
+inline constexpr uint8_t kLastMtlTag = kFirstBackgroundTag - 1;
 
 // For each component's register function.
 void register_shared_variables(const mca_base_component_t* component);
@@ -34,9 +35,10 @@ public:
     Settings settings;
     HostLog log;
 
-    // While the MTL is in use it alone calls Engine::progress, and hands on what is not its own.
-    bool mtl_owns_progress = false;
-    void (*deliver_to_btl)(Peer&, uint8_t tag, ByteView) = nullptr;
+    // Polls the engine once, for all layers.
+    int progress() { return progress_owner ? progress_owner() : engine_->progress(); }
+    // The layer that needs its deliveries in order among threads, and so alone polls the engine.
+    int (*progress_owner)() = nullptr;
     // Lets Open MPI deal with a lost peer. If it is unset or gives false, the job ends.
     bool (*survive_loss)(Peer&) = nullptr;
 
