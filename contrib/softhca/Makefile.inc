@@ -72,6 +72,36 @@ contrib_softhca_libsofthca_la_LDFLAGS = -module -avoid-version -shared \
 EXTRA_contrib_softhca_libsofthca_la_DEPENDENCIES = contrib/softhca/libsofthca.map
 EXTRA_DIST += contrib/softhca/libsofthca.map
 
+# The ConnectX model. Its map hides the core's verbs, so that only the model calls them.
+component_LTLIBRARIES += contrib/softhca/libsofthca_connectx.la
+contrib_softhca_libsofthca_connectx_la_SOURCES = \
+    contrib/softhca/connectx/adapter.cc \
+    contrib/softhca/connectx/adapter.h \
+    contrib/softhca/connectx/command.h \
+    contrib/softhca/connectx/completion_ring.cc \
+    contrib/softhca/connectx/completion_ring.h \
+    contrib/softhca/connectx/event_file.cc \
+    contrib/softhca/connectx/event_file.h \
+    contrib/softhca/connectx/ioctl_methods.cc \
+    contrib/softhca/connectx/qp_commands.cc \
+    contrib/softhca/connectx/queue_commands.cc \
+    contrib/softhca/connectx/receive_ring.cc \
+    contrib/softhca/connectx/receive_ring.h \
+    contrib/softhca/connectx/send_ring.cc \
+    contrib/softhca/connectx/send_ring.h \
+    contrib/softhca/connectx/session.cc \
+    contrib/softhca/connectx/session.h \
+    contrib/softhca/connectx/sysfs.cc \
+    contrib/softhca/connectx/sysfs.h \
+    contrib/softhca/connectx/system_calls.cc \
+    contrib/softhca/connectx/uverbs.h \
+    contrib/softhca/connectx/write_commands.cc
+contrib_softhca_libsofthca_connectx_la_LIBADD = contrib/softhca/libsofthca_core.la
+contrib_softhca_libsofthca_connectx_la_LDFLAGS = -module -avoid-version -shared \
+    -Wl,--version-script=$(srcdir)/contrib/softhca/connectx/exports.map
+EXTRA_contrib_softhca_libsofthca_connectx_la_DEPENDENCIES = contrib/softhca/connectx/exports.map
+EXTRA_DIST += contrib/softhca/connectx/exports.map
+
 softhca_profiledir = $(pkgdatadir)/profiles
 dist_softhca_profile_DATA = \
     contrib/softhca/profiles/bnxt_re.ini \

@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 #include <sys/prctl.h>
 
-#include <csignal>
-
 #include "contrib/softhca/queue_pair.h"
 
 namespace softhca {
@@ -75,7 +73,9 @@ Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     node_.regions = static_cast<Region*>(regions);
     std::ranges::copy(profile_.ports, node_.ports.begin());
     count(Counter::kLiveContexts);
-    start_clock();
+    // Not on first need, which is often in MPI_Finalize: eztrace crashes on a thread that starts
+    // then.
+    clock_ = quiet_thread([this] { run_clock(); });
 }
 
 Context::~Context() {
@@ -149,17 +149,6 @@ void Context::wake_by(Time time) {
         clock_wakes_ = time;
         alarm_.notify_one();
     }
-}
-
-// Not on first need, which is often in MPI_Finalize: eztrace crashes on a thread that starts then.
-void Context::start_clock() {
-    // The thread inherits this mask, and so never takes one of the program's signals.
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    clock_ = std::thread([this] { run_clock(); });
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
 void Context::run_clock() {

@@ -102,7 +102,6 @@ public:
 
 private:
     void wake_by(Time time);
-    void start_clock();
     void run_clock();
     void run_due_work();
     void run_due_work_if_free();

@@ -11,6 +11,16 @@ bool is_chosen(const DeviceProfile& device, const char* name) {
     return name == nullptr || device.name == name;
 }
 
+// A program on the ConnectX model holds libmlx5's context, which shares a descriptor with ours.
+ibv_context* own_context(ibv_context* given) {
+    if (given == nullptr || given->cmd_fd < 0) return given;
+    const std::lock_guard guard(process().mutex);
+    for (Context* context : process().contexts) {
+        if (context->handle()->cmd_fd == given->cmd_fd) return context->handle();
+    }
+    throw Failure(ENODEV, "the context is not one of softhca's");
+}
+
 void change_context(Context& context, int port, const PortChange& change) {
     const std::lock_guard guard(context.mutex);
     for (int number = 1; context.has_port(number); ++number) {
@@ -75,7 +85,8 @@ int softhca_arm_faults(const char* schedule) {
 }
 
 int softhca_arm_context_faults(ibv_context* context, const char* schedule) {
-    return zero_or_errno([&] { process().faults.arm(schedule, context, process().rank); });
+    return zero_or_errno(
+        [&] { process().faults.arm(schedule, own_context(context), process().rank); });
 }
 
 void softhca_clear_faults() { process().faults.clear(); }
@@ -86,10 +97,11 @@ int softhca_set_link(const char* device, int port, softhca_link link) {
 
 int softhca_set_context_link(ibv_context* context, int port, softhca_link link) {
     return zero_or_errno([&] {
-        if (port != 0 && !Context::of(context).has_port(port)) {
+        Context& ours = Context::of(own_context(context));
+        if (port != 0 && !ours.has_port(port)) {
             throw Failure(ENODEV, fmt::format("the context has no port {}", port));
         }
-        change_context(Context::of(context), port, link_change(link));
+        change_context(ours, port, link_change(link));
     });
 }
 
@@ -136,6 +148,7 @@ int softhca_kill_device(const char* device) {
 }
 
 int softhca_fail_queue_pairs(ibv_context* context) {
+    if (zero_or_errno([&] { context = own_context(context); }) != 0) return 0;
     const std::lock_guard guard(process().mutex);
     int failed = 0;
     for (Context* open : process().contexts) {

@@ -13,7 +13,7 @@ namespace softhca {
 namespace {
 
 // Change this with the meaning of anything in the segment, so that different builds stay apart.
-constexpr int kLayoutVersion = 3;
+constexpr int kLayoutVersion = 4;
 constexpr size_t kMaxNodes = 2048;
 constexpr size_t kChunks = 65536;
 constexpr uint32_t kDirectorySize = 1U << 20U;

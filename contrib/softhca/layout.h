@@ -62,11 +62,25 @@ struct ReceiveQueue {
     std::atomic<uint32_t> tail = 0;
     RetiredCount retired = 0;
 
+    // Set only by the ConnectX model, which copies receives here from its provider's queue.
+    // The addresses are in the owner's process.
+    uint64_t doorbell_record = 0;
+    std::atomic<uint16_t> fetched = 0;  // the record's value, as far as it has been copied
+    uint64_t small_messages = 0;        // a slot for each receive, chosen by the low bits of its id
+
     [[nodiscard]] size_t stride() const { return sizeof(Receive) + max_entries * sizeof(ibv_sge); }
     [[nodiscard]] Receive& at(uint32_t position) const {
         return *reinterpret_cast<Receive*>(ring.get() + (position & mask) * stride());
     }
 };
+
+inline constexpr uint32_t kSmallMessageSlot = 64;
+
+// Flags that only the ConnectX model finds in its receive completions.
+inline constexpr unsigned kWcSolicited = 1U << 30U;
+inline constexpr unsigned kWcInSmallSlot = 1U << 29U;
+inline constexpr unsigned kWcOverIpv4 = 1U << 28U;
+inline constexpr unsigned kWcOverIpv6 = 1U << 27U;
 
 struct SharedQp {
     ibv_qp* handle = nullptr;
@@ -77,6 +91,7 @@ struct SharedQp {
     ibv_qp_attr attr{};  // as last modified
     uint32_t expected_psn = 0;
     std::atomic<bool> must_listen_first = false;  // the accepting side of iWARP
+    uint32_t small_message_bytes = 0;             // sends up to this size go to `small_messages`
     Link<SharedCq> receive_cq;
     Link<ReceiveQueue> receives;
     RetiredCount sends_retired = 0;

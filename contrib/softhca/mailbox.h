@@ -25,6 +25,8 @@ public:
         return true;
     }
 
+    [[nodiscard]] bool empty() const { return __atomic_load_n(&count_, __ATOMIC_ACQUIRE) == 0; }
+
     // `use` runs under the lock, so it cannot race with discard().
     template <class Use>
     void take(const Bell& bell, Use use) {

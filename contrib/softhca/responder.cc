@@ -85,7 +85,7 @@ public:
 
     Reply run() {
         if (!arrives()) return kNoAnswer;
-        if (message_.type == IBV_QPT_UD) return has_receive() ? receive() : kNoAnswer;
+        if (message_.type == IBV_QPT_UD) return receive();
         if (message_.part == Part::kAhead) return write_ahead();
         const Reply reply = message_.fetches()    ? fetch()
                             : message_.is_write() ? write()
@@ -137,7 +137,20 @@ private:
 
     [[nodiscard]] bool has_receive() const { return qp_.receives->head != qp_.receives->tail; }
 
+    // An adapter would read the doorbell record only now, and so miss no receive.
+    [[nodiscard]] bool receive_is_coming() const {
+        const ReceiveQueue& queue = *qp_.receives;
+        if (queue.doorbell_record == 0) return false;
+        const uint16_t fetched = queue.fetched;
+        uint32_t record = 0;
+        return move_bytes(SYS_process_vm_readv, node_.pid, {{&record, 4}},
+                          {piece_at(queue.doorbell_record, 4)}, 4) == 0 &&
+               (static_cast<uint16_t>(be32toh(record)) != fetched || has_receive());
+    }
+
     Reply not_ready() {
+        if (receive_is_coming()) return {.status = IBV_WC_RETRY_EXC_ERR, .early = true};
+        if (message_.type == IBV_QPT_UD) return kNoAnswer;
         if (source_.transport == Transport::kIwarp) return refuse(IBV_WC_REM_OP_ERR);
         return {IBV_WC_RNR_RETRY_EXC_ERR, qp_.attr.min_rnr_timer};
     }
@@ -233,6 +246,11 @@ private:
         return {at_sender};
     }
 
+    [[nodiscard]] bool is_small_send() const {
+        return !message_.is_write() && message_.length != 0 &&
+               message_.length <= qp_.small_message_bytes;
+    }
+
     Reply receive() {
         if (!has_receive()) return not_ready();
         Receive& receive = qp_.receives->at(qp_.receives->head);
@@ -250,6 +268,10 @@ private:
             room += entry.length;
         }
         if (room < needed) return spoil_receive(IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR);
+        if (is_small_send()) {
+            const uint64_t slot = receive.id & qp_.receives->mask;
+            remote = {piece_at(qp_.receives->small_messages + slot * kSmallMessageSlot, needed)};
+        }
         const int error = header == 0 ? place(remote) : place_datagram(remote);
         if (error != 0) return after_failed_move(error);
         announce(IBV_WC_RECV);
@@ -267,11 +289,22 @@ private:
                           kGrhBytes + message_.length);
     }
 
+    [[nodiscard]] unsigned flags_for_model() const {
+        unsigned flags =
+            (message_.solicited ? kWcSolicited : 0) | (is_small_send() ? kWcInSmallSlot : 0);
+        const Gid* gid = source_.gid(message_.address.grh.sgid_index);
+        if (gid != nullptr && gid->type == IBV_GID_TYPE_ROCE_V2) {
+            flags |= is_ipv4(gid->value) ? kWcOverIpv4 : kWcOverIpv6;
+        }
+        return flags;
+    }
+
     void announce(ibv_wc_opcode opcode) {
         if (message_.part == Part::kAroundGap) return;
         ibv_wc wc{};
         wc.opcode = opcode;
         wc.byte_len = message_.length;
+        if (qp_.receives->doorbell_record != 0) wc.wc_flags = flags_for_model();
         if (message_.has_immediate()) {
             wc.wc_flags |= IBV_WC_WITH_IMM;
             wc.imm_data = message_.immediate;

@@ -66,6 +66,7 @@ struct Reply {
     ibv_wc_status status = IBV_WC_SUCCESS;
     uint8_t rnr_timer = 0;
     bool relaxed = false;  // it was a write to a region with relaxed ordering
+    bool early = false;    // a receive is posted, but the ConnectX model has yet to fetch it
 };
 
 // `local` is the payload, or where a read or an atomic leaves its result.

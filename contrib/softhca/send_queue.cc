@@ -7,6 +7,7 @@ namespace softhca {
 namespace {
 
 constexpr int kRetryRnrForever = 7;
+constexpr Duration kFetchDelay = 50us;
 
 // The encoding of min_rnr_timer: 10 us, 20, 30, 40, 60, 80, 120... and 655 ms for zero.
 Duration rnr_delay(unsigned code) {
@@ -48,10 +49,14 @@ ibv_wc_opcode completion_opcode(const Message& message) {
 // A queue pair that went straight from reset to error has no port.
 unsigned SendQueue::port() const { return std::max<unsigned>(qp_.shared().attr.port_num, 1); }
 
-void SendQueue::post(const ibv_send_wr& posted) {
+void SendQueue::post(Request request) {
     const ibv_qp_state state = qp_.shared().state;
     require(state == IBV_QPS_RTS || state == IBV_QPS_ERR);
-    Request request = make_request(qp_, posted);
+    if (request.verdict) {
+        requests_.push_back(std::move(request));
+        ++posted_;
+        return;
+    }
     require(posted_ - qp_.shared().sends_retired < qp_.capacity().max_send_wr, ENOMEM);
     if (const auto fault = context_.strike(FaultKind::kFailPost, FaultKind::kFailPost, port(),
                                            request.operation())) {
@@ -131,6 +136,7 @@ std::optional<Pieces> SendQueue::local_pieces(Request& request) {
     uint32_t access = request.message.fetches() ? IBV_ACCESS_LOCAL_WRITE : 0;
     if (request.message.fetches() && context_.is_iwarp()) access |= IBV_ACCESS_REMOTE_WRITE;
     Pieces pieces;
+    if (!request.head.empty()) pieces.push_back({request.head.data(), request.head.size()});
     for (const ibv_sge& entry : request.entries) {
         if (entry.length == 0) continue;
         const auto address = translate(context_.node(), qp_.shared().domain, entry, access);
@@ -138,10 +144,14 @@ std::optional<Pieces> SendQueue::local_pieces(Request& request) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr)
         pieces.push_back({reinterpret_cast<void*>(*address), entry.length});
     }
+    if (request.landing != nullptr) return Pieces{{request.landing, request.message.length}};
     return pieces;
 }
 
 void SendQueue::attempt(Request& request) {
+    if (request.verdict) {
+        return *request.verdict == IBV_WC_SUCCESS ? finish(request) : fail(*request.verdict);
+    }
     if (qp_.shared().must_listen_first) {
         request.due = Clock::now() + 200us;
         return;
@@ -262,13 +272,16 @@ void SendQueue::deliver_later(const Message& message, const Pieces& local, Durat
 
 void SendQueue::send_datagram(Request& request, const Pieces& local) {
     const auto struck = [&](FaultKind kind) {
-        return context_.strike(kind, kind, port(), Operation::kDatagram).has_value();
+        return !request.started && context_.strike(kind, kind, port(), Operation::kDatagram);
     };
     if (!struck(FaultKind::kDatagramLoss)) {
         if (struck(FaultKind::kDatagramReorder)) {
             deliver_later(request.message, local, 1ms + context_.random().up_to(5ms));
-        } else {
-            deliver(context_.fabric(), context_.node().port(port()), request.message, local);
+        } else if (deliver(context_.fabric(), context_.node().port(port()), request.message, local)
+                       .early) {
+            request.started = true;
+            request.due = Clock::now() + kFetchDelay;
+            return;
         }
         if (struck(FaultKind::kDatagramRepeat)) {
             deliver_later(request.message, local, context_.random().up_to(5ms));
@@ -279,7 +292,9 @@ void SendQueue::send_datagram(Request& request, const Pieces& local) {
 
 void SendQueue::handle(Request& request, Reply reply) {
     const ibv_qp_attr& attr = qp_.shared().attr;
-    if (reply.status == IBV_WC_SUCCESS && request.message.part == Part::kAroundGap) {
+    if (reply.early) {
+        request.due = Clock::now() + kFetchDelay;
+    } else if (reply.status == IBV_WC_SUCCESS && request.message.part == Part::kAroundGap) {
         request.message.part = Part::kGap;
         request.may_be_passed = reply.relaxed;
         request.due = Clock::now() + context_.random().up_to(20us);

@@ -18,6 +18,11 @@ struct Request {
     std::vector<ibv_sge> entries;
     std::optional<std::vector<char>> copy;  // the payload, if it no longer comes from `entries`
 
+    // What only the ConnectX model asks for.
+    std::vector<char> head;                // goes before the bytes of `entries`
+    void* landing = nullptr;               // takes what is fetched, in place of `entries`
+    std::optional<ibv_wc_status> verdict;  // nothing is sent, and it ends so in its turn
+
     Time due{};  // of the next attempt or, once delivered, of the completion
     bool started = false;
     bool completed = false;      // ahead of its delivery, as iWARP may
@@ -36,7 +41,7 @@ class SendQueue {
 public:
     SendQueue(Context& context, QueuePair& qp) : context_(context), qp_(qp) {}
 
-    void post(const ibv_send_wr& posted);
+    void post(Request request);
     // Does all that is due, and books the rest with the context's clock.
     void run();
     void reset();

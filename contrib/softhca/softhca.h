@@ -60,6 +60,10 @@ int softhca_fail_queue_pairs(struct ibv_context* context);
  * port or ports. Gives -1 for an unknown name, or for a counter that no device has. */
 int64_t softhca_counter(const char* name, const char* device, int port);
 
+/* Only in the ConnectX model. Sleeps until the model's thread has fetched all that this process has
+ * posted, and has written the completion entries of all that has finished or arrived. */
+void softhca_settle(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <csignal>
 #include <cstdio>
 
 namespace softhca {
@@ -13,6 +14,16 @@ uint64_t hash_of(std::string_view text) {
 uint64_t unique_number() {
     std::random_device source("/dev/urandom");
     return std::uniform_int_distribution<uint64_t>(1)(source);
+}
+
+std::thread quiet_thread(std::function<void()> body) {
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    std::thread thread(std::move(body));
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return thread;
 }
 
 void warn(std::string_view message) {

@@ -4,11 +4,13 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <new>
 #include <random>
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <type_traits>
 
 namespace softhca {
@@ -32,6 +34,8 @@ private:
 
 uint64_t hash_of(std::string_view text);
 uint64_t unique_number();
+// Starts a thread that takes none of the program's signals.
+std::thread quiet_thread(std::function<void()> body);
 void warn(std::string_view message);
 
 // A verb's failure. Only one with a message is printed: an adapter refuses in silence.

@@ -12,7 +12,9 @@ int post_send(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** bad) {
     const std::lock_guard guard(qp.owner().mutex);
     const ibv_send_wr* first = request;
     const int error = zero_or_errno([&] {
-        for (; request != nullptr; request = request->next) qp.sends().post(*request);
+        for (; request != nullptr; request = request->next) {
+            qp.sends().post(make_request(qp, *request));
+        }
     });
     if (error != 0) *bad = request;
     if (request != first) {
