@@ -8,6 +8,7 @@ test_case quick connectx/verbs on_connectx verbs_on_profile default 0 '-Cm.*'
 test_case quick connectx/verbs-roce-hostile on_connectx verbs_on_profile roce 1 '-Cm.*'
 test_case quick connectx/pingpongs on_connectx softhca_pingpongs
 test_case quick connectx/perftest on_connectx softhca_perftest
+test_case quick connectx/queues on_connectx verbs_tests connectx_test
 
 connectx_example() {
     SOFTHCA_STATS=$PWD/stats expect_output intact mpi_run "$@" -n 2 "$BUILD/examples/pingpong"
@@ -15,3 +16,22 @@ connectx_example() {
         fail "the provider's queues were not pinned and released"
 }
 mpi_case both connectx/example on_connectx connectx_example
+
+# connectx_ucx TRANSPORTS
+connectx_ucx() {
+    need_softhca
+    need_no_memlock_limit
+    allow_oversubscription
+    expect_output '^ *1048576 ' with_deadline 100 as-softhca-root mpirun -n 2 --mca pml ucx \
+        --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any -x "UCX_TLS=$1,self" \
+        -x UCX_IB_MLX5_DEVX=no -x "SOFTHCA_STATS=$PWD/stats" -x "LD_LIBRARY_PATH=$COMPONENTS" \
+        -x LD_PRELOAD=libsofthca_connectx.so \
+        "$PREFIX/bin/openib_perftest" --tests latency --sizes 8,16k,1M --seconds 0.002
+    (($(softhca_sum bytes) > 4 << 20)) || fail "the data did not cross softhca"
+}
+test_case quick connectx/ucx-rc connectx_ucx rc_mlx5,ud_mlx5
+test_case quick connectx/ucx-ud connectx_ucx ud_mlx5
+
+mpi_case full connectx/mpi on_connectx mpi_tests -n 3 -- --effort light "${mpi_everything[@]}"
+mpi_case full connectx/mpi-mlx5-hostile on_connectx mpi_tests --hostile 3 --nodes na:2,nb:1 \
+    --profile "$SRC/contrib/softhca/profiles/mlx5.ini" -n 3 -- --effort light "${mpi_everything[@]}"

@@ -14,6 +14,15 @@ tests_verbs_verbs_test_SOURCES = \
     tests/verbs/transfer_test.cc
 tests_verbs_verbs_test_LDADD = tests/verbs/librig.la $(GTEST_LIBS) $(RDMACM_LIBS) $(IBVERBS_LIBS)
 
+# The ConnectX model is preloaded.
+check_PROGRAMS += tests/verbs/connectx_test
+tests_verbs_connectx_test_SOURCES = \
+    tests/verbs/connectx_direct_test.cc \
+    tests/verbs/connectx_rig.h \
+    tests/verbs/connectx_test.cc
+tests_verbs_connectx_test_LDADD = tests/verbs/librig.la $(GTEST_LIBS) $(RDMACM_LIBS) \
+    $(IBVERBS_LIBS) -lmlx5
+
 check_PROGRAMS += tests/verbs/softhca_test
 tests_verbs_softhca_test_SOURCES = \
     tests/verbs/softhca_child.h \

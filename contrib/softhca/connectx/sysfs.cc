@@ -51,6 +51,16 @@ std::string read_port_file(const DeviceProfile& device, const Port& port, Words 
     return name.data();
 }
 
+// A ConnectX-6. By these libibverbs chooses its provider, and UCX its transports.
+std::optional<std::string> read_pci_file(Words path) {
+    if (path.empty()) return std::nullopt;
+    require(path.size() == 1, ENOENT);
+    if (path[0] == "vendor") return "0x15b3";
+    if (path[0] == "device") return "0x101b";
+    require(path[0] == "modalias", ENOENT);
+    return "pci:v000015B3d0000101Bsv000015B3sd00000000bc02sc07i00";
+}
+
 std::optional<std::string> read_device_file(Words path) {
     const std::lock_guard guard(process().mutex);
     process().current_devices();
@@ -64,10 +74,7 @@ std::optional<std::string> read_device_file(Words path) {
     if (path.size() == 2 && path[1] == "node_type") return "1: CA";
     if (path.size() == 2 && path[1] == "node_guid")
         return in_groups(std::as_bytes(std::span(&device.attr.node_guid, 1)));
-    // A ConnectX-6, by which libibverbs chooses its provider.
-    if (path.size() == 3 && path[1] == "device" && path[2] == "modalias") {
-        return "pci:v000015B3d0000101Bsv000015B3sd00000000bc02sc07i00";
-    }
+    if (path[1] == "device") return read_pci_file(path.subspan(2));
     require(path.size() > 3 && path[1] == "ports" && path[2] != "0", ENOENT);
     const size_t number = index_below(path[2], device.ports.size() + 1);
     return read_port_file(device, device.ports.at(number - 1), path.subspan(3));
@@ -111,6 +118,12 @@ const Device& device_of_file(std::string_view name) {
     const std::list<Device>& devices = process().every_device;
     return *std::next(devices.begin(), static_cast<ptrdiff_t>(index_below(
                                            name.substr(kFilePrefix.size()), devices.size())));
+}
+
+std::string follow_links(std::string_view path) {
+    const std::vector<std::string> words = split(path, "/");
+    if (words.size() != 4 || words[2] != "infiniband") return std::string(path);
+    return fmt::format("{0}/{1}/device/infiniband/{1}", kDeviceClass, words[3]);
 }
 
 std::optional<std::string> read_sysfs(std::string_view path) {

@@ -21,6 +21,8 @@ bool is_pretend_path(const char* path);
 // The entries of kVerbsClass.
 std::vector<std::string> device_file_names();
 const Device& device_of_file(std::string_view name);
+// A device's folder is a link to one below that of its PCI function.
+std::string follow_links(std::string_view path);
 // Nothing for a folder.
 std::optional<std::string> read_sysfs(std::string_view path);
 

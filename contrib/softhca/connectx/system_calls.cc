@@ -10,7 +10,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstdarg>
+#include <cstring>
 
 #include "contrib/softhca/connectx/sysfs.h"
 #include "contrib/softhca/connectx/uverbs.h"
@@ -110,6 +112,8 @@ int our_fstat(int descriptor, struct stat* status) __asm__("fstat");
 // What programs that were built with glibc before 2.33 call.
 int our_old_stat(int version, const char* path, struct stat* status) __asm__("__xstat");
 int our_old_fstat(int version, int descriptor, struct stat* status) __asm__("__fxstat");
+char* our_realpath(const char* path, char* buffer) __asm__("realpath");
+char* our_checked_realpath(const char* path, char* buffer, size_t size) __asm__("__realpath_chk");
 DIR* our_opendir(const char* path) __asm__("opendir");
 dirent* our_readdir(DIR* folder) __asm__("readdir");
 int our_closedir(DIR* folder) __asm__("closedir");
@@ -192,6 +196,24 @@ int our_old_stat(int /*version*/, const char* path, struct stat* status) {
 
 int our_old_fstat(int /*version*/, int descriptor, struct stat* status) {
     return our_fstat(descriptor, status);
+}
+
+// Not through libc's realpath, of whose two versions dlsym may find the old one.
+char* our_realpath(const char* path, char* buffer) {
+    return our_checked_realpath(path, buffer, PATH_MAX);
+}
+
+char* our_checked_realpath(const char* path, char* buffer, size_t size) {
+    if (!is_pretend_path(path))
+        return hidden<our_checked_realpath>("__realpath_chk")(path, buffer, size);
+    if (our_access(path, F_OK) != 0) return nullptr;
+    return object_or_null([&] {
+        const std::string real = follow_links(path);
+        require(real.size() < size, ENAMETOOLONG);
+        if (buffer == nullptr) return strdup(real.c_str());
+        buffer[real.copy(buffer, real.size())] = '\0';
+        return buffer;
+    });
 }
 
 DIR* our_opendir(const char* path) {
