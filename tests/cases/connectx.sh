@@ -32,6 +32,23 @@ connectx_ucx() {
 test_case quick connectx/ucx-rc connectx_ucx rc_mlx5,ud_mlx5
 test_case quick connectx/ucx-ud connectx_ucx ud_mlx5
 
+# The same count twice, with the provider in it and the model not.
+connectx_counted() {
+    need_command valgrind valgrind
+    [[ -x $BUILD/tests/verbs/connectx_test ]] || skip "needs the Debian package libgtest-dev"
+    local run
+    for run in first second; do
+        expect_success on_device valgrind --quiet --tool=callgrind --fair-sched=yes \
+            --collect-atstart=no --toggle-collect='*counted_verbs*' --callgrind-out-file=$run \
+            "$BUILD/tests/verbs/connectx_test" --gtest_filter='*.AfterSettling*'
+    done
+    expect_equal "$(grep ^totals first)" "$(grep ^totals second)"
+    expect_success callgrind_annotate --auto=no --threshold=100 first
+    grep -q libmlx5 "$SCRATCH/stdout" || fail "the provider was not counted"
+    expect_count 0 'libsofthca_connectx'
+}
+test_case full connectx/counted on_connectx connectx_counted
+
 mpi_case full connectx/mpi on_connectx mpi_tests -n 3 -- --effort light "${mpi_everything[@]}"
 mpi_case full connectx/mpi-mlx5-hostile on_connectx mpi_tests --hostile 3 --nodes na:2,nb:1 \
     --profile "$SRC/contrib/softhca/profiles/mlx5.ini" -n 3 -- --effort light "${mpi_everything[@]}"

@@ -203,6 +203,24 @@ TEST_F(Connectx, RegionsCanBeRelaxedOrADmabuf) {
     close(fd);
 }
 
+// The case connectx/counted has callgrind collect inside this function.
+[[gnu::noinline]] int counted_verbs(ibv_qp* qp, ibv_send_wr* request, ibv_cq* cq) {
+    ibv_send_wr* bad = nullptr;
+    ibv_wc wc{};
+    return ibv_poll_cq(cq, 1, &wc) == 1 && ibv_post_send(qp, request, &bad) == 0 ? 1 : 0;
+}
+
+TEST_F(Connectx, AfterSettlingNoPollIsIdle) {
+    auto [a, b] = Pair();
+    ibv_send_wr request{};
+    ASSERT_EQ(
+        a.post(IBV_WR_RDMA_WRITE, {}, b.remote(), [&](ibv_send_wr& first) { request = first; }), 0);
+    for (int i = 0; i < 100; ++i) {
+        settle();
+        ASSERT_EQ(counted_verbs(a.qp.get(), &request, a.cq.get()), 1);
+    }
+}
+
 // The same sizes as `queue_memory = mlx5` gives without the provider.
 TEST_F(Connectx, TheProvidersBuffersArePinnedUntilTheDeviceIsClosed) {
     const int64_t before = total("pinned_queue_bytes");

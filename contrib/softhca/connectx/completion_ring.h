@@ -39,6 +39,7 @@ public:
 
     CompletionRing(Buffer buffer, uint64_t doorbell_record, bool ignores_overrun);
 
+    [[nodiscard]] uint32_t entries() const { return buffer_.entries; }
     [[nodiscard]] uint32_t scatter_bytes() const { return buffer_.entry_bytes / 2; }
     // False if the queue is full.
     bool push(const Entry& entry);

@@ -110,7 +110,7 @@ bool Session::write_entries(Cq& cq) {
         const auto qp = qps.find(wc.qp_num);
         if (qp == qps.end() || cq.overrun || cq.ring.push(entry_for(qp->second, wc))) continue;
         warn(fmt::format("a completion queue of {} entries overran in process {}",
-                         cq.verbs->cqe / 2, pid_));
+                         cq.ring.entries(), pid_));
         cq.overrun = true;
         cq.events.raise(IBV_EVENT_CQ_ERR);
     }
