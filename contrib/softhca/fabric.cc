@@ -13,9 +13,9 @@ namespace softhca {
 namespace {
 
 // Change this with the meaning of anything in the segment, so that different builds stay apart.
-constexpr int kLayoutVersion = 4;
-constexpr size_t kMaxNodes = 2048;
-constexpr size_t kChunks = 65536;
+constexpr int kLayoutVersion = 5;
+constexpr size_t kMaxNodes = 4096;
+constexpr size_t kChunks = 131072;
 constexpr uint32_t kDirectorySize = 1U << 20U;
 constexpr size_t kNeighbourHints = 1U << 18U;
 constexpr uint32_t kFirstQpNumber = 0x100;

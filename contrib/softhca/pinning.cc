@@ -38,7 +38,8 @@ void PinAccount::charge(Pinned kind, uint64_t bytes) {
     const uint64_t most = limit();
     uint64_t before = process().pinned_bytes;
     do {
-        require(before + bytes <= most, most == 0 ? EPERM : ENOMEM);
+        const uint64_t held = device_.memlock_per_context ? region_bytes_ + queue_bytes_ : before;
+        require(held + bytes <= most, most == 0 ? EPERM : ENOMEM);
     } while (!process().pinned_bytes.compare_exchange_weak(before, before + bytes));
     raise_peak(Counter::kPeakPinnedBytes, static_cast<int64_t>(before + bytes));
     const auto amount = static_cast<int64_t>(bytes);

@@ -200,6 +200,7 @@ void read_limits(Section& section, DeviceProfile& device) {
     section.take_number("max_inline", device.max_inline);
     section.take_number("max_registered_bytes", device.max_registered_bytes);
     section.take_flag("memlock_binds_root", device.memlock_binds_root);
+    section.take_flag("memlock_per_context", device.memlock_per_context);
 }
 
 void read_costs(Section& section, DeviceProfile& device) {

@@ -36,6 +36,7 @@ struct DeviceProfile {
     bool dmabuf = false;
     uint64_t max_registered_bytes = UINT64_MAX;
     bool memlock_binds_root = false;
+    bool memlock_per_context = false;
     bool in_order = false;
     int open_error = 0;
     Feature ud = Feature::kWorks;

@@ -1,7 +1,12 @@
 // What large jobs and large messages need: many devices, relaxed ordering and dma-buf regions.
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <deque>
+#include <set>
+
+#include "tests/verbs/softhca_child.h"
 #include "tests/verbs/softhca_rig.h"
 
 namespace verbs_test {
@@ -15,6 +20,13 @@ std::string many_devices(int count, const char* lines = "") {
     return text;
 }
 
+void send_datagram(Host& from, const Address& to, size_t size) {
+    ibv_ah_attr route = from.route_to(to);
+    const Owned<ibv_ah> handle(ibv_create_ah(from.pd.get(), &route));
+    const auto aim = [&](ibv_send_wr& wr) { wr.wr.ud = {handle.get(), to.qp_number, kQkey}; };
+    must(handle && from.run(IBV_WR_SEND, {from.range(0, size)}, {}, aim) == IBV_WC_SUCCESS, "send");
+}
+
 TEST_F(Large, AThousandDevicesHaveAddressesOfTheirOwn) {
     ASSERT_EQ(softhca_load_profile(
                   many_devices(1024, "transport = roce\n[port 1]\narp_timeout_ms = 1\n").c_str()),
@@ -22,6 +34,66 @@ TEST_F(Large, AThousandDevicesHaveAddressesOfTheirOwn) {
     Pair pair({.device = 1023}, {.device = 255});
     EXPECT_NE(pair.a.address().gid.global.interface_id, pair.b.address().gid.global.interface_id);
     EXPECT_EQ(send_checked(pair), IBV_WC_SUCCESS);
+}
+
+// As a thousand ranks would, each within a memlock limit that could not hold them all.
+TEST_F(Large, OneProcessHoldsAThousandEndsThatAllTalk) {
+    constexpr int kEnds = 1024;
+    constexpr rlim_t kDescriptors = 3 * kEnds;
+    rlimit files{};
+    getrlimit(RLIMIT_NOFILE, &files);
+    if (files.rlim_max < kDescriptors) GTEST_SKIP() << "needs " << kDescriptors << " descriptors";
+    ASSERT_EQ(
+        softhca_load_profile(
+            many_devices(kEnds, "memlock_binds_root = yes\nmemlock_per_context = yes\n").c_str()),
+        0);
+    Child child([&](Child& parent) {
+        files.rlim_cur = kDescriptors;
+        const rlimit memlock{Host::kMemory * 3 / 2, Host::kMemory * 3 / 2};
+        must(setrlimit(RLIMIT_NOFILE, &files) == 0 && setrlimit(RLIMIT_MEMLOCK, &memlock) == 0,
+             "setrlimit");
+        std::deque<Host> ends;
+        for (int i = 0; i < kEnds; ++i)
+            ends.emplace_back(Options{.device = i, .type = IBV_QPT_UD}).connect({});
+        int intact = 0;
+        for (int i = 0; i < kEnds; ++i) {
+            Host& to = ends[(i + 1) % kEnds];
+            to.receive({to.range(1024, 1024)});
+            ends[i].fill(0, pattern(64, i));
+            send_datagram(ends[i], to.address(), 64);
+            intact += static_cast<int>(to.completion().src_qp == ends[i].qp->qp_num &&
+                                       to.bytes(1024 + sizeof(ibv_grh), 64) == pattern(64, i));
+        }
+        parent.exchange(intact);
+        parent.exchange(!ibv_reg_mr(ends[0].pd.get(), ends[0].memory.data(), Host::kMemory, 0));
+    });
+    EXPECT_EQ(child.exchange(0), kEnds);
+    EXPECT_TRUE(child.exchange(true)) << "a context went past its own memlock limit";
+}
+
+TEST_F(Large, HundredsOfProcessesShareAnAdapter) {
+    constexpr int kProcesses = 256;
+    Host hub({.type = IBV_QPT_UD, .cq_entries = kProcesses, .depth = kProcesses});
+    hub.connect({});
+    for (size_t i = 0; i < kProcesses; ++i) ASSERT_EQ(hub.receive({hub.range(i * 128, 128)}), 0);
+    std::deque<Child> children;
+    for (int i = 0; i < kProcesses; ++i) {
+        children.emplace_back([to = hub.address()](Child& parent) {
+            Host host({.type = IBV_QPT_UD});
+            host.connect({});
+            send_datagram(host, to, 8);
+            parent.exchange(host.qp->qp_num);
+            pause();
+        });
+    }
+    std::set<uint32_t> senders;
+    std::set<uint32_t> heard;
+    for (Child& child : children) {
+        senders.insert(child.exchange(0U));
+        heard.insert(hub.completion().src_qp);
+    }
+    EXPECT_EQ(senders.size(), kProcesses);
+    EXPECT_EQ(heard, senders);
 }
 
 TEST_F(Large, AProfilePastItsLimitsIsRefusedBriefly) {
