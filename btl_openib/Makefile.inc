@@ -1,7 +1,7 @@
 noinst_LTLIBRARIES += libengine.la
-libengine_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CFLAGS) $(INIH_CFLAGS)
+libengine_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CFLAGS)
 libengine_la_CXXFLAGS = $(AM_CXXFLAGS) $(PLUGIN_CXXFLAGS)
-libengine_la_LIBADD = $(IBVERBS_LIBS) $(RDMACM_LIBS) $(HWLOC_LIBS) $(INIH_LIBS)
+libengine_la_LIBADD = $(IBVERBS_LIBS) $(RDMACM_LIBS) $(HWLOC_LIBS)
 libengine_la_SOURCES = \
 	btl_openib/base/agenda.h \
 	btl_openib/base/bytes.h \

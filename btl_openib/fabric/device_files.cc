@@ -2,13 +2,11 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <ini.h>
 
 #include <algorithm>
 #include <bit>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/text.h"
@@ -18,11 +16,25 @@
 namespace openib {
 namespace {
 
-bool after_blank(std::string_view before) {
-    return trim(before).empty() || !before.ends_with(trim(before));
+constexpr size_t kLongestExcerpt = 60;
+constexpr size_t kLongestReason = 300;
+constexpr size_t kMostListed = 10;
+
+std::string shortened(std::string_view text, size_t length) {
+    return std::string(text.substr(0, length)) + (text.size() > length ? "..." : "");
 }
 
-// The trimmed lines without their comments, most of whose styles inih lacks.
+std::string excerpt(std::string_view text) { return quote(shortened(text, kLongestExcerpt)); }
+
+// Whether a ';' after this text starts a comment. Only the last character, of up to three bytes,
+// is looked at.
+bool after_blank(std::string_view before) {
+    for (size_t length = 1; length <= std::min<size_t>(3, before.size()); ++length)
+        if (trim(before.substr(before.size() - length)).empty()) return true;
+    return before.empty();
+}
+
+// The trimmed lines without their comments.
 std::vector<std::string> uncommented_lines(std::string_view text, std::string_view file_name) {
     std::vector<std::string> lines(1);
     size_t block_line = 0;  // where the open /* stands
@@ -59,26 +71,17 @@ std::vector<std::string> uncommented_lines(std::string_view text, std::string_vi
 }
 
 struct Assignment {
-    std::string key;
-    std::string value;
+    std::string_view key;
+    std::string_view value;
 };
 
-// inih sees one line at a time, because it reports neither line numbers nor a repeated section.
-// It also cuts lines at 200 bytes, which lists of part numbers exceed: the rest is put back.
-std::optional<Assignment> parse_line(const std::string& line) {
-    if (line.starts_with('[') && line.ends_with(']')) return std::nullopt;
-    constexpr size_t kHead = 120;
-    const size_t cut = line.size() > kHead ? line.find_last_not_of(" \t", kHead) + 1 : line.size();
-    const std::string head = line.substr(0, cut);
-    std::optional<Assignment> found;
-    const auto keep = [](void* target, const char*, const char* key, const char* value) {
-        *static_cast<std::optional<Assignment>*>(target) = {std::string(trim(key)), value};
-        return 1;
-    };
-    if (line.starts_with('[') || ini_parse_string(head.c_str(), keep, &found) != 0)
-        throw Error(fmt::format("{} is neither [section] nor key = value", quote(line)));
-    if (found) found->value += line.substr(cut);
-    return found;
+// Nothing for an empty line or a section's label.
+std::optional<Assignment> parse_line(std::string_view line) {
+    if (line.empty() || (line.starts_with('[') && line.ends_with(']'))) return std::nullopt;
+    const size_t separator = line.find_first_of("=:");
+    if (line.starts_with('[') || separator == std::string_view::npos)
+        throw Error(fmt::format("{} is neither [section] nor key = value", excerpt(line)));
+    return Assignment{trim(line.substr(0, separator)), trim(line.substr(separator + 1))};
 }
 
 std::vector<uint32_t> parse_ids(std::string_view value) {
@@ -86,7 +89,7 @@ std::vector<uint32_t> parse_ids(std::string_view value) {
     for (const std::string& entry : split_list(value)) {
         const auto id = parse_integer(entry);
         if (!id || *id < 0 || *id > UINT32_MAX)
-            throw Error(fmt::format("{} is not a number such as 4123 or 0x02c9", quote(entry)));
+            throw Error(fmt::format("{} is not a number such as 4123 or 0x02c9", excerpt(entry)));
         ids.push_back(static_cast<uint32_t>(*id));
     }
     if (ids.empty()) throw Error("there is no value");
@@ -96,20 +99,20 @@ std::vector<uint32_t> parse_ids(std::string_view value) {
 uint32_t parse_mtu(std::string_view value) {
     const int64_t bytes = parse_integer(value).value_or(0);
     if (bytes < 256 || bytes > 4096 || !std::has_single_bit(static_cast<uint32_t>(bytes)))
-        throw Error(fmt::format("{} is not 256, 512, 1024, 2048 or 4096", quote(value)));
+        throw Error(fmt::format("{} is not 256, 512, 1024, 2048 or 4096", excerpt(value)));
     return static_cast<uint32_t>(bytes);
 }
 
 uint32_t parse_inline_size(std::string_view value) {
     const auto bytes = parse_integer(value);
     if (!bytes || *bytes < -1 || *bytes > INT32_MAX)
-        throw Error(fmt::format("{} is neither a byte count nor -1", quote(value)));
+        throw Error(fmt::format("{} is neither a byte count nor -1", excerpt(value)));
     return *bytes == -1 ? kDefaultInline : static_cast<uint32_t>(*bytes);
 }
 
 bool parse_switch(std::string_view value) {
     const auto on = parse_boolean(value);
-    if (!on) throw Error(fmt::format("{} is neither 0 nor 1", quote(value)));
+    if (!on) throw Error(fmt::format("{} is neither 0 nor 1", excerpt(value)));
     return *on;
 }
 
@@ -135,7 +138,7 @@ bool assign(DeviceSection& section, const std::string& key, std::string_view val
         return false;
     return true;
 } catch (const Error& error) {
-    throw Error(fmt::format("{}: {}", key, error.what()));
+    throw Error(fmt::format("{}: {}", key, shortened(error.what(), kLongestReason)));
 }
 
 bool covers(const DeviceSection& section, uint32_t vendor, uint32_t part) {
@@ -155,6 +158,9 @@ void overlay(DeviceSettings& settings, const DeviceSettings& later) {
 
 std::vector<DeviceSection> parse_device_file(std::string_view text, std::string_view file_name,
                                              Log& log) {
+    if (text.size() > kLargestDeviceFile)
+        throw Error(fmt::format("{} is larger than {} MiB, the limit for a device file.",
+                                quote(file_name), kLargestDeviceFile >> 20));
     if (text.find('\0') != std::string_view::npos)
         throw Error(fmt::format("{} holds NUL bytes, as UTF-16 does. Save it as UTF-8 text.",
                                 quote(file_name)));
@@ -169,9 +175,9 @@ std::vector<DeviceSection> parse_device_file(std::string_view text, std::string_
             if (!assignment) continue;
             const auto& [key, value] = *assignment;
             if (sections.empty())
-                throw Error(fmt::format("{} stands before the first [section]", quote(key)));
+                throw Error(fmt::format("{} stands before the first [section]", excerpt(key)));
             if (!assign(sections.back(), to_lower(key), bare_value(value)))
-                ignored.push_back(fmt::format("line {}: unknown key {}", number, quote(key)));
+                ignored.push_back(fmt::format("line {}: unknown key {}", number, excerpt(key)));
         } catch (const Error& error) {
             throw Error(fmt::format("{}, line {}: {}", quote(file_name), number, error.what()));
         }
@@ -180,6 +186,10 @@ std::vector<DeviceSection> parse_device_file(std::string_view text, std::string_
         if (section.vendors.empty() || section.parts.empty())
             ignored.push_back(fmt::format(
                 "line {}: the section needs both vendor_id and vendor_part_id", section.line));
+    if (ignored.size() > kMostListed) {
+        ignored[kMostListed] = fmt::format("and {} more", ignored.size() - kMostListed);
+        ignored.resize(kMostListed + 1);
+    }
     if (!ignored.empty())
         log.report(fmt::format("device-file-{}", file_name),
                    fmt::format("Ignored in {}: {}.", quote(file_name), fmt::join(ignored, "; ")));
@@ -201,9 +211,11 @@ std::vector<DeviceSection> read_device_files(std::string_view paths, Log& log) {
                                    quote(path), failure.message()));
             continue;
         }
-        std::ostringstream text;
-        text << file.rdbuf();
-        const auto more = parse_device_file(text.str(), path, log);
+        // One byte past the limit shows that a file exceeds it, even one without an end.
+        std::string text(kLargestDeviceFile + 1, '\0');
+        file.read(text.data(), static_cast<std::streamsize>(text.size()));
+        text.resize(file.gcount());
+        const auto more = parse_device_file(text, path, log);
         sections.insert(sections.end(), more.begin(), more.end());
     }
     return sections;

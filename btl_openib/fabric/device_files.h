@@ -27,6 +27,9 @@ struct DeviceSection {
     DeviceSettings settings;
 };
 
+// The file that Open MPI 4.1 ships has 12 KiB.
+inline constexpr size_t kLargestDeviceFile = size_t{1} << 20;
+
 // Throws Error naming the file, the line and the bad field. Unknown keys are only reported.
 std::vector<DeviceSection> parse_device_file(std::string_view text, std::string_view file_name,
                                              Log& log);

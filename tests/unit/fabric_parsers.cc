@@ -207,6 +207,33 @@ TEST(DeviceFiles, WhatIsIgnoredIsReported) {
     EXPECT_TRUE(mentions(log.texts[2], "Is a directory"));
 }
 
+TEST(DeviceFiles, AFilePastTheLimitIsRefused) {
+    ReportList log;
+    std::string text = "[a]\nvendor_id = 1\nvendor_part_id = 2\nmtu = 512";
+    text.resize(kLargestDeviceFile, ' ');
+    EXPECT_EQ(settings_for(parse_device_file(text, "f", log), 1, 2).mtu_bytes, 512U);
+    EXPECT_TRUE(mentions(refusal([&] { parse_device_file(text + " ", "f", log); }), "than 1 MiB"));
+    EXPECT_TRUE(mentions(refusal([&] { read_device_files("/dev/zero", log); }), "than 1 MiB"));
+}
+
+TEST(DeviceFiles, MessagesStayShort) {
+    const std::string word(100000, 'x');
+    ReportList log;
+    for (const std::string& line :
+         {word, "mtu = " + word, "vendor_id = " + word, "receive_queues = S," + word,
+          std::string(50000, ' ') + "x" + std::string(50000, ';')}) {
+        const std::string message = refusal([&] { parse_device_file("[a]\n" + line, "f", log); });
+        EXPECT_TRUE(mentions(message, "line 2"));
+        EXPECT_LT(message.size(), 400U);
+    }
+    std::string unknown = "[a]\n" + word + " = 1\n";
+    for (int count = 0; count < 1000; ++count) unknown += "key = 1\n";
+    parse_device_file(unknown, "f", log);
+    ASSERT_EQ(log.texts.size(), 1U);
+    EXPECT_TRUE(mentions(log.texts[0], "and 992 more"));
+    EXPECT_LT(log.texts[0].size(), 600U);
+}
+
 TEST(DeviceFiles, TypedFilesReadAsCleanOnes) {
     EXPECT_TRUE(holds([] {
         const std::string line_end = pick_one({"\n", "\r\n", "\r"});
