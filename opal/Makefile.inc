@@ -27,7 +27,6 @@ EXTRA_libopenib_la_DEPENDENCIES = opal/mca/common/openib/libopenib.map
 libopenib_la_SOURCES = \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
-	opal/mca/common/openib/thread_layer.h \
 	opal/mca/common/openib/entry_points.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \
@@ -48,11 +47,17 @@ libopenib_la_SOURCES = \
 	opal/mca/btl/openib/rdma.cc \
 	opal/mca/btl/openib/send.cc
 
+include opal/mca/common/openib/patches/Makefile.inc
+
 # The files that Open MPI loads.
 noinst_LTLIBRARIES += libstub.la
 libstub_la_CPPFLAGS = $(plugin_cppflags)
 libstub_la_CXXFLAGS = $(plugin_cxxflags)
-libstub_la_SOURCES = opal/mca/common/openib/stub.cc opal/mca/common/openib/stub.h
+libstub_la_SOURCES = \
+	opal/mca/common/openib/guard.cc \
+	opal/mca/common/openib/guard.h \
+	opal/mca/common/openib/stub.cc \
+	opal/mca/common/openib/stub.h
 
 component_LTLIBRARIES += mca_btl_openib.la
 mca_btl_openib_la_CPPFLAGS = $(plugin_cppflags)

@@ -58,15 +58,30 @@ mpi_sessions() {
 }
 mpi_case quick mpi/sessions mpi_sessions
 
-# The components read Open MPI's version from the first library whose name has "open-pal.so".
-mpi_other_series() {
-    local other=4.1.4
-    [[ $OMPI_SERIES == 4.1 ]] && other=5.0.7
-    echo "const char opal_version_string[] = \"$other\";" | cc -shared -x c - -o other-open-pal.so
-    expect_failure_once "built for Open MPI $OMPI_SERIES, but this is Open MPI $other" \
-        mpi_run -n 2 -x "LD_PRELOAD=$PWD/other-open-pal.so" "$BUILD/examples/pingpong"
+# mpi_use_stub NAME: a copy of the installation, whose BTL stub is tests/common/other_build.cc's.
+mpi_use_stub() {
+    cp -a "$PREFIX" copy
+    cp "$BUILD/tests/common/.libs/other_$1.so" "copy${COMPONENTS#"$PREFIX"}/mca_btl_openib.so"
+    PATH=$PWD/copy/bin:$PATH
 }
-test_case quick mpi/other-series mpi_other_series
+
+# mpi_guard_refuses NAME REGEX
+mpi_guard_refuses() {
+    mpi_use_stub "$1"
+    expect_failure_once "was built for Open MPI .*, but this is Open MPI $OMPI_SERIES$2.* Build openib again" \
+        mpi_run -n 2 "$BUILD/examples/pingpong"
+    expect_count 0 'intact|Segmentation'
+}
+test_case quick mpi/guard-series mpi_guard_refuses series '\.[0-9]+, so'
+test_case quick mpi/guard-debug mpi_guard_refuses debug '.* opal_object_t has'
+test_case quick mpi/guard-option mpi_guard_refuses option '.* (opal_convertor|ompi_communicator)_t has'
+test_case quick mpi/guard-field mpi_guard_refuses field '.* ompi_communicator_t has'
+
+mpi_guard_accepts() {
+    mpi_use_stub release
+    mpi_tests -n 2 -- --expect send_messages contact
+}
+test_case quick mpi/guard-other-release-fits mpi_guard_accepts
 
 mpi_opencl() {
     [[ -x $BUILD/tests/mpi/mpi_opencl ]] || skip "needs the Debian package ocl-icd-opencl-dev"

@@ -1,6 +1,4 @@
 libopenib_la_SOURCES += \
-	ompi/mca/mtl/openib/buffered.cc \
-	ompi/mca/mtl/openib/buffered.h \
 	ompi/mca/mtl/openib/component.cc \
 	ompi/mca/mtl/openib/mtl.cc \
 	ompi/mca/mtl/openib/mtl.h \

@@ -86,8 +86,7 @@ mca_mtl_base_module_t* init(bool mpi_threads) noexcept {
         Runtime::abort_job();
     }
     if (!runtime) return nullptr;
-    // Windows and shared memory need the BTLs, which up to 5.0.8 only pml/ob1 starts.
-    mca_bml_base_init(false, mpi_threads);
+    patches::SharedMemoryBtl::start_btls(mpi_threads);
     new (&the_mtl()) Mtl(*runtime, options);
     started = true;
     return &module;

@@ -44,6 +44,9 @@ std::array option_table = {
     Option{"shortcuts", "true",
            "Take plain sends and receives of contiguous data before pml/cm builds a request",
            [](std::string_view text, Options& to) { to.shortcuts = read_flag(text); }},
+    Option{"rewind_buffered", "true",
+           "Correct pml/cm, which sends stale data when a request of MPI_Bsend_init is restarted",
+           [](std::string_view text, Options& to) { to.rewind_buffered = read_flag(text); }},
 };
 
 }  // namespace

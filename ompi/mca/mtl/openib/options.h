@@ -13,6 +13,7 @@ struct Options {
     size_t unexpected_limit = size_t{256} << 20;
     bool shared_memory = true;
     bool shortcuts = true;
+    bool rewind_buffered = true;
 };
 
 void register_options(const mca_base_component_t* component);

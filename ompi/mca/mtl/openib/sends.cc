@@ -1,6 +1,6 @@
 #include "ompi/mca/mtl/openib/sends.h"
 
-#include "ompi/mca/mtl/openib/buffered.h"
+#include "opal/mca/common/openib/patches/persistent_send.h"
 
 namespace openib::mtl {
 namespace {
@@ -26,6 +26,14 @@ void send_detached(ompi_communicator_t* communicator, int peer, int tag, const m
     }
 }
 
+[[noreturn]] void refuse_buffered_send() {
+    HostLog().report("mtl-buffered",
+                     "this Open MPI's request for MPI_Bsend_init is not laid out as the MTL expects, "
+                     "and starting it again could send stale data. Use --mca pml ob1, or set "
+                     "mtl_openib_rewind_buffered to false if this pml/cm restarts it correctly.");
+    Runtime::abort_job();
+}
+
 int send(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int peer, int tag,
          opal_convertor_t* convertor, mca_pml_base_send_mode_t mode) noexcept {
     return send_and_wait(communicator, peer, tag, mode, data_to_send(convertor));
@@ -40,9 +48,9 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
         send_at_once(communicator, peer, tag, data.bytes, data.size)) {
         complete_send(upper, MPI_SUCCESS);
     } else if (mode == MCA_PML_BASE_SEND_BUFFERED && upper->ompi_req->req_persistent &&
-               data.size != 0) {
+               data.size != 0 && the_mtl().options.rewind_buffered) {
         send_detached(communicator, peer, tag, data);
-        rewind_buffered_send(upper, convertor, peer, tag);
+        if (!patches::rewind_buffered_send(upper, convertor, peer, tag)) refuse_buffered_send();
         complete_send(upper, MPI_SUCCESS);
     } else if (start_send(communicator, peer, tag, mode, send)) {
         complete_send(upper, error_of(send.outcome));

@@ -1,8 +1,12 @@
 #include "ompi/mca/mtl/openib/shared_memory.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <list>
+#include <map>
 
+#include "btl_openib/base/error.h"
 #include "ompi/mca/mtl/openib/mtl.h"
 
 namespace openib::mtl {
@@ -18,46 +22,21 @@ struct Prefix {
 
 SharedMemory* in_use = nullptr;
 
-mca_btl_base_module_t* find_btl() {
-    opal_list_t* list = &mca_btl_base_modules_initialized;
-    for (auto* item = opal_list_get_first(list); item != opal_list_get_end(list);
-         item = opal_list_get_next(item)) {
-        auto* selected = reinterpret_cast<mca_btl_base_selected_module_t*>(item);
-        if (selected->btl_component->btl_version.mca_component_name == kSharedMemoryBtl) {
-            return selected->btl_module;
-        }
-    }
-    return nullptr;
-}
-
-mca_btl_base_endpoint_t* endpoint_of(const ompi_proc_t* process, mca_btl_base_module_t* btl) {
-    auto* all =
-        static_cast<mca_bml_base_endpoint_t*>(process->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_BML]);
-    const mca_bml_base_btl_t* found =
-        all ? mca_bml_base_btl_array_find(&all->btl_send, btl) : nullptr;
-    return found ? found->btl_endpoint : nullptr;
-}
-
-// Without a way to copy between processes, the BTL has no get or makes one of sends.
-bool copies_directly(const mca_btl_base_module_t& btl) {
-    return (btl.btl_flags & MCA_BTL_FLAGS_GET) && btl.btl_get &&
-           btl.btl_get_limit > btl.btl_max_send_size &&
-           btl.btl_registration_handle_size <= match::kMaxKeySize;
-}
-
 }  // namespace
 
 class SharedMemory::Neighbour final : public match::Route {
 public:
     Neighbour(SharedMemory& host, ProcessName name, mca_btl_base_endpoint_t* endpoint)
         : Route(host.mtl_.protocol,
-                host.btl_->btl_eager_limit - sizeof(Prefix) - sizeof(match::SynchronousHeader),
-                (host.btl_->btl_max_send_size - sizeof(Prefix)) & ~size_t{63}),
+                host.btl_.module()->btl_eager_limit - sizeof(Prefix) - sizeof(match::SynchronousHeader),
+                (host.btl_.module()->btl_max_send_size - sizeof(Prefix)) & ~size_t{63}),
           name(name),
           host_(host),
-          btl_(host.btl_),
+          btl_(host.btl_.module()),
           endpoint_(endpoint),
-          may_read_(copies_directly(*btl_)) {}
+          single_copy_(host.btl_.has_single_copy() &&
+ btl_->btl_registration_handle_size <= match::kMaxKeySize),
+ may_read_(single_copy_) {}
 
     Sent send(Kind kind, ByteView header, const match::Source* source, size_t size,
               Completion* departure) override {
@@ -108,7 +87,7 @@ public:
     }
 
     bool expose(const std::byte* bytes, size_t size, match::Key& key, void*& handle) override {
-        if (!copies_directly(*btl_) || size > btl_->btl_get_limit) return false;
+        if (!single_copy_ || size > btl_->btl_get_limit) return false;
         if (!btl_->btl_register_mem) return true;
         handle = btl_->btl_register_mem(btl_, endpoint_, const_cast<std::byte*>(bytes), size,
                                         MCA_BTL_REG_FLAG_REMOTE_READ);
@@ -122,17 +101,21 @@ public:
         btl_->btl_deregister_mem(btl_, static_cast<mca_btl_base_registration_handle_t*>(handle));
     }
 
-    // This BTL copies before it returns, and needs no local registration. The kernel may forbid
-    // the copy, as it does in some containers; the data then comes in messages.
+    // The kernel may forbid the copy, as it does in some containers; the data then comes in messages.
     Reading read(match::Read& read) override {
         const size_t key_size = btl_->btl_register_mem ? btl_->btl_registration_handle_size : 0;
         if (!may_read_ || read.remote_key.size != key_size) return Reading::kRefused;
-        const auto nothing = [](mca_btl_base_module_t*, mca_btl_base_endpoint_t*, void*,
-                                mca_btl_base_registration_handle_t*, void*, void*, int) {};
-        auto* key = reinterpret_cast<mca_btl_base_registration_handle_t*>(&read.remote_key.bytes);
-        may_read_ = btl_->btl_get(btl_, endpoint_, read.local, read.remote_address, nullptr, key,
-                                  read.size, 0, MCA_BTL_NO_ORDER, nothing, nullptr, nullptr) >= 0;
-        return may_read_ ? Reading::kDone : Reading::kRefused;
+        using Copy = patches::SharedMemoryBtl::Copy;
+        const Copy copy = host_.btl_.copy(endpoint_, read.local, read.remote_address,
+                                          read.remote_key.bytes.data(), read.size);
+        if (copy == Copy::kUnfinished) {
+            HostLog().report("mtl-copy",
+                             "this Open MPI's shared-memory BTL copies in the background, which the "
+                             "MTL does not expect. Set mtl_openib_shared_memory to false.");
+            Runtime::abort_job();
+        }
+        if (copy == Copy::kForbidden) may_read_ = false;
+        return copy == Copy::kDone ? Reading::kDone : Reading::kRefused;
     }
 
     void end_read(match::Read& /*read*/) override {}
@@ -165,7 +148,8 @@ private:
     SharedMemory& host_;
     mca_btl_base_module_t* btl_;
     mca_btl_base_endpoint_t* endpoint_;
-    bool may_read_;
+    const bool single_copy_;
+    std::atomic<bool> may_read_;
     uint16_t next_sent_ = 0;
     uint16_t next_accepted_ = 0;
     std::list<Waiting> backlog_;
@@ -176,43 +160,20 @@ SharedMemory::SharedMemory(Mtl& mtl) : mtl_(mtl) {}
 
 SharedMemory::~SharedMemory() { in_use = nullptr; }
 
-// The BTL numbers its endpoints in the order that it is given them, so they are all added at once,
-// through the BML, where windows will find them too.
-void SharedMemory::open(std::span<ompi_proc_t*> processes) {
-    btl_ = find_btl();
-    if (!btl_) return;
-    const ompi_proc_t* self = ompi_proc_local();
-    std::ranges::copy_if(processes, std::back_inserter(added_), [&](const ompi_proc_t* process) {
-        return process->super.proc_name.jobid == self->super.proc_name.jobid &&
-               (process == self || OPAL_PROC_ON_LOCAL_NODE(process->super.proc_flags));
-    });
-    std::ranges::sort(added_, {}, [](const ompi_proc_t* one) { return one->super.proc_name.vpid; });
-
-    opal_bitmap_t reachable;
-    OBJ_CONSTRUCT(&reachable, opal_bitmap_t);
-    opal_bitmap_init(&reachable, static_cast<int>(added_.size()));
-    mca_bml.bml_add_procs(added_.size(), added_.data(), &reachable);
-    OBJ_DESTRUCT(&reachable);
-
-    for (const ompi_proc_t* process : added_) {
-        if (process == self) own_place_ = neighbours_.size();
-        auto& neighbour = neighbours_.emplace_back();
-        if (auto* endpoint = endpoint_of(process, btl_)) {
-            const ProcessName name = to_process_name(process->super.proc_name);
-            neighbour = std::make_unique<Neighbour>(*this, name, endpoint);
-        }
+void SharedMemory::open(std::span<ompi_proc_t*> processes) try {
+    const ProcessName self = to_process_name(ompi_proc_local()->super.proc_name);
+    for (const auto& [name, endpoint] : btl_.open(processes, match::kFirstKind, match::kLastKind,
+                                                  btl_receive_entry<on_message>)) {
+        if (name == self) own_place_ = neighbours_.size();
+        neighbours_.push_back(endpoint ? std::make_unique<Neighbour>(*this, name, endpoint) : nullptr);
     }
-    staging_.resize(std::max(btl_->btl_max_send_size, btl_->btl_eager_limit));
+    if (neighbours_.empty()) return;
+    staging_.resize(std::max(btl_.module()->btl_max_send_size, btl_.module()->btl_eager_limit));
     in_use = this;
-    for (uint8_t kind = match::kFirstKind; kind <= match::kLastKind; ++kind) {
-        mca_bml.bml_register(kind, btl_receive_entry<on_message>, nullptr);
-    }
-}
-
-void SharedMemory::close(std::span<ompi_proc_t*> processes) {
-    for (ompi_proc_t* process : processes) {
-        if (std::erase(added_, process) != 0) mca_bml.bml_del_procs(1, &process);
-    }
+} catch (const Error& error) {
+    HostLog().report("mtl-shared-memory",
+                     fmt::format("the MTL cannot use shared memory: {}. Ranks on this host talk "
+                                 "through the adapter.", error.what()));
 }
 
 match::Route* SharedMemory::route_to(ProcessName process) const {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "btl_openib/match/route.h"
-#include "opal/mca/common/openib/compat.h"
+#include "opal/mca/common/openib/patches/shared_memory_btl.h"
 
 namespace openib::mtl {
 
@@ -23,7 +23,7 @@ public:
     // For the first add_procs, which holds all ranks of this host. Without that BTL there are no
     // routes.
     void open(std::span<ompi_proc_t*> processes);
-    void close(std::span<ompi_proc_t*> processes);
+    void close(std::span<ompi_proc_t*> processes) { btl_.close(processes); }
 
     // Null if there is none.
     match::Route* route_to(ProcessName process) const;
@@ -39,9 +39,8 @@ private:
 
     std::atomic<bool> has_backlog_{false};
     Mtl& mtl_;
-    mca_btl_base_module_t* btl_ = nullptr;
+    patches::SharedMemoryBtl btl_;
     uint16_t own_place_ = 0;
-    std::vector<ompi_proc_t*> added_;
     std::vector<std::unique_ptr<Neighbour>> neighbours_;  // in order of rank; null for this one
     Bytes staging_;
 };

@@ -1,13 +1,14 @@
 #include "ompi/mca/mtl/openib/shortcuts.h"
 
 #include "ompi/mca/mtl/openib/sends.h"
+#include "opal/mca/common/openib/patches/pml_table.h"
 
 namespace openib::mtl {
 namespace {
 
 using match::Envelope;
 
-mca_pml_base_module_t cm;
+patches::PmlCalls cm;
 
 [[gnu::always_inline]] inline bool is_plain(const ompi_datatype_t* type) {
     return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) && !opal_using_threads();
@@ -29,7 +30,7 @@ mca_pml_base_module_t cm;
 int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer, int tag,
                mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator) noexcept {
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
-        return cm.pml_send(buffer, count, type, peer, tag, mode, communicator);
+        return cm.send(buffer, count, type, peer, tag, mode, communicator);
     }
     const match::Data data = plain_data(buffer, count, type);
     if (send_at_once(communicator, peer, tag, data.bytes, data.size)) [[likely]]
@@ -52,7 +53,7 @@ int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int pee
                 mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator,
                 ompi_request_t** request) noexcept {
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
-        return cm.pml_isend(buffer, count, type, peer, tag, mode, communicator, request);
+        return cm.isend(buffer, count, type, peer, tag, mode, communicator, request);
     }
     const match::Data data = plain_data(buffer, count, type);
     *request = send_at_once(communicator, peer, tag, data.bytes, data.size)
@@ -85,7 +86,7 @@ int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int pee
 int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, int tag,
                 ompi_communicator_t* communicator, ompi_request_t** request) noexcept {
     if (!is_plain(type)) [[unlikely]] {
-        return cm.pml_irecv(buffer, count, type, source, tag, communicator, request);
+        return cm.irecv(buffer, count, type, source, tag, communicator, request);
     }
     *request =
         &start_pooled_receive(communicator, source, tag, plain_data(buffer, count, type)).request;
@@ -111,7 +112,7 @@ int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, i
 int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, int tag,
                ompi_communicator_t* communicator, ompi_status_public_t* status) noexcept {
     if (!is_plain(type)) [[unlikely]] {
-        return cm.pml_recv(buffer, count, type, source, tag, communicator, status);
+        return cm.recv(buffer, count, type, source, tag, communicator, status);
     }
     Mtl& mtl = the_mtl();
     Communicator& state = state_of(communicator);
@@ -142,22 +143,17 @@ int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, in
     return receive_and_wait(data.bytes, data.size, source, tag, communicator, status);
 }
 
+constexpr patches::PmlCalls kShortcuts{send_plain, isend_plain, recv_plain, irecv_plain};
+
 }  // namespace
 
-// pml/monitoring and pml/v wrap pml/cm, and change the selected component's name when they do.
-void install_shortcuts() {
-    const std::string_view pml = mca_pml_base_selected_component.pmlm_version.mca_component_name;
-    if (pml != "cm" || opal_using_threads() || ulfm_enabled() || buffers_may_be_on_devices())
-        return;
-    cm = mca_pml;
-    mca_pml.pml_send = send_plain;
-    mca_pml.pml_isend = isend_plain;
-    mca_pml.pml_recv = recv_plain;
-    mca_pml.pml_irecv = irecv_plain;
+bool install_shortcuts() {
+    if (opal_using_threads() || ulfm_enabled() || buffers_may_be_on_devices()) return false;
+    const auto original = patches::replace_pml_calls(kShortcuts);
+    if (original) cm = *original;
+    return original.has_value();
 }
 
-void remove_shortcuts() {
-    if (mca_pml.pml_send == send_plain) mca_pml = cm;
-}
+void remove_shortcuts() { patches::restore_pml_calls(kShortcuts, cm); }
 
 }  // namespace openib::mtl

@@ -5,8 +5,8 @@
 
 namespace openib::mtl {
 
-// Does nothing where pml/cm must see every message.
-void install_shortcuts();
+// Does nothing, and gives false, where pml/cm must see every message.
+bool install_shortcuts();
 void remove_shortcuts();
 
 }  // namespace openib::mtl

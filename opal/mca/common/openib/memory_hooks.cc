@@ -1,12 +1,9 @@
 #include "opal/mca/common/openib/memory_hooks.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <gnu/lib-names.h>
 #include <link.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,6 +14,7 @@
 
 #include "btl_openib/memory/release_log.h"
 #include "opal/mca/common/openib/compat.h"
+#include "opal/mca/common/openib/patches/c_library.h"
 
 namespace openib {
 namespace {
@@ -56,96 +54,15 @@ void on_release(void* start, size_t size, void* /*context*/, bool from_allocator
     with_log([&](ReleaseLog& log) { log.mark(begin, size); });
 }
 
-void* c_library_function(const char* name) {
-    static void* const library = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
-    return dlsym(library, name);
-}
-
 // Whatever was at a fresh address has gone, even if by a system call that no hook saw.
-long note_fresh(long address, size_t size) {
-    if (address != -1) with_log([&](ReleaseLog& log) { log.mark(address, size); });
-    return address;
-}
-
-// Each of these stands in for a function of the C library whose releases Open MPI misses.
-
-[[gnu::noinline]] long map(void* start, size_t size, int protection, int flags, int file,
-                           off_t offset) {
-    if ((flags & MAP_FIXED) != 0) opal_mem_hooks_release_hook(start, size, true);
-    return note_fresh(syscall(SYS_mmap, start, size, protection, flags, file, offset), size);
-}
-
-// The C library's goes through brk, but the one that UCX writes over it does not.
-[[gnu::noinline]] long move_break(intptr_t change) {
-    const long old_end = syscall(SYS_brk, 0);
-    return change == 0 || brk(reinterpret_cast<void*>(old_end + change)) == 0 ? old_end : -1;
-}
-
-// MREMAP_FIXED also unmaps the target.
-[[gnu::noinline]] long remap(void* start, size_t size, size_t new_size, int flags, void* target) {
-    if ((flags & MREMAP_FIXED) == 0) target = nullptr;
-    if (size > 0) opal_mem_hooks_release_hook(start, size, true);
-    if (target != nullptr) opal_mem_hooks_release_hook(target, new_size, true);
-    return note_fresh(syscall(SYS_mremap, start, size, new_size, flags, target), new_size);
-}
-
-// Kernels keep gaining advice that discards pages, so all counts but what is known to keep them.
-[[gnu::noinline]] int advise(void* start, size_t size, int advice) {
-    constexpr std::array kKeepsPages{MADV_NORMAL,   MADV_RANDOM,    MADV_SEQUENTIAL, MADV_WILLNEED,
-                                     MADV_DONTFORK, MADV_DOFORK,    MADV_DONTDUMP,   MADV_DODUMP,
-                                     MADV_HUGEPAGE, MADV_NOHUGEPAGE};
-    if (std::find(kKeepsPages.begin(), kKeepsPages.end(), advice) == kKeepsPages.end()) {
-        opal_mem_hooks_release_hook(start, size, true);
-    }
-    return static_cast<int>(syscall(SYS_madvise, start, size, advice));
-}
-
-[[gnu::noinline]] int remap_file(void* start, size_t size, int protection, size_t page, int flags) {
-    opal_mem_hooks_release_hook(start, size, true);
-    return static_cast<int>(syscall(SYS_remap_file_pages, start, size, protection, page, flags));
-}
-
-// Cutting a file takes pages from its mappings, wherever those are.
-template <long Call, typename File>
-[[gnu::noinline]] int cut_file(File file, off_t size) {
-    mark_everything();
-    return static_cast<int>(syscall(Call, file, size));
-}
-
-[[gnu::noinline]] int allocate_file(int file, int mode, off_t offset, off_t size) {
-    if ((mode & ~FALLOC_FL_KEEP_SIZE) != 0) mark_everything();
-    return static_cast<int>(syscall(SYS_fallocate, file, mode, offset, size));
-}
-
-template <auto Function, typename... Arguments>
-auto patched_entry(Arguments... arguments) {
-    OPAL_PATCHER_BEGIN
-    const auto result = Function(arguments...);
-    OPAL_PATCHER_END
-    return result;
-}
-
-template <auto Function, typename Result, typename... Arguments>
-bool patch(const char* name, Result (* /*signature*/)(Arguments...)) {
-    const auto original = reinterpret_cast<uintptr_t>(c_library_function(name));
-    const auto entry = reinterpret_cast<uintptr_t>(&patched_entry<Function, Arguments...>);
-    return original != 0 && opal_patcher->patch_address(original, entry) == OPAL_SUCCESS;
-}
-
-template <auto Function>
-bool replace(const char* name) {
-    return patch<Function>(name, Function);
+void mark_fresh(long address, size_t size) {
+    with_log([&](ReleaseLog& log) { log.mark(address, size); });
 }
 
 bool close_gaps() {
     // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
     return pthread_atfork(unpin_for_child, mark_everything, nullptr) == 0 &&
-           opal_patcher->patch_address != nullptr && replace<map>("mmap") &&
-           replace<move_break>("sbrk") && replace<remap>("mremap") && replace<advise>("madvise") &&
-           replace<remap_file>("remap_file_pages") &&
-           replace<cut_file<SYS_ftruncate, int>>("ftruncate") &&
-           replace<cut_file<SYS_truncate, const char*>>("truncate") &&
-           replace<allocate_file>("fallocate");
+           patches::patch_c_library({mark_fresh, mark_everything});
 }
 
 template <typename Release>
@@ -170,7 +87,7 @@ bool mapping_calls_are_seen() {
 // The C library's allocator may be tuned to keep freed blocks, but releases them only through the
 // hooked functions. Any other has to show that it does.
 bool free_is_seen() {
-    if (dlsym(RTLD_DEFAULT, "free") == c_library_function("free")) return true;
+    if (dlsym(RTLD_DEFAULT, "free") == patches::c_library_function("free")) return true;
     constexpr size_t kLargeBlock = size_t{64} << 20;
     char* volatile block = static_cast<char*>(malloc(kLargeBlock));
     return block != nullptr && is_seen(block + kLargeBlock / 2, [&] { free(block); });
@@ -204,7 +121,7 @@ bool MemoryHooks::watch(ReleaseLog& log) {
     prologues_.clear();
     for (const char* name :
          {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
-        Prologue& prologue = prologues_.emplace_back(Prologue{c_library_function(name), {}});
+        Prologue& prologue = prologues_.emplace_back(Prologue{patches::c_library_function(name), {}});
         memcpy(prologue.code.data(), prologue.function, prologue.code.size());
     }
     unloaded_libraries_ = count_unloaded_libraries();

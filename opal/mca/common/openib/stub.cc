@@ -1,7 +1,6 @@
 #include "opal/mca/common/openib/stub.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <unistd.h>
 
 #include <array>
@@ -10,6 +9,8 @@
 #include <cstdlib>
 #include <filesystem>
 #include <string_view>
+
+#include "opal/mca/common/openib/guard.h"
 
 namespace openib {
 namespace {
@@ -33,37 +34,6 @@ void refuse(const std::string& reason) {
     fprintf(stderr, "openib: %s: %s\n", host.data(), reason.c_str());
 }
 
-// A language run-time may have loaded Open MPI outside the global scope.
-void* find_opal_symbol(const char* name) {
-    const char* path = nullptr;
-    dl_iterate_phdr(
-        [](dl_phdr_info* object, size_t /*size*/, void* found) {
-            if (strstr(object->dlpi_name, "open-pal.so") == nullptr) return 0;
-            *static_cast<const char**>(found) = object->dlpi_name;
-            return 1;
-        },
-        static_cast<void*>(&path));
-    void* library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
-    if (library == nullptr) return nullptr;
-    void* symbol = dlsym(library, name);
-    dlclose(library);
-    return symbol;
-}
-
-// The running Open MPI's version, unless it is of the series that we were built for.
-std::optional<std::string> foreign_version() {
-    const auto* version = static_cast<const char*>(find_opal_symbol("opal_version_string"));
-    if (version == nullptr) return "of an unknown version";
-    int major = 0;
-    int minor = 0;
-    // A packager can replace the version with any text; only 4.x and older have opal_pmix.
-    const bool ours = sscanf(version, "%3d.%3d", &major, &minor) == 2
-                          ? major == OMPI_MAJOR_VERSION && minor == OMPI_MINOR_VERSION
-                          : (find_opal_symbol("opal_pmix") != nullptr) == (OMPI_MAJOR_VERSION == 4);
-    if (ours) return std::nullopt;
-    return version;
-}
-
 std::filesystem::path own_file() {
     Dl_info info{};
     dladdr(reinterpret_cast<void*>(&own_file), &info);
@@ -76,9 +46,9 @@ std::filesystem::path own_file() {
 
 void* find_entry_point(const char* name) {
     const std::filesystem::path stub = own_file();
-    if (const auto running = foreign_version()) {
-        refuse(stub.string() + " was built for Open MPI " + std::to_string(OMPI_MAJOR_VERSION) +
-               "." + std::to_string(OMPI_MINOR_VERSION) + ", but this is Open MPI " + *running +
+    if (!process_has_mpi()) return nullptr;
+    if (const auto mismatch = find_mismatch()) {
+        refuse(stub.string() + " " + *mismatch +
                ", so it is not used. Build openib again with MPICC set to this Open MPI's mpicc.");
         return nullptr;
     }

@@ -1,6 +1,6 @@
-#include "ompi/mca/mtl/openib/buffered.h"
+#include "opal/mca/common/openib/patches/persistent_send.h"
 
-namespace openib::mtl {
+namespace openib::patches {
 namespace {
 
 // pml/cm's headers are not installed. In 4.1 and 5.0, this is how its persistent send continues
@@ -20,15 +20,16 @@ struct PersistentSend {
 
 }  // namespace
 
-void rewind_buffered_send(mca_mtl_request_t* request, opal_convertor_t* convertor, int peer,
+bool rewind_buffered_send(mca_mtl_request_t* request, opal_convertor_t* convertor, int peer,
                           int tag) {
     const auto& send = *reinterpret_cast<PersistentSend*>(reinterpret_cast<uintptr_t>(convertor) -
                                                           offsetof(PersistentSend, convertor));
     const bool as_known = &send.request == request && send.peer == peer && send.tag == tag &&
                           send.bytes == convertor->local_size && send.copy == convertor->pBaseBuf;
-    if (!as_known || send.bytes == 0) return;
+    if (!as_known) return false;
     opal_convertor_prepare_for_send(convertor, send.datatype, send.bytes / send.datatype->size,
                                     send.address);
+    return true;
 }
 
-}  // namespace openib::mtl
+}  // namespace openib::patches

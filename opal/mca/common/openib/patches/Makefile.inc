@@ -1,0 +1,11 @@
+libopenib_la_SOURCES += \
+	opal/mca/common/openib/patches/c_library.cc \
+	opal/mca/common/openib/patches/c_library.h \
+	opal/mca/common/openib/patches/ompi_headers.h \
+	opal/mca/common/openib/patches/persistent_send.cc \
+	opal/mca/common/openib/patches/persistent_send.h \
+	opal/mca/common/openib/patches/pml_table.cc \
+	opal/mca/common/openib/patches/pml_table.h \
+	opal/mca/common/openib/patches/shared_memory_btl.cc \
+	opal/mca/common/openib/patches/shared_memory_btl.h \
+	opal/mca/common/openib/patches/thread_layer.h

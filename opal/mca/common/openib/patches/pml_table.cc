@@ -1,0 +1,46 @@
+#include "opal/mca/common/openib/patches/pml_table.h"
+
+#include <dlfcn.h>
+
+namespace openib::patches {
+namespace {
+
+template <class Function>
+const void* library_of(Function* function) {
+    Dl_info info{};
+    return dladdr(reinterpret_cast<void*>(function), &info) != 0 ? info.dli_fbase : nullptr;
+}
+
+template <class Function>
+void restore_call(Function*& entry, Function* ours, Function* original) {
+    if (entry == ours) entry = original;
+}
+
+}  // namespace
+
+// pml/monitoring and pml/v change the selected component's name when they wrap pml/cm. A tool that
+// wraps it unannounced has its functions in another library.
+std::optional<PmlCalls> replace_pml_calls(const PmlCalls& ours) {
+    const mca_pml_base_component_t& selected = mca_pml_base_selected_component;
+    if (std::string_view(selected.pmlm_version.mca_component_name) != "cm") return std::nullopt;
+    const PmlCalls original{mca_pml.pml_send, mca_pml.pml_isend, mca_pml.pml_recv,
+                            mca_pml.pml_irecv};
+    for (const void* library : {library_of(original.send), library_of(original.isend),
+                                library_of(original.recv), library_of(original.irecv)}) {
+        if (library != library_of(selected.pmlm_init)) return std::nullopt;
+    }
+    mca_pml.pml_send = ours.send;
+    mca_pml.pml_isend = ours.isend;
+    mca_pml.pml_recv = ours.recv;
+    mca_pml.pml_irecv = ours.irecv;
+    return original;
+}
+
+void restore_pml_calls(const PmlCalls& ours, const PmlCalls& original) {
+    restore_call(mca_pml.pml_send, ours.send, original.send);
+    restore_call(mca_pml.pml_isend, ours.isend, original.isend);
+    restore_call(mca_pml.pml_recv, ours.recv, original.recv);
+    restore_call(mca_pml.pml_irecv, ours.irecv, original.irecv);
+}
+
+}  // namespace openib::patches
