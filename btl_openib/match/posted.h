@@ -7,10 +7,11 @@
 
 namespace openib::match {
 
-// A message can match four patterns at most, so it takes the earliest of four look-ups.
+// A message matches its own envelope, and that with a wildcard for the source, the tag or both. It
+// looks those four up, and takes the receive that was posted first.
 class PostedReceives {
 public:
-    bool empty() const { return chains_.size() == 0; }
+    bool empty() const { return table_.size() == 0; }
 
     [[gnu::always_inline]] void add(Receive& receive) {
         receive.number = next_number_++;
@@ -18,7 +19,7 @@ public:
             ++wild_;
             ++with_shape_[shape];
         }
-        chains_.insert(receive, receive.envelope);
+        table_.insert(receive, receive.envelope);
     }
 
     void remove(Receive& receive) {
@@ -26,38 +27,38 @@ public:
             --wild_;
             --with_shape_[shape];
         }
-        chains_.erase(receive);
+        table_.erase(receive);
     }
 
     // Removes the earliest receive that matches; null if there is none.
     [[gnu::always_inline]] Receive* take(const Envelope& message) {
         if (wild_ != 0) [[unlikely]]
             return take_among_wildcards(message);
-        Hook* found = chains_.find(message);
+        ListNode* found = table_.find(message);
         if (!found) return nullptr;
-        chains_.erase(*found);
+        table_.erase(*found);
         return &static_cast<Receive&>(*found);
     }
 
 private:
     struct KeyOf {
-        const Envelope& operator()(const Hook& hook) const {
-            return static_cast<const Receive&>(hook).envelope;
+        const Envelope& operator()(const ListNode& node) const {
+            return static_cast<const Receive&>(node).envelope;
         }
     };
 
     [[gnu::noinline]] Receive* take_among_wildcards(Envelope message) {
         Receive* earliest = nullptr;
         for (Shape shape = 0; shape < kShapes; ++shape) {
-            if ((shape == 0 ? chains_.size() - wild_ : with_shape_[shape]) == 0) continue;
-            auto* found = static_cast<Receive*>(chains_.find(pattern_for(message, shape)));
+            if ((shape == 0 ? table_.size() - wild_ : with_shape_[shape]) == 0) continue;
+            auto* found = static_cast<Receive*>(table_.find(pattern_for(message, shape)));
             if (found && (!earliest || found->number < earliest->number)) earliest = found;
         }
         if (earliest) remove(*earliest);
         return earliest;
     }
 
-    Chains<KeyOf> chains_;
+    HashTable<KeyOf> table_;
     uint64_t next_number_ = 0;
     size_t wild_ = 0;
     std::array<size_t, kShapes> with_shape_{};

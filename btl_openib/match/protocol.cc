@@ -1,52 +1,58 @@
-// Matching, eager messages and the budget. The rendezvous is in sending.cc and receiving.cc.
 #include "btl_openib/match/protocol.h"
 
-#include <algorithm>
-
-#include "btl_openib/match/inflow.h"
+#include <utility>
 
 namespace openib::match {
 namespace {
 
-constexpr size_t kLeastCredit = size_t{64} << 10;
-constexpr int64_t kBusySendersCredit = int64_t{4} << 20;
-constexpr int64_t kLongestRefundInterval = int64_t{1} << 20;
-constexpr uint64_t kMostCredit = uint64_t{1} << 60;
-
 constexpr size_t kHeapOverhead = 24;
 static_assert(sizeof(Message) + kHeapOverhead <= kEagerOverhead);
+
+// What an alias becomes once its context is closed. No receive asks for it.
+constexpr uint32_t kClosedContext = UINT32_MAX;
 
 std::byte* data_of(Message& message) { return reinterpret_cast<std::byte*>(&message + 1); }
 
 }  // namespace
 
-Route::Route(Protocol& protocol, size_t eager_limit, size_t fragment_size)
-    : credit(protocol.first_credit()),
-      until_refund(protocol.refund_interval()),
-      protocol(protocol),
-      eager_limit(eager_limit),
-      fragment_size(fragment_size) {}
-
-// Half of the budget is shared out evenly. The other half goes to the first senders that run dry.
 Protocol::Protocol(const Limits& limits, Packer packer, const bool& threaded)
-    : threaded_(threaded),
-      limits_(limits),
-      packer_(packer),
-      first_credit_(static_cast<int64_t>(
-          std::max(limits.unexpected_bytes / 2 / limits.job_size, kLeastCredit))),
-      refund_interval_(std::min(first_credit_ / 4, kLongestRefundInterval)),
-      spare_credit_(static_cast<int64_t>(limits.unexpected_bytes / 2)) {
-    inflows_.make_empty_list();
-}
+    : lock_(threaded), limits_(limits), packer_(packer) {}
 
 Protocol::~Protocol() {
     for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
-        while (Arrival* message = messages->first()) {
+        while (UnexpectedEntry* message = messages->first()) {
             messages->remove(*message);
             ::operator delete(message);
         }
     }
-    while (inflows_.next != &inflows_) drop(static_cast<Inflow&>(*inflows_.next));
+}
+
+bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous) {
+    send.is_receive = false;
+    send.outcome = Outcome::kDone;
+    send.sent = 0;
+    const size_t size = send.data.size;
+    if (size > to.eager_limit || !UnexpectedBudget::spend(to, size)) {
+        if (rendezvous_sender_.start(to, envelope, send, synchronous)) return false;
+    } else if (synchronous) {
+        if (rendezvous_sender_.start_eager_synchronous(to, envelope, send)) return false;
+    } else {
+        send.protocol = this;
+        static_cast<Completion&>(send) = {on_local_completion};
+        const Payload payload{send.data, send.sent, packer_};
+        const auto sent = to.send(Opcode::kEager, bytes_of(envelope), &payload, size, &send);
+        if (sent != Endpoint::Sent::kLost) return sent == Endpoint::Sent::kDone;
+    }
+    send.outcome = Outcome::kPeerLost;
+    return true;
+}
+
+void Protocol::on_local_completion(Completion& completion) {
+    auto& send = static_cast<Send&>(completion);
+    Protocol& self = *send.protocol;
+    const auto guard = self.guard();
+    if (completion.failed) send.outcome = Outcome::kPeerLost;
+    self.finished_.push(&send);
 }
 
 void Protocol::receive(Receive& receive) {
@@ -74,87 +80,71 @@ void Protocol::receive_claimed(Message& message, Receive& receive) {
     accept(message, receive);
 }
 
-uint32_t Protocol::context_named(const ContextName& name) {
-    const auto next = static_cast<uint32_t>(kFirstNamedContext + named_contexts_.size());
-    return named_contexts_.try_emplace(name, next).first->second;
-}
-
-void Protocol::announce(Route& route, const ContextName& name) {
-    send_control(route, Kind::kAlias, Alias{name, context_named(name) | kAliasBit});
+void Protocol::announce(Endpoint& to, const ContextName& name) {
+    to.send_control(Opcode::kAlias, Alias{name, context_named(name) | kAliasBit});
 }
 
 void Protocol::close_context(uint32_t context) {
-    for (Arrival* next = unexpected_.first(); next;) {
+    for (UnexpectedEntry* next = unexpected_.first(); next;) {
         auto& message = static_cast<Message&>(*std::exchange(next, unexpected_.after(*next)));
-        if (message.envelope.context != context) continue;
-        Route& route = *message.route;
-        if (message.kind != Kind::kOffer) {
-            consumed(route, message.size);
-        } else if (route.open_offer_ != message.inflow) {
-            drop(*message.inflow);
+        if (message.envelope.context == context) discard(message);
+    }
+    named_contexts_.close(context);
+    rendezvous_receiver_.buffer_blocked();
+}
+
+EndpointSet Protocol::endpoints_in_use() {
+    EndpointSet in_use;
+    for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
+        for (auto* message = messages->first(); message; message = messages->after(*message)) {
+            in_use.insert(static_cast<Message*>(message)->endpoint);
         }
-        unexpected_.remove(message);
-        ::operator delete(&message);
     }
+    named_contexts_.add_endpoints_in_use(in_use);
+    rendezvous_sender_.add_endpoints_in_use(in_use);
+    rendezvous_receiver_.add_endpoints_in_use(in_use);
+    return in_use;
 }
 
-void Protocol::fit(Receive& receive, size_t size) {
-    receive.outcome = size > receive.data.size ? Outcome::kTruncated : Outcome::kDone;
-    receive.data.size = std::min(size, receive.data.size);
-}
-
-// Drops what lies beyond the buffer.
-void Protocol::store(Receive& receive, size_t offset, ByteView data) const {
-    const size_t size = std::min(data.size(), receive.data.size - offset);
-    if (size == 0) return;
-    if (receive.data.layout) {
-        packer_.unpack(receive.data.layout, data.data(), size);
-    } else {
-        copy_long(receive.data.bytes + offset, data.data(), size);
-    }
+// For a buffer that is too small or not contiguous.
+void Protocol::store_unusual(Receive& receive, ByteView data) const {
+    receive.fit(data.size());
+    receive.store(0, data, packer_);
 }
 
 void Protocol::accept(Message& message, Receive& receive) {
-    Route& route = *message.route;
+    Endpoint& from = *message.endpoint;
     receive.is_receive = true;
-    receive.Hook::next = nullptr;
-    if (message.kind == Kind::kOffer) {
+    receive.ListNode::next = nullptr;
+    if (message.opcode == Opcode::kReadyToSend) {
         receive.envelope = message.envelope;
-        begin(*message.inflow, receive);
+        rendezvous_receiver_.match(*message.rendezvous, receive);
     } else {
-        if (message.kind == Kind::kSynchronous) send_control(route, Kind::kDone, message.ticket);
-        finish_eager(route, receive, message.envelope, {data_of(message), message.size});
+        if (message.opcode == Opcode::kSynchronous) from.send_control(Opcode::kFin, message.id);
+        finish_eager(from, receive, message.envelope, {data_of(message), message.size});
     }
     ::operator delete(&message);
 }
 
-bool Protocol::deliver_other(Route& route, Kind kind, ByteView bytes) {
-    switch (kind) {
-        case Kind::kSynchronous:
-            return deliver_synchronous(route, bytes);
-        case Kind::kOffer:
-            return deliver_offer(route, bytes);
-        case Kind::kExtent:
-            return deliver_extent(route, bytes);
-        case Kind::kData:
-            return deliver_data(route, bytes);
-        case Kind::kPull: {
-            const auto pull = read_plain<Pull>(bytes);
-            return pull && deliver_pull(route, *pull);
-        }
-        case Kind::kDone: {
-            const auto ticket = read_plain<Ticket>(bytes);
-            return ticket && deliver_done(route, *ticket);
-        }
-        case Kind::kCredit: {
-            const auto credit = read_plain<uint64_t>(bytes);
-            if (!credit || *credit > kMostCredit - route.credit) return false;
-            route.credit += static_cast<int64_t>(*credit);
-            return true;
-        }
-        case Kind::kAlias: {
+bool Protocol::deliver_other(Endpoint& from, Opcode opcode, ByteView bytes) {
+    switch (opcode) {
+        case Opcode::kSynchronous:
+            return deliver_synchronous(from, bytes);
+        case Opcode::kReadyToSend:
+            return deliver_ready_to_send(from, bytes);
+        case Opcode::kExtent:
+            return rendezvous_receiver_.deliver_extent(from, bytes);
+        case Opcode::kData:
+            return rendezvous_receiver_.deliver_data(from, bytes);
+        case Opcode::kClearToSend:
+            return rendezvous_sender_.deliver_clear_to_send(from, bytes);
+        case Opcode::kFin:
+            return rendezvous_sender_.deliver_fin(from, bytes);
+        case Opcode::kCredit:
+            return UnexpectedBudget::deliver_credit(from, bytes);
+        case Opcode::kAlias: {
             const auto alias = read_plain<Alias>(bytes);
-            if (alias) route.aliases_[alias->context] = context_named(alias->name);
+            if (alias) named_contexts_.add_alias(from, alias->context, alias->name);
             return alias.has_value();
         }
         default:
@@ -162,64 +152,91 @@ bool Protocol::deliver_other(Route& route, Kind kind, ByteView bytes) {
     }
 }
 
-bool Protocol::deliver_unmatched(Route& route, ByteView bytes) {
+bool Protocol::deliver_unmatched(Endpoint& from, ByteView bytes) {
     Envelope envelope = *read_plain<Envelope>(bytes);
     const ByteView data = bytes.subspan(sizeof envelope);
-    const bool aliased = envelope.context & kAliasBit;
-    if (!translate(route, envelope)) return false;
-    if (Receive* receive = aliased ? posted_.take(envelope) : nullptr) {
-        finish_eager(route, *receive, envelope, data);
+    if (envelope.source < 0 || envelope.tag == kAnyTag) return false;
+    if (envelope.context > kMaxCommonContext) [[unlikely]] {
+        if (!translate(from, envelope)) return false;
+        if (envelope.context == kClosedContext) {
+            consumed(from, data.size());
+            return true;
+        }
+        if (Receive* receive = posted_.take(envelope)) {
+            finish_eager(from, *receive, envelope, data);
+            return true;
+        }
+    }
+    keep(from, Opcode::kEager, envelope, data);
+    return true;
+}
+
+bool Protocol::deliver_synchronous(Endpoint& from, ByteView bytes) {
+    auto header = read_plain<SynchronousHeader>(bytes);
+    if (!header || !translate(from, header->envelope)) return false;
+    const ByteView data = bytes.subspan(sizeof *header);
+    if (Receive* receive = posted_.take(header->envelope)) {
+        from.send_control(Opcode::kFin, header->id);
+        finish_eager(from, *receive, header->envelope, data);
+    } else if (header->envelope.context == kClosedContext) {
+        consumed(from, data.size());
     } else {
-        keep(route, Kind::kEager, envelope, data);
+        keep(from, Opcode::kSynchronous, header->envelope, data).id = header->id;
     }
     return true;
 }
 
-bool Protocol::deliver_synchronous(Route& route, ByteView bytes) {
-    auto header = read_plain<SynchronousHeader>(bytes);
-    if (!header || !translate(route, header->envelope)) return false;
-    const ByteView data = bytes.subspan(sizeof *header);
-    if (Receive* receive = posted_.take(header->envelope)) {
-        send_control(route, Kind::kDone, header->ticket);
-        finish_eager(route, *receive, header->envelope, data);
+bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
+    auto ready = read_plain<ReadyToSend>(bytes);
+    if (!ready || !translate(from, ready->envelope)) return false;
+    auto* rendezvous = rendezvous_receiver_.open(from, *ready, bytes.subspan(sizeof *ready));
+    if (!rendezvous) return false;
+    if (ready->flags & ReadyToSend::kLacksCredit) budget_.grant(from);
+
+    const bool may_buffer = ready->flags & ReadyToSend::kMayBuffer;
+    if (Receive* receive = posted_.take(ready->envelope)) {
+        receive->envelope = ready->envelope;
+        rendezvous_receiver_.match(*rendezvous, *receive);
+    } else if (ready->envelope.context == kClosedContext) {
+        if (may_buffer) from.send_control(Opcode::kFin, ready->id);
+        rendezvous_receiver_.abandon(*rendezvous);
     } else {
-        keep(route, Kind::kSynchronous, header->envelope, data).ticket = header->ticket;
+        Message& message = keep(from, Opcode::kReadyToSend, ready->envelope, {});
+        message.size = ready->size;
+        message.rendezvous = rendezvous;
+        if (may_buffer) rendezvous_receiver_.buffer(*rendezvous);
     }
     return true;
 }
 
 // Makes the context one of ours. False for an envelope that no send can have.
-bool Protocol::translate(const Route& route, Envelope& envelope) {
+bool Protocol::translate(const Endpoint& from, Envelope& envelope) const {
     if (envelope.source < 0 || envelope.tag == kAnyTag) return false;
     if (envelope.context <= kMaxCommonContext) return true;
-    const auto found = route.aliases_.find(envelope.context);
-    if (found == route.aliases_.end()) return false;
-    envelope.context = found->second;
+    if (!(envelope.context & kAliasBit)) return false;
+    envelope.context = named_contexts_.resolve(from, envelope.context).value_or(kClosedContext);
     return true;
 }
 
-Message& Protocol::keep(Route& route, Kind kind, const Envelope& envelope, ByteView data) {
+Message& Protocol::keep(Endpoint& from, Opcode opcode, const Envelope& envelope, ByteView data) {
     auto& message = *new (::operator new(sizeof(Message) + data.size())) Message;
     message.envelope = envelope;
-    message.kind = kind;
+    message.opcode = opcode;
     message.size = data.size();
-    message.route = &route;
+    message.endpoint = &from;
     copy_short(data_of(message), data.data(), data.size());
     unexpected_.add(message);
     return message;
 }
 
-void Protocol::refund(Route& route, int64_t extra) {
-    const int64_t owed = refund_interval_ - std::exchange(route.until_refund, refund_interval_);
-    if (owed + extra != 0) send_control(route, Kind::kCredit, static_cast<uint64_t>(owed + extra));
-}
-
-// Also returns what is owed, which a sender with a smaller budget than ours would wait for in vain.
-void Protocol::top_up(Route& route) {
-    const int64_t wanted = std::exchange(route.topped_up_, true) ? 0 : kBusySendersCredit;
-    const int64_t extra = std::clamp<int64_t>(wanted - first_credit_, 0, spare_credit_);
-    spare_credit_ -= extra;
-    refund(route, extra);
+void Protocol::discard(Message& message) {
+    if (message.opcode == Opcode::kReadyToSend) {
+        rendezvous_receiver_.abandon(*message.rendezvous);
+    } else {
+        consumed(*message.endpoint, message.size);
+    }
+    unexpected_.remove(message);
+    ::operator delete(&message);
 }
 
 }  // namespace openib::match

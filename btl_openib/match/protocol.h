@@ -1,63 +1,41 @@
-// MPI's matching, with an eager and a rendezvous protocol.
+// MPI's matching and the eager protocol, and the way in to the rendezvous.
 #pragma once
 
-#include <mutex>
-#include <utility>
-#include <vector>
-
-#include "btl_openib/base/bytes.h"
-#include "btl_openib/base/spin_lock.h"
+#include "btl_openib/match/named_contexts.h"
 #include "btl_openib/match/posted.h"
-#include "btl_openib/match/route.h"
+#include "btl_openib/match/rendezvous_receiver.h"
+#include "btl_openib/match/rendezvous_sender.h"
 #include "btl_openib/match/unexpected.h"
 
 namespace openib::match {
 
 // A message that came before its receive. An eager one's data follows it in memory.
-struct Message : Arrival {
-    Kind kind;
-    Ticket ticket;
+struct Message : UnexpectedEntry {
+    Opcode opcode;
+    SendId id;  // for kSynchronous
     size_t size;
-    Route* route;
-    Inflow* inflow;  // for kOffer
+    Endpoint* endpoint;
+    RendezvousReceive* rendezvous;  // for kReadyToSend
 };
 
 // It never calls the application: requests that end wait for take_finished(), so the caller can
 // complete them with no lock held and with the protocol ready for further calls.
 class Protocol {
 public:
-    struct Limits {
-        size_t unexpected_bytes = size_t{256} << 20;
-        size_t job_size = 1;
-        size_t first_extent = size_t{1} << 20;
-        size_t largest_extent = size_t{64} << 20;
-        size_t pull_window = size_t{512} << 10;
-    };
+    using Limits = match::Limits;
 
-    // While `threaded` is true, callers must hold guard() around every other call.
+    // While `threaded` is true, callers must hold guard() around every other call. Those that send,
+    // receive, deliver or close may release it for a while.
     Protocol(const Limits& limits, Packer packer, const bool& threaded);
     Protocol(const Protocol&) = delete;
     Protocol& operator=(const Protocol&) = delete;
-    // No completion may run afterwards.
+    // Whatever carries the endpoints must have stopped: it may point at requests and reads.
     ~Protocol();
 
-    std::unique_lock<SpinLock> guard() {
-        return threaded_ ? std::unique_lock(lock_) : std::unique_lock<SpinLock>();
-    }
+    std::unique_lock<SpinLock> guard() { return lock_.guard(); }
 
     // True if the send is over already, and will not be among the finished.
-    bool send(Route& route, const Envelope& envelope, Send& send, bool synchronous);
-    // For a caller that sends a kEager message by itself. False if the budget forbids it.
-    [[gnu::always_inline]] static bool spend_credit(Route& route, size_t size) {
-        if ((route.credit -= cost_of(size)) >= 0) [[likely]]
-            return true;
-        return_credit(route, size);
-        return false;
-    }
-    static void return_credit(Route& route, size_t size) { route.credit += cost_of(size); }
-    static bool lacks_credit(const Route& route, size_t size) {
-        return size <= route.eager_limit && route.credit < cost_of(size);
-    }
+    bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);
 
     void receive(Receive& receive);
     // The same, if nothing_unexpected().
@@ -75,18 +53,18 @@ public:
     void claim(Message& message);
     void receive_claimed(Message& message, Receive& receive);
 
-    // Takes what a route has brought. False if it is malformed.
-    [[gnu::always_inline]] bool deliver(Route& route, uint8_t kind, ByteView bytes) {
-        if (kind != static_cast<uint8_t>(Kind::kEager) || bytes.size() < sizeof(Envelope))
+    // Takes what an endpoint has brought. False if it is malformed.
+    [[gnu::always_inline]] bool deliver(Endpoint& from, uint8_t opcode, ByteView bytes) {
+        if (opcode != static_cast<uint8_t>(Opcode::kEager) || bytes.size() < sizeof(Envelope))
             [[unlikely]] {
-            return deliver_other(route, static_cast<Kind>(kind), bytes);
+            return deliver_other(from, static_cast<Opcode>(opcode), bytes);
         }
         Envelope envelope;
         std::memcpy(&envelope, bytes.data(), sizeof envelope);
         const ByteView data = bytes.subspan(sizeof envelope);
         Receive* receive = posted_.take(envelope);
-        if (!receive) return deliver_unmatched(route, bytes);
-        finish_eager(route, *receive, envelope, data);
+        if (!receive) return deliver_unmatched(from, bytes);
+        finish_eager(from, *receive, envelope, data);
         return true;
     }
 
@@ -94,32 +72,30 @@ public:
     // has not posted, and then call consumed().
     bool nothing_posted() const { return posted_.empty(); }
     bool nothing_unexpected() const { return unexpected_.empty(); }
-    [[gnu::always_inline]] void consumed(Route& route, size_t size) {
-        if ((route.until_refund -= cost_of(size)) < 0) [[unlikely]]
-            refund(route, 0);
+    [[gnu::always_inline]] void consumed(Endpoint& from, size_t size) {
+        budget_.consumed(from, size);
     }
 
     Request* take_finished() { return finished_.pop(); }
 
-    // The context of this name. Before sending in it, announce it on the route, and set kAliasBit.
-    uint32_t context_named(const ContextName& name);
-    void announce(Route& route, const ContextName& name);
-    // Drops the context's unexpected messages, because its number may be used again.
+    // The context of this name. Before sending in it, announce it to the peer, and set kAliasBit.
+    uint32_t context_named(const ContextName& name) { return named_contexts_.number_of(name); }
+    void announce(Endpoint& to, const ContextName& name);
+    // Drops the context's unexpected messages, name and aliases: its number may be used again.
     void close_context(uint32_t context);
 
-    int64_t first_credit() const { return first_credit_; }
-    int64_t refund_interval() const { return refund_interval_; }
+    InitialCredit initial_credit() const { return budget_.initial_credit(); }
+    // The small send that has waited longest for room in the budget.
+    std::optional<RendezvousReceiver::Blocked> oldest_blocked() const {
+        return rendezvous_receiver_.oldest_blocked();
+    }
+
+    // Any other endpoint may be given to forget(), and then destroyed.
+    EndpointSet endpoints_in_use();
+    void forget(Endpoint& endpoint) { budget_.take_back_grant(endpoint); }
 
 private:
-    struct Waiting {
-        Send* send = nullptr;
-        bool offered = false;
-        std::vector<void*> exposed;
-    };
-
-    static int64_t cost_of(size_t size) { return static_cast<int64_t>(size + kEagerOverhead); }
-
-    [[gnu::always_inline]] void finish_eager(Route& route, Receive& receive,
+    [[gnu::always_inline]] void finish_eager(Endpoint& from, Receive& receive,
                                              const Envelope& envelope, ByteView data) {
         receive.envelope = envelope;
         receive.outcome = Outcome::kDone;
@@ -127,69 +103,35 @@ private:
             receive.data.size = data.size();
             copy_short(receive.data.bytes, data.data(), data.size());
         } else {
-            fit(receive, data.size());
-            store(receive, 0, data);
+            store_unusual(receive, data);
         }
         finished_.push(&receive);
-        consumed(route, data.size());
+        consumed(from, data.size());
     }
 
-    // protocol.cc
-    static void fit(Receive& receive, size_t size);
-    void store(Receive& receive, size_t offset, ByteView data) const;
+    void store_unusual(Receive& receive, ByteView data) const;
+    static void on_local_completion(Completion& completion);
     void accept(Message& message, Receive& receive);
-    bool deliver_other(Route& route, Kind kind, ByteView bytes);
-    bool deliver_unmatched(Route& route, ByteView bytes);
-    bool deliver_synchronous(Route& route, ByteView bytes);
-    static bool translate(const Route& route, Envelope& envelope);
-    Message& keep(Route& route, Kind kind, const Envelope& envelope, ByteView data);
-    void refund(Route& route, int64_t extra);
-    void top_up(Route& route);
-
-    // sending.cc
-    Ticket issue_ticket(Send& send, bool offered);
-    Waiting* waiting_for(const Route& route, uint64_t ticket);
-    bool offer(Route& route, const Envelope& envelope, Send& send);
-    bool deliver_pull(Route& route, const Pull& pull);
-    bool deliver_done(Route& route, Ticket ticket);
-    void retire(Ticket ticket);
-    static void on_departure(Completion& departure);
-
-    // receiving.cc
-    bool deliver_offer(Route& route, ByteView bytes);
-    bool deliver_extent(Route& route, ByteView bytes);
-    bool deliver_data(Route& route, ByteView bytes);
-    void begin(Inflow& inflow, Receive& receive);
-    void advance(Inflow& inflow);
-    void start_read(Inflow& inflow, Read& read);
-    void ask_for_more(Route& route);
-    void finish_if_whole(Inflow& inflow);
-    Inflow& new_inflow();
-    void drop(Inflow& inflow);
-    static void on_read(Completion& read);
+    bool deliver_other(Endpoint& from, Opcode opcode, ByteView bytes);
+    bool deliver_unmatched(Endpoint& from, ByteView bytes);
+    bool deliver_synchronous(Endpoint& from, ByteView bytes);
+    bool deliver_ready_to_send(Endpoint& from, ByteView bytes);
+    bool translate(const Endpoint& from, Envelope& envelope) const;
+    Message& keep(Endpoint& from, Opcode opcode, const Envelope& envelope, ByteView data);
+    void discard(Message& message);
 
     PostedReceives posted_;
     Queue<Request> finished_;
     UnexpectedMessages unexpected_;
-    SpinLock lock_;
-    const bool& threaded_;
+    MatchingLock lock_;
 
     const Limits limits_;
     const Packer packer_;
-    const int64_t first_credit_;
-    const int64_t refund_interval_;
-    int64_t spare_credit_;
-
+    UnexpectedBudget budget_{limits_};
     UnexpectedMessages claimed_;
-    std::vector<Waiting> waiting_;  // by ticket
-    std::vector<Ticket> free_tickets_;
-    Hook inflows_{};
-    std::map<ContextName, uint32_t> named_contexts_;
+    NamedContexts named_contexts_;
+    RendezvousSender rendezvous_sender_{limits_, packer_, lock_, finished_};
+    RendezvousReceiver rendezvous_receiver_{limits_, packer_, lock_, finished_, budget_};
 };
-
-template <class Plain>
-void send_control(Route& route, Kind kind, const Plain& message) {
-    route.send(kind, bytes_of(message), nullptr, 0, nullptr);
-}
 
 }  // namespace openib::match

@@ -4,11 +4,11 @@
 
 #include "btl_openib/base/bytes.h"
 #include "btl_openib/base/completion.h"
-#include "btl_openib/match/chains.h"
+#include "btl_openib/match/hash_table.h"
 
 namespace openib::match {
 
-class Route;
+class Protocol;
 
 // Moves the bytes of data that is not contiguous, each call going on where the last one stopped.
 struct Packer {
@@ -32,23 +32,40 @@ struct Request {
     Outcome outcome;
 };
 
-struct Receive : Request, Hook {
+struct Receive : Request, ListNode {
     // The caller sets these. At the end they are the message's envelope and the bytes stored.
     Envelope envelope;
     Data data;
 
     uint64_t number;  // in order of posting
+
+    // For a message of `size` bytes: sets the outcome, and data.size to what will be stored.
+    void fit(size_t size) {
+        outcome = size > data.size ? Outcome::kTruncated : Outcome::kDone;
+        data.size = std::min(size, data.size);
+    }
+
+    // Drops what lies beyond the buffer.
+    void store(size_t offset, ByteView bytes, const Packer& packer) const {
+        const size_t size = std::min(bytes.size(), data.size - offset);
+        if (size == 0) return;
+        if (data.layout) {
+            packer.unpack(data.layout, bytes.data(), size);
+        } else {
+            copy_long(data.bytes + offset, bytes.data(), size);
+        }
+    }
 };
 
 struct Send : Request, Completion {
     Data data;  // the caller sets this
 
-    Route* route;
+    Protocol* protocol;
     size_t sent;  // where the next kData starts
 };
 
 // The part of a send's data that has yet to go into a message.
-struct Source {
+struct Payload {
     const Data& data;
     size_t& offset;
     const Packer& packer;

@@ -3,13 +3,13 @@
 
 #include <array>
 
-#include "btl_openib/match/chains.h"
+#include "btl_openib/match/hash_table.h"
 
 namespace openib::match {
 
-struct Arrival {
-    std::array<Hook, kShapes> by_pattern{};
-    Hook in_order{};
+struct UnexpectedEntry {
+    std::array<ListNode, kShapes> by_pattern{};
+    ListNode in_order{};
     Envelope envelope{};
 };
 
@@ -23,28 +23,28 @@ public:
 
     bool empty() const { return in_order_.next == &in_order_; }
 
-    void add(Arrival& message) { in_order_.append(message.in_order); }
-    void remove(Arrival& message);
+    void add(UnexpectedEntry& message) { in_order_.append(message.in_order); }
+    void remove(UnexpectedEntry& message);
 
     // The earliest message that matches, or null.
-    Arrival* find(const Envelope& pattern);
+    UnexpectedEntry* find(const Envelope& pattern);
 
     // For walking in order of arrival; null at the end.
-    Arrival* first() { return at(in_order_.next); }
-    Arrival* after(const Arrival& message) { return at(message.in_order.next); }
+    UnexpectedEntry* first() { return at(in_order_.next); }
+    UnexpectedEntry* after(const UnexpectedEntry& message) { return at(message.in_order.next); }
 
 private:
     struct KeyOf {
         Shape shape;
-        Envelope operator()(const Hook& hook) const;
+        Envelope operator()(const ListNode& node) const;
     };
 
-    Arrival* at(Hook* place);
+    UnexpectedEntry* at(ListNode* place);
     void hash_newcomers(Shape shape);
 
-    Hook in_order_{};
-    std::array<Chains<KeyOf>, kShapes> tables_{Chains<KeyOf>({0}), Chains<KeyOf>({1}),
-                                               Chains<KeyOf>({2}), Chains<KeyOf>({3})};
+    ListNode in_order_{};
+    std::array<HashTable<KeyOf>, kShapes> tables_{HashTable<KeyOf>({0}), HashTable<KeyOf>({1}),
+                                                  HashTable<KeyOf>({2}), HashTable<KeyOf>({3})};
 };
 
 }  // namespace openib::match

@@ -5,22 +5,24 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "btl_openib/base/bytes.h"
+
 namespace openib::match {
 
 // A message's tag on whatever carries it.
-enum class Kind : uint8_t {
+enum class Opcode : uint8_t {
     kEager = 0xf0,  // Envelope, data
     kSynchronous,   // SynchronousHeader, data
-    kOffer,         // Offer, then what kExtent holds
+    kReadyToSend,   // ReadyToSend, then what kExtent holds
     kExtent,        // ExtentHeader, key
-    kPull,          // Pull
+    kClearToSend,   // ClearToSend
     kData,          // data
-    kDone,          // a ticket
+    kFin,           // SendId
     kCredit,        // a count of bytes, in 64 bits
     kAlias,         // Alias
 };
-inline constexpr auto kFirstKind = static_cast<uint8_t>(Kind::kEager);
-inline constexpr auto kLastKind = static_cast<uint8_t>(Kind::kAlias);
+inline constexpr auto kFirstOpcode = static_cast<uint8_t>(Opcode::kEager);
+inline constexpr auto kLastOpcode = static_cast<uint8_t>(Opcode::kAlias);
 
 inline constexpr int32_t kAnySource = -1;
 inline constexpr int32_t kAnyTag = -1;  // matches no negative tag
@@ -33,6 +35,24 @@ struct Envelope {
 
     bool operator==(const Envelope&) const = default;
 };
+
+// The part of an envelope that all of a communicator's sends share.
+struct Origin {
+    uint32_t context;
+    int32_t source;
+};
+
+constexpr size_t eager_size(size_t data_size) { return sizeof(Envelope) + data_size; }
+
+// Writes the eager_size() bytes of a kEager message with contiguous data.
+[[gnu::always_inline]] inline void write_eager(std::byte* to, const Origin& origin, int32_t tag,
+                                               ByteView data) {
+    static_assert(offsetof(Origin, source) == offsetof(Envelope, source) &&
+                  sizeof origin == offsetof(Envelope, tag));
+    std::memcpy(to, &origin, sizeof origin);
+    std::memcpy(to + sizeof origin, &tag, sizeof tag);
+    copy_short(to + sizeof(Envelope), data.data(), data.size());
+}
 
 // Contexts up to here have the same number in every process.
 inline constexpr uint32_t kMaxCommonContext = (1U << 30) - 1;
@@ -54,29 +74,33 @@ struct Alias {
 };
 
 // Names a send that waits for the receiver. It indexes a table of the sender's.
-using Ticket = uint32_t;
+using SendId = uint32_t;
 
 struct SynchronousHeader {
     Envelope envelope;
-    Ticket ticket;
+    SendId id;
 };
 
-struct Offer {
+struct ReadyToSend {
+    static constexpr uint64_t kLacksCredit = 1;  // it would have been eager otherwise
+    static constexpr uint64_t kMayBuffer = 2;    // the send may end before it is matched
+
     Envelope envelope;
-    Ticket ticket;
+    SendId id;
     uint64_t size;
-    uint64_t wants_credit;  // 1 if it would have been eager but for the budget
+    uint64_t flags;
 };
 
-// The next part of an offered message that may be read. A size of 0 says that no more may.
+// The next part of an announced message that may be read. A size of 0 says that no more may.
 struct ExtentHeader {
+    uint64_t id;
     uint64_t address;
     uint64_t size;
 };
 inline constexpr size_t kMaxKeySize = 64;
 
-struct Pull {
-    uint64_t ticket;
+struct ClearToSend {
+    uint64_t id;
     uint64_t from;
     uint64_t until;
 };

@@ -9,6 +9,29 @@ mtl_adapter_paths=$mtl_messages,get_bytes
 
 test_case quick mtl/own mpi_tests --mtl -n 2 --mca mtl_openib_unexpected_limit 4m -- \
     mtl.budget mtl.buffered_restart mtl.freed_context
+# 3.2 MB go ahead of the receives, on 2.1 MB of credit.
+test_case quick mtl/send-ahead mpi_tests --mtl -n 4 --mca mtl_openib_unexpected_limit 5600k -- \
+    mtl.send_ahead mtl.freed_at_finalize
+
+mtl_budget_used_up() {
+    local launcher
+    mpi_run --mtl -n 2 --mca mtl_openib_unexpected_limit 1m "$BUILD/tests/mpi/mpi_tests" \
+        mtl.send_ahead 2>messages &
+    launcher=$!
+    until grep -E 'rank [01] has waited .* 8000 bytes .*mtl_openib_unexpected_limit' messages; do
+        kill -0 "$launcher" || fail "the job ended without saying why it waits: $(<messages)"
+        sleep 0.2
+    done
+}
+test_case quick mtl/budget-used-up mtl_budget_used_up
+
+# mtl_shortcuts_are on|off MPI_RUN-ARGS...
+mtl_shortcuts_are() {
+    expect_success mpi_run --mtl -n 2 --mca btl_openib_verbose 1 "${@:2}" "$BUILD/examples/pingpong"
+    expect_count 2 "MTL shortcuts are $1"
+}
+test_case quick mtl/shortcuts-on mtl_shortcuts_are on
+test_case full mtl/shortcuts-off mtl_shortcuts_are off --mca mtl_openib_shortcuts no
 test_case quick mtl/shared-memory mpi_tests --mtl --shared-memory -n 3 -- --effort light \
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.fence
 test_case quick mtl/shared-memory-off mpi_tests --mtl --shared-memory -n 2 \

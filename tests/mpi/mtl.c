@@ -100,9 +100,43 @@ static void freed_context(void) {
     }
 }
 
+// Ranks 0 and 1 both send before they receive, more than a sender's credit allows.
+static void send_ahead(void) {
+    enum { kCount = 400, kBytes = 8000 };
+    if (job.rank > 1) return;
+    for (int i = 0; i < kCount; ++i) {
+        send_payload(kBytes, key_of(i, job.rank, 0), 1 - job.rank, kData, MPI_COMM_WORLD);
+    }
+    for (int i = 0; i < kCount; ++i) {
+        receive_payload(kBytes, key_of(i, 1 - job.rank, 0), 1 - job.rank, kData, MPI_COMM_WORLD);
+    }
+}
+
+// MPI_Finalize finds freed requests that have not ended: a send that is never received, a receive
+// that is never matched, and transfers that have only just begun.
+static void freed_at_finalize(void) {
+    enum { kBytes = 8 * kMiB, kTransfers = 8, kNever = 99 };
+    char* buffer = map_pages((size_t)(kTransfers + 1) * kBytes);
+    MPI_Request request;
+    exchange_payloads(8, 0, partner(), MPI_COMM_WORLD);
+    for (int i = 0; i <= kTransfers; ++i) {
+        char* part = buffer + (size_t)i * kBytes;
+        if (leads_pair()) {
+            MPI_Isend(part, kBytes, MPI_BYTE, partner(), i, MPI_COMM_WORLD, &request);
+        } else {
+            MPI_Probe(partner(), i, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            MPI_Irecv(part, kBytes, MPI_BYTE, partner(), i == 0 ? kNever : i, MPI_COMM_WORLD,
+                      &request);
+        }
+        MPI_Request_free(&request);
+    }
+}
+
 const Test kMtlTests[] = {
     {"mtl.budget", unexpected_data_is_bounded, kPairs | kByName},
     {"mtl.buffered_restart", buffered_restart, kPairs | kByName},
     {"mtl.freed_context", freed_context, kByName},
+    {"mtl.send_ahead", send_ahead, kByName},
+    {"mtl.freed_at_finalize", freed_at_finalize, kPairs | kByName | kEndsJob},
     {0},
 };

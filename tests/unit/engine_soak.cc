@@ -2,7 +2,7 @@
 #include <random>
 #include <set>
 
-#include "btl_openib/match/engine_route.h"
+#include "btl_openib/match/engine_endpoint.h"
 #include "tests/unit/engine_rig.h"
 
 namespace openib::engine_test {
@@ -62,7 +62,7 @@ private:
     Node& node_;
     const bool threaded_ = false;
     match::Protocol protocol_{{.first_extent = size_t{64} << 10}, {}, threaded_};
-    std::deque<match::EngineRoute> routes_;
+    std::deque<match::EngineEndpoint> routes_;
     std::deque<match::Send> sends_;
     std::deque<Checked> receives_;
     int pending_ = 0;

@@ -48,7 +48,7 @@ public:
     void receive_claimed() {
         if (claimed_.empty()) return;
         TestReceive& receive = pair_.b.prepare({}, kLargest);
-        pair_.b.protocol.receive_claimed(*claimed_.back().first, receive);
+        pair_.b.locked()->receive_claimed(*claimed_.back().first, receive);
         pair_.b.collect();
         pair_.settle();
         expect(receive, claimed_.back().second);
@@ -67,7 +67,7 @@ public:
     }
 
     void close(uint32_t context) {
-        pair_.b.protocol.close_context(context);
+        pair_.b.locked()->close_context(context);
         unexpected_.remove_if([&](const Arrived& one) { return one.envelope.context == context; });
     }
 
@@ -79,7 +79,7 @@ public:
     }
 
 private:
-    static constexpr size_t kLargest = TestRoute::kEagerLimit + 40;
+    static constexpr size_t kLargest = TestEndpoint::kEagerLimit + 40;
 
     struct Arrived {
         Envelope envelope;
@@ -160,7 +160,7 @@ TEST(Matching, NamedContextsMayHaveOtherNumbersAtEachEnd) {
     ASSERT_EQ(first_at_b, second_at_a);
 
     const TestReceive& wrong = pair.b.receive({first_at_b, 0, 5}, 1000);
-    pair.a.protocol.announce(pair.a.route, second);
+    pair.a.protocol.announce(pair.a.endpoint, second);
     for (const size_t size : {8, 1000})
         pair.a.send({second_at_a | kAliasBit, 0, 5}, pattern(size, 1));
     pair.settle();
@@ -173,6 +173,43 @@ TEST(Matching, NamedContextsMayHaveOtherNumbersAtEachEnd) {
     for (size_t at = 1; at <= 3; ++at) {
         EXPECT_EQ(pair.b.receives[at].bytes, pattern(pair.b.receives[at].bytes.size(), 1));
     }
+}
+
+TEST(Matching, AClosedContextFreesItsNumberAndAliases) {
+    Pair pair;
+    for (uint64_t round = 0; round < 3; ++round) {
+        const ContextName name{7, round};
+        pair.a.protocol.announce(pair.a.endpoint, name);
+        const Envelope sent{pair.a.protocol.context_named(name) | kAliasBit, 0, 5};
+        pair.a.send(sent, pattern(8, round));
+        pair.a.locked()->close_context(sent.context & ~kAliasBit);
+        pair.settle();
+        const uint32_t context = pair.b.protocol.context_named(name);
+        EXPECT_EQ(context, kFirstNamedContext);
+        EXPECT_EQ(pair.b.receive({context, 0, 5}, 8).bytes, pattern(8, round));
+        EXPECT_FALSE(pair.b.protocol.endpoints_in_use().empty());
+        pair.b.locked()->close_context(context);
+
+        for (const size_t size : {8, 3000}) pair.a.send(sent, Bytes(size));  // too late
+        pair.settle();
+        EXPECT_TRUE(pair.b.protocol.nothing_unexpected());
+        EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
+    }
+}
+
+TEST(Matching, ASenderMayReuseAnAliasBeforeTheReceiverCloses) {
+    Pair pair;
+    const ContextName first{7, 0};
+    const ContextName second{7, 1};
+    pair.a.protocol.announce(pair.a.endpoint, first);
+    pair.a.locked()->close_context(kFirstNamedContext);
+    pair.a.protocol.announce(pair.a.endpoint, second);
+    pair.settle();
+    pair.b.locked()->close_context(kFirstNamedContext);
+    pair.a.send({kFirstNamedContext | kAliasBit, 0, 5}, pattern(8, 1));
+    pair.settle();
+    EXPECT_EQ(pair.b.receive({pair.b.protocol.context_named(second), 0, 5}, 8).bytes,
+              pattern(8, 1));
 }
 
 }  // namespace

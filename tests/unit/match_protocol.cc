@@ -7,30 +7,41 @@ namespace {
 constexpr Envelope kEnvelope{1, 0, 7};
 constexpr size_t kLeastCredit = 64 << 10;
 
-void exchange_at_random(uint32_t seed) {
+void exchange_at_random(uint32_t seed, size_t budget) {
     std::minstd_rand random(seed);
     const auto size = [&] { return random() % std::array{4, 300, 6000}[random() % 3]; };
     const auto sometimes = [&] { return random() % 3 == 0; };
-    Pair pair;
+    Limits limits = kSmallLimits;
+    limits.unexpected_bytes = budget;
+    Pair pair(limits);
+    if (budget != 0) pair.a.endpoint.credit = pair.b.endpoint.credit = -(int64_t{1} << 20);
     constexpr uint32_t kMessages = 24;
+    // A second thread takes messages and completions while the first has released the lock.
+    for (Process* one : {&pair.a, &pair.b}) {
+        one->endpoint.meanwhile = [&, one] {
+            while (sometimes())
+                sometimes() ? one->run_one(one->endpoint.reads) : one->take_message();
+        };
+    }
     const std::array both{&pair.a, &pair.b};
     const auto more_to_start = [](const Process* one) {
         return one->sends.size() < kMessages || one->receives.size() < kMessages;
     };
     while (std::ranges::any_of(both, more_to_start)) {
         Process& one = *both[random() % 2];
-        one.route.holds_back = sometimes();
-        one.route.most_exposed = sometimes() ? one.route.exposed.size() + random() % 3 : SIZE_MAX;
-        one.route.reading = static_cast<Route::Reading>(random() % 3);
+        one.endpoint.holds_back = sometimes();
+        one.endpoint.most_exposed =
+            sometimes() ? one.endpoint.exposed.size() + random() % 3 : SIZE_MAX;
+        one.endpoint.read_status = static_cast<Endpoint::ReadStatus>(random() % 3);
         const auto action = random() % 8;
         if (action == 0 && one.sends.size() < kMessages) {
             one.send(kEnvelope, pattern(size(), one.sends.size()), sometimes(), sometimes());
         } else if (action == 1 && one.receives.size() < kMessages) {
             one.receive(kEnvelope, sometimes() ? size() : 6000, sometimes());
         } else if (action == 2) {
-            one.run_one(one.route.reads, random());
+            one.run_one(one.endpoint.reads, random());
         } else if (action == 3) {
-            one.run_one(one.route.departures, random());
+            one.run_one(one.endpoint.local_completions, random());
         } else {
             one.take_message();
         }
@@ -38,7 +49,7 @@ void exchange_at_random(uint32_t seed) {
     pair.settle();
 
     for (size_t end = 0; end < 2; ++end) {
-        RC_ASSERT(both[end]->route.exposed.empty());
+        RC_ASSERT(both[end]->endpoint.exposed.empty());
         for (uint32_t at = 0; at < kMessages; ++at) {
             const TestSend& send = both[end]->sends[at];
             const TestReceive& receive = both[1 - end]->receives[at];
@@ -53,8 +64,12 @@ void exchange_at_random(uint32_t seed) {
     }
 }
 
-TEST(Protocol, DeliversWhateverTheRouteRefusesOrDelays) {
-    EXPECT_TRUE(holds([] { exchange_at_random(pick(1, 1U << 30)); }));
+TEST(Protocol, DeliversWhateverTheEndpointRefusesOrDelays) {
+    EXPECT_TRUE(holds([] { exchange_at_random(pick(1, 1U << 30), 0); }));
+}
+
+TEST(Protocol, DeliversWithoutCreditAndWithRoomForAFewMessages) {
+    EXPECT_TRUE(holds([] { exchange_at_random(pick(1, 1U << 30), pick(1000, 12000)); }));
 }
 
 TEST(Protocol, SynchronousSendEndsOnlyWhenMatched) {
@@ -75,9 +90,9 @@ TEST(Protocol, ReadsBeginBeforeTheLastExtentAndNeedNothingOfTheSender) {
     Pair pair;
     const TestReceive& receive = pair.b.receive(kEnvelope, 4096);
     pair.a.send(kEnvelope, pattern(4096, 0));
-    EXPECT_EQ(pair.a.route.exposed.size(), 5U);
+    EXPECT_EQ(pair.a.endpoint.exposed.size(), 5U);
     pair.b.take_message();
-    EXPECT_EQ(pair.b.route.reads.size(), 1U);
+    EXPECT_EQ(pair.b.endpoint.reads.size(), 1U);
     while (pair.b.step()) continue;
     EXPECT_TRUE(receive.over);
     EXPECT_EQ(receive.bytes, pattern(4096, 0));
@@ -94,7 +109,7 @@ TEST(Protocol, PacksNoMoreThanTheWindowAhead) {
     size_t packed = 0;
     for (const TestSend& send : pair.a.sends) packed += send.position;
     EXPECT_GE(packed, kSmallLimits.pull_window);
-    EXPECT_LT(packed, kSmallLimits.pull_window + TestRoute::kFragment);
+    EXPECT_LT(packed, kSmallLimits.pull_window + TestEndpoint::kFragment);
 }
 
 // Sends until one has to wait, with every refund delivered, and gives the count that did not.
@@ -118,38 +133,91 @@ TEST(Budget, EagerMessagesBecomeRendezvousUntilTheyAreReceived) {
     }
 }
 
-TEST(Budget, ASenderThatRunsDryGetsTheSpareHalfOnce) {
+// As MPI_Send does, each send waits to end before the next starts. Gives how many ended.
+size_t send_until_blocked(Pair& pair, size_t size) {
+    for (size_t count = 0;; ++count) {
+        const TestSend& send = pair.a.send(kEnvelope, pattern(size, pair.a.sends.size()));
+        pair.settle();
+        if (!send.over) return count;
+    }
+}
+
+TEST(Budget, ABlockedSendGetsTheReserve) {
     constexpr size_t kBudget = 1 << 20;
-    constexpr size_t kCost = 96 + kEagerOverhead;
+    constexpr size_t kSize = 200;
+    constexpr size_t kOnCredit = (kBudget / 2 / 4 + kBudget / 4) / (kSize + kEagerOverhead);
     Pair pair({.unexpected_bytes = kBudget, .job_size = 4});
-    EXPECT_EQ(flood(pair, 96), kBudget / 2 / 4 / kCost);
-    EXPECT_EQ(flood(pair, 96), kBudget / 2 / kCost);
-    EXPECT_EQ(flood(pair, 96), 0U);
+    const size_t ended = send_until_blocked(pair, kSize);
+    EXPECT_GT(ended, kOnCredit + kBudget / 4 / (kSize + 1000));
+    EXPECT_LT(ended, kOnCredit + kBudget / 4 / (kSize + kEagerOverhead));
+    EXPECT_EQ(pair.b.protocol.oldest_blocked().value().size, kSize);
+
+    // It ends once a buffered message has been received, before its own receive is posted.
+    for (size_t at = 0; at < ended; ++at) {
+        ASSERT_EQ(pair.b.receive(kEnvelope, kSize).bytes, pattern(kSize, at));
+    }
+    pair.settle();
+    EXPECT_TRUE(pair.a.sends.back().over);
+    EXPECT_FALSE(pair.b.protocol.oldest_blocked());
+    EXPECT_EQ(pair.b.receive(kEnvelope, kSize).bytes, pattern(kSize, ended));
+    EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
+}
+
+TEST(Budget, ASynchronousSendIsNotBuffered) {
+    Pair pair({.unexpected_bytes = 1 << 20});
+    pair.a.endpoint.credit = 0;
+    const TestSend& send = pair.a.send(kEnvelope, Bytes(8), true);
+    pair.settle();
+    EXPECT_EQ(pair.a.endpoint.sent[Opcode::kReadyToSend], 1U);
+    EXPECT_FALSE(send.over);
+}
+
+TEST(Budget, ClosingAContextReturnsItsRoomAndEndsItsBlockedSends) {
+    Pair pair({.unexpected_bytes = 1 << 18});
+    const size_t ended = send_until_blocked(pair, 200);
+    pair.b.locked()->close_context(kEnvelope.context);
+    pair.settle();
+    EXPECT_TRUE(pair.a.sends.back().over);
+    EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
+    EXPECT_GT(send_until_blocked(pair, 200), ended * 3 / 4);
+}
+
+TEST(Protocol, AnotherThreadMaySendBetweenTwoExtents) {
+    Pair pair;
+    int exposures = 0;
+    pair.a.endpoint.meanwhile = [&] {
+        if (++exposures == 2) pair.a.send(kEnvelope, pattern(4096, 1));
+    };
+    for (int count = 0; count < 2; ++count) pair.b.receive(kEnvelope, 4096);
+    pair.a.send(kEnvelope, pattern(4096, 0));
+    pair.settle();
+    for (uint32_t at = 0; at < 2; ++at) EXPECT_EQ(pair.b.receives[at].bytes, pattern(4096, at));
+    EXPECT_TRUE(pair.a.protocol.endpoints_in_use().empty());
 }
 
 TEST(Budget, ASenderWithASmallerBudgetIsRefunded) {
     Process poor(kSmallLimits);
     Process rich({.unexpected_bytes = 1 << 30});
-    poor.route.other = &rich.route;
-    rich.route.other = &poor.route;
+    poor.endpoint.other = &rich.endpoint;
+    rich.endpoint.other = &poor.endpoint;
     for (int count = 0; count < 2000; ++count) {
         rich.receive(kEnvelope, 8);
         poor.send(kEnvelope, Bytes(8));
         while (poor.step() || rich.step()) continue;
     }
-    EXPECT_LE(poor.route.sent[Kind::kOffer], 6U);
+    EXPECT_LE(poor.endpoint.sent[Opcode::kReadyToSend], 6U);
 }
 
 TEST(Protocol, SendsToALostPeerFail) {
     Pair pair;
-    pair.a.route.lost = true;
+    pair.a.endpoint.lost = true;
     for (const size_t size : {8, 3000}) {
         for (const bool synchronous : {false, true}) {
             const TestSend& send = pair.a.send(kEnvelope, Bytes(size), synchronous);
             EXPECT_TRUE(send.over && send.outcome == Outcome::kPeerLost);
         }
     }
-    EXPECT_TRUE(pair.a.route.exposed.empty());
+    EXPECT_TRUE(pair.a.endpoint.exposed.empty());
 }
 
 template <class... Plain>
@@ -160,50 +228,50 @@ Bytes joined(const Plain&... parts) {
 }
 
 TEST(Protocol, RefusesMalformedMessages) {
-    const Offer offer{kEnvelope, 0, 100, 0};
-    const std::vector<std::pair<Kind, Bytes>> malformed = {
-        {static_cast<Kind>(kLastKind + 1), Bytes(64)},
-        {Kind::kEager, joined(Envelope{1, kAnySource, 0})},
-        {Kind::kEager, joined(Envelope{kFirstNamedContext, 0, 0})},
-        {Kind::kEager, joined(Envelope{kFirstNamedContext | kAliasBit, 0, 0})},
-        {Kind::kOffer, joined(offer)},
-        {Kind::kOffer, joined(offer, ExtentHeader{4096, 101})},
-        {Kind::kOffer, joined(offer, ExtentHeader{4096, 100}, std::array<char, kMaxKeySize + 1>{})},
-        {Kind::kExtent, joined(ExtentHeader{4096, 1})},
-        {Kind::kData, Bytes(8)},
-        {Kind::kDone, joined(Ticket{3})},
-        {Kind::kPull, joined(Pull{3, 0, 8})},
-        {Kind::kPull, joined(Pull{0, 0, 8})},     // of the synchronous send
-        {Kind::kPull, joined(Pull{1, 0, 3001})},  // past the end
-        {Kind::kPull, joined(Pull{1, 9, 8})},
-        {Kind::kPull, joined(Pull{2, 120, 240})},  // a packer cannot skip
-        {Kind::kCredit, joined(UINT64_MAX)},
+    const ReadyToSend offer{kEnvelope, 0, 100, 0};
+    const std::vector<std::pair<Opcode, Bytes>> malformed = {
+        {static_cast<Opcode>(kLastOpcode + 1), Bytes(64)},
+        {Opcode::kEager, joined(Envelope{1, kAnySource, 0})},
+        {Opcode::kEager, joined(Envelope{kFirstNamedContext, 0, 0})},
+        {Opcode::kReadyToSend, joined(offer)},
+        {Opcode::kReadyToSend, joined(offer, ExtentHeader{0, 4096, 101})},
+        {Opcode::kReadyToSend,
+         joined(offer, ExtentHeader{0, 4096, 100}, std::array<char, kMaxKeySize + 1>{})},
+        {Opcode::kExtent, joined(ExtentHeader{0, 4096, 1})},
+        {Opcode::kData, Bytes(8)},
+        {Opcode::kFin, joined(SendId{3})},
+        {Opcode::kClearToSend, joined(ClearToSend{3, 0, 8})},
+        {Opcode::kClearToSend, joined(ClearToSend{0, 0, 8})},     // of the synchronous send
+        {Opcode::kClearToSend, joined(ClearToSend{1, 0, 3001})},  // past the end
+        {Opcode::kClearToSend, joined(ClearToSend{1, 9, 8})},
+        {Opcode::kClearToSend, joined(ClearToSend{2, 120, 240})},  // a packer cannot skip
+        {Opcode::kCredit, joined(UINT64_MAX)},
     };
-    for (const auto& [kind, bytes] : malformed) {
+    for (const auto& [opcode, bytes] : malformed) {
         Pair pair;
         pair.a.send(kEnvelope, Bytes(8), true);
         pair.a.send(kEnvelope, Bytes(3000));
         pair.a.send(kEnvelope, Bytes(3000), false, true);
-        EXPECT_FALSE(pair.a.deliver(kind, bytes)) << int(kind) << " of " << bytes.size();
-        EXPECT_TRUE(pair.a.deliver(Kind::kDone, joined(Ticket{1})));
-        EXPECT_FALSE(pair.a.deliver(Kind::kDone, joined(Ticket{1})));
+        EXPECT_FALSE(pair.a.deliver(opcode, bytes)) << int(opcode) << " of " << bytes.size();
+        EXPECT_TRUE(pair.a.deliver(Opcode::kFin, joined(SendId{1})));
+        EXPECT_FALSE(pair.a.deliver(Opcode::kFin, joined(SendId{1})));
     }
-    for (uint8_t kind = kFirstKind; kind <= kLastKind; ++kind) {
-        EXPECT_FALSE(Pair().a.deliver(static_cast<Kind>(kind), Bytes(3))) << int{kind};
+    for (uint8_t opcode = kFirstOpcode; opcode <= kLastOpcode; ++opcode) {
+        EXPECT_FALSE(Pair().a.deliver(static_cast<Opcode>(opcode), Bytes(3))) << int{opcode};
     }
 }
 
-TEST(Protocol, RefusesAnotherPeersTicketAndSurplusData) {
+TEST(Protocol, RefusesAnotherPeersSendIdAndSurplusData) {
     Pair pair;
     pair.a.send(kEnvelope, Bytes(300), false, true);
-    TestRoute stranger(pair.a.protocol);
+    TestEndpoint stranger(pair.a.protocol);
     EXPECT_FALSE(
-        pair.a.protocol.deliver(stranger, static_cast<uint8_t>(Kind::kDone), joined(Ticket{0})));
+        pair.a.locked()->deliver(stranger, static_cast<uint8_t>(Opcode::kFin), joined(SendId{0})));
 
     pair.b.receive(kEnvelope, 300);
     pair.b.take_message();
-    EXPECT_FALSE(pair.b.deliver(Kind::kData, Bytes(301)));
-    EXPECT_TRUE(pair.b.deliver(Kind::kData, Bytes(300)));
+    EXPECT_FALSE(pair.b.deliver(Opcode::kData, Bytes(301)));
+    EXPECT_TRUE(pair.b.deliver(Opcode::kData, Bytes(300)));
 }
 
 }  // namespace

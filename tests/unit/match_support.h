@@ -1,4 +1,4 @@
-// Two protocols joined by routes in memory, which move only when the test says so.
+// Two protocols joined by endpoints in memory, which move only when the test says so.
 #pragma once
 
 #include <algorithm>
@@ -51,60 +51,76 @@ inline constexpr Packer kPacker = {
     },
 };
 
-class TestRoute final : public Route {
+class TestEndpoint final : public Endpoint {
 public:
     static constexpr size_t kEagerLimit = 256;
     static constexpr size_t kFragment = 128;
 
-    explicit TestRoute(Protocol& protocol) : Route(protocol, kEagerLimit, kFragment) {}
+    explicit TestEndpoint(Protocol& protocol)
+        : Endpoint(protocol.initial_credit(), kEagerLimit, kFragment), protocol_(protocol) {}
 
-    Sent send(Kind kind, ByteView header, const Source* source, size_t size,
-              Completion* departure) override {
+    ProcessName process() const override { return {}; }
+
+    Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
+              Completion* local_completion) override {
         if (lost) return Sent::kLost;
         Bytes bytes(header.begin(), header.end());
         bytes.resize(header.size() + size);
         bytes.resize(header.size() +
-                     (source ? source->take(bytes.data() + header.size(), size) : 0));
-        outbox.emplace_back(kind, std::move(bytes));
-        ++sent[kind];
-        if (!holds_back || !departure) return Sent::kDone;
-        departures.push_back(departure);
+                     (payload ? payload->take(bytes.data() + header.size(), size) : 0));
+        outbox.emplace_back(opcode, std::move(bytes));
+        ++sent[opcode];
+        if (!holds_back || !local_completion) return Sent::kDone;
+        local_completions.push_back(local_completion);
         return Sent::kHeldBack;
     }
 
-    bool try_send(const Envelope& /*envelope*/, ByteView /*data*/) override { return false; }
+    bool try_send(const Origin& /*origin*/, int32_t /*tag*/, ByteView /*data*/) override {
+        return false;
+    }
 
     bool expose(const std::byte* bytes, size_t size, Key& /*key*/, void*& handle) override {
+        run_other_thread();
         if (exposed.size() >= most_exposed) return false;
         handle = &exposed.emplace_back(bytes, size);
         return true;
     }
 
     void withdraw(void* handle) override {
+        run_other_thread();
         EXPECT_EQ(exposed.remove_if([&](const ByteView& view) { return &view == handle; }), 1U);
     }
 
-    Reading read(Read& read) override {
-        if (reading == Reading::kStarted) reads.push_back(&read);
-        if (reading == Reading::kDone) copy(read);
-        return reading;
+    ReadStatus read(Read& read) override {
+        if (read_status == ReadStatus::kStarted) reads.push_back(&read);
+        if (read_status == ReadStatus::kDone) copy(read);
+        const ReadStatus status = read_status;
+        run_other_thread();
+        return status;
     }
 
     void end_read(Read& read) override { copy(read); }
 
-    TestRoute* other = nullptr;
+    std::function<void()> meanwhile;  // what another thread does during a slow call
+    TestEndpoint* other = nullptr;
     bool lost = false;
     bool holds_back = false;
     size_t most_exposed = SIZE_MAX;
-    Reading reading = Reading::kStarted;
+    ReadStatus read_status = ReadStatus::kStarted;
 
-    std::deque<std::pair<Kind, Bytes>> outbox;
-    std::map<Kind, size_t> sent;
+    std::deque<std::pair<Opcode, Bytes>> outbox;
+    std::map<Opcode, size_t> sent;
     std::list<ByteView> exposed;
     std::vector<Read*> reads;
-    std::vector<Completion*> departures;
+    std::vector<Completion*> local_completions;
 
 private:
+    // Never returns if the caller holds the matching lock.
+    void run_other_thread() const {
+        protocol_.guard();
+        if (meanwhile) meanwhile();
+    }
+
     void copy(const Read& read) const {
         const auto* from = reinterpret_cast<const std::byte*>(read.remote_address);
         const auto covers = [&](ByteView view) {
@@ -113,14 +129,24 @@ private:
         ASSERT_TRUE(std::ranges::any_of(other->exposed, covers)) << "read of unexposed memory";
         std::memcpy(read.local, from, read.size);
     }
+
+    Protocol& protocol_;
 };
 
 struct Process {
     explicit Process(const Protocol::Limits& limits) : protocol(limits, kPacker, threaded) {}
 
+    // The protocol, with its lock held to the end of the expression.
+    struct Locked {
+        std::unique_lock<SpinLock> guard;
+        Protocol* protocol;
+        Protocol* operator->() const { return protocol; }
+    };
+    Locked locked() { return {protocol.guard(), &protocol}; }
+
     TestSend& send(Envelope envelope, Bytes bytes, bool synchronous = false, bool packed = false) {
         TestSend& send = sends.emplace_back(std::move(bytes), packed);
-        send.over = protocol.send(route, envelope, send, synchronous);
+        if (locked()->send(endpoint, envelope, send, synchronous)) send.over = true;
         return send;
     }
 
@@ -132,23 +158,24 @@ struct Process {
 
     TestReceive& receive(Envelope wanted, size_t size, bool packed = false) {
         TestReceive& receive = prepare(wanted, size, packed);
-        protocol.receive(receive);
+        locked()->receive(receive);
         collect();
         return receive;
     }
 
-    bool deliver(Kind kind, ByteView bytes) {
-        const bool accepted = protocol.deliver(route, static_cast<uint8_t>(kind), bytes);
+    bool deliver(Opcode opcode, ByteView bytes) {
+        const bool accepted = locked()->deliver(endpoint, static_cast<uint8_t>(opcode), bytes);
         collect();
         return accepted;
     }
 
     // Each gives false if there was nothing to do.
     bool take_message() {
-        auto& inbox = route.other->outbox;
+        auto& inbox = endpoint.other->outbox;
         if (inbox.empty()) return false;
-        EXPECT_TRUE(deliver(inbox.front().first, inbox.front().second));
+        const auto [opcode, bytes] = std::move(inbox.front());
         inbox.pop_front();
+        EXPECT_TRUE(deliver(opcode, bytes));
         return true;
     }
     template <class Event>
@@ -161,7 +188,9 @@ struct Process {
         collect();
         return true;
     }
-    bool step() { return take_message() || run_one(route.reads) || run_one(route.departures); }
+    bool step() {
+        return take_message() || run_one(endpoint.reads) || run_one(endpoint.local_completions);
+    }
 
     void collect() {
         while (Request* request = protocol.take_finished()) {
@@ -173,7 +202,7 @@ struct Process {
 
     const bool threaded = true;
     Protocol protocol;
-    TestRoute route{protocol};
+    TestEndpoint endpoint{protocol};
     std::deque<TestSend> sends;
     std::deque<TestReceive> receives;
 };
@@ -183,8 +212,8 @@ inline constexpr Protocol::Limits kSmallLimits{
 
 struct Pair {
     explicit Pair(const Protocol::Limits& limits = kSmallLimits) : a(limits), b(limits) {
-        a.route.other = &b.route;
-        b.route.other = &a.route;
+        a.endpoint.other = &b.endpoint;
+        b.endpoint.other = &a.endpoint;
     }
 
     void settle() {

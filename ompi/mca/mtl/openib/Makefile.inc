@@ -1,5 +1,9 @@
 libopenib_la_SOURCES += \
+	ompi/mca/mtl/openib/budget_watch.cc \
+	ompi/mca/mtl/openib/budget_watch.h \
 	ompi/mca/mtl/openib/component.cc \
+	ompi/mca/mtl/openib/engine_endpoints.cc \
+	ompi/mca/mtl/openib/engine_endpoints.h \
 	ompi/mca/mtl/openib/mtl.cc \
 	ompi/mca/mtl/openib/mtl.h \
 	ompi/mca/mtl/openib/operation.cc \

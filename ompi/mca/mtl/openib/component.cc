@@ -4,6 +4,7 @@
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/text.h"
 #include "ompi/mca/mtl/openib/mtl.h"
+#include "opal/mca/btl/openib/module.h"
 #include "opal/mca/common/openib/entry_points.h"
 #include "opal/mca/common/openib/parameters.h"
 
@@ -19,8 +20,12 @@ bool started = false;
 
 int finalize(mca_mtl_base_module_t* /*module*/) noexcept {
     if (!std::exchange(started, false)) return OMPI_SUCCESS;
-    the_mtl().~Mtl();
+    // The engine's threads write to unfinished requests and reads, so they stop first. Open MPI
+    // would finalize the BTL, which shares the engine, only after it has freed pml/cm's requests.
+    const bool was_chosen = the_mtl().close();
+    if (was_chosen && btl::module.btl_finalize) btl::module.btl_finalize(&btl::module);
     Runtime::release();
+    the_mtl().~Mtl();
     return OMPI_SUCCESS;
 }
 

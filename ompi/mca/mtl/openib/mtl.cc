@@ -2,25 +2,40 @@
 
 #include <fmt/format.h>
 
+#include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
 #include "opal/mca/common/openib/osc_repair.h"
 
 namespace openib::mtl {
 namespace {
 
-static_assert(match::kFirstKind == kFirstMtlTag && match::kLastKind <= kLastMtlTag);
+static_assert(match::kFirstOpcode == kFirstMtlTag && match::kLastOpcode <= kLastMtlTag);
 
 // Bounds how long one busy peer keeps a progress call from the others.
 constexpr int kLongestRun = 64;
 
 match::Protocol::Limits limits_of(const Options& options) {
-    return {.unexpected_bytes = options.unexpected_limit, .job_size = own_job_size()};
+    return {.unexpected_bytes = options.unexpected_limit,
+            .job_size = own_job_size(),
+            .on_exhausted = start_budget_watch};
 }
 
 std::optional<match::ContextName> name_of(const ompi_communicator_t* communicator) {
     const auto id = extended_context_id(communicator);
     if (!id) return std::nullopt;
     return match::ContextName{id->first, id->second};
+}
+
+std::vector<uint32_t> other_jobs_in(const ompi_communicator_t* communicator) {
+    ompi_group_t* group = communicator->c_remote_group;
+    std::vector<uint32_t> jobs;
+    for (int rank = 0; rank < group->grp_proc_count; ++rank) {
+        const uint32_t job = member_name(group, rank).job;
+        if (job != OPAL_PROC_MY_NAME.jobid && std::ranges::find(jobs, job) == jobs.end()) {
+            jobs.push_back(job);
+        }
+    }
+    return jobs;
 }
 
 }  // namespace
@@ -30,15 +45,19 @@ constinit MtlStorage storage;
 Mtl::Mtl(Runtime& runtime, const Options& options)
     : engine(runtime.engine()),
       protocol(limits_of(options), kConvertorPacker, opal_uses_threads),
+      options(options),
       runtime_(runtime),
-      options_(options) {}
+      endpoints_(protocol, engine, OPAL_PROC_MY_NAME.jobid, options.eager_limit) {}
 
-Mtl::~Mtl() {
-    // Nobody may poll again: the engine may still hold completions that point in here.
-    if (chosen_) runtime_.progress_owner = [] { return 0; };
-    remove_shortcuts();
-    if (chosen_) opal_progress_unregister(progress);
-    for (match::EngineRoute& route : routes_) route.peer->mtl_data = nullptr;
+bool Mtl::close() {
+    if (!chosen_) return false;
+    // Nobody may poll again: completions would run into requests that Open MPI has let go.
+    runtime_.progress_owner = [] { return 0; };
+    opal_progress_unregister(progress);
+    stop_budget_watch();
+    if (has_shortcuts_) remove_shortcuts();
+    endpoints_.detach_from_peers();
+    return true;
 }
 
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
@@ -48,7 +67,8 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
     shared_memory_.open(processes);
-    if (options_.shortcuts) install_shortcuts();
+    has_shortcuts_ = options.shortcuts && install_shortcuts();
+    runtime_.log.trace(has_shortcuts_ ? "MTL shortcuts are on" : "MTL shortcuts are off");
 }
 
 void Mtl::remove_processes(std::span<ompi_proc_t*> processes) { shared_memory_.close(processes); }
@@ -59,12 +79,17 @@ bool Mtl::add_communicator(ompi_communicator_t* communicator) {
     auto* state =
         static_cast<Communicator*>(calloc(1, sizeof(Communicator) + peers * sizeof(void*)));
     if (!state) return false;
-    state->rank = communicator->c_my_rank;
-    state->context_sent = state->context = context_id(communicator);
+    state->origin.source = communicator->c_my_rank;
+    state->origin.context = state->context = context_id(communicator);
     if (const auto name = name_of(communicator)) {
         const auto guard = protocol.guard();
         state->context = protocol.context_named(*name);
-        state->context_sent = state->context | match::kAliasBit;
+        state->origin.context = state->context | match::kAliasBit;
+    }
+    if (auto jobs = other_jobs_in(communicator); !jobs.empty()) {
+        const auto guard = protocol.guard();
+        endpoints_.hold(jobs);
+        other_jobs_[communicator] = std::move(jobs);
     }
     communicator->c_pml_comm = reinterpret_cast<mca_pml_comm_t*>(state);
     return true;
@@ -72,17 +97,23 @@ bool Mtl::add_communicator(ompi_communicator_t* communicator) {
 
 void Mtl::remove_communicator(ompi_communicator_t* communicator) {
     if (!communicator->c_pml_comm) return;
-    const auto guard = protocol.guard();
-    protocol.close_context(state_of(communicator).context);
-    free(std::exchange(communicator->c_pml_comm, nullptr));
+    {
+        const auto guard = protocol.guard();
+        protocol.close_context(state_of(communicator).context);
+        free(std::exchange(communicator->c_pml_comm, nullptr));
+        const auto held = other_jobs_.extract(communicator);
+        endpoints_.let_go(held ? held.mapped() : std::vector<uint32_t>());
+    }
+    // Another thread may have matched a message that closing made room for.
+    if (opal_using_threads()) complete_finished_among_threads();
 }
 
-match::Route& Mtl::find_route(ompi_communicator_t* communicator, int rank) {
+match::Endpoint& Mtl::find_endpoint(ompi_communicator_t* communicator, int rank) {
     const opal_proc_t* process = &ompi_comm_peer_lookup(communicator, rank)->super;
     const ProcessName name = to_process_name(process->proc_name);
-    match::Route* route = options_.shared_memory ? shared_memory_.route_to(name) : nullptr;
-    Peer* peer = route ? nullptr : runtime_.reach(process);
-    if (!route && !peer) {
+    match::Endpoint* endpoint = options.shared_memory ? shared_memory_.endpoint_to(name) : nullptr;
+    Peer* peer = endpoint ? nullptr : runtime_.reach(process);
+    if (!endpoint && !peer) {
         runtime_.log.print(
             fmt::format("the MTL cannot reach rank {} on {}, and pml/cm has no other "
                         "transport; --mca pml ob1 can fall back on TCP",
@@ -91,17 +122,11 @@ match::Route& Mtl::find_route(ompi_communicator_t* communicator, int rank) {
     }
 
     const auto guard = protocol.guard();
-    if (peer)
-        route = peer->mtl_data ? static_cast<match::Route*>(peer->mtl_data) : &add_route(*peer);
-    if (const auto context = name_of(communicator)) protocol.announce(*route, *context);
-    std::atomic_ref(state_of(communicator).route(rank)).store(route, std::memory_order_release);
-    return *route;
-}
-
-match::Route& Mtl::add_route(Peer& peer) {
-    match::Route& route = routes_.emplace_back(protocol, engine, peer, options_.eager_limit);
-    peer.mtl_data = &route;
-    return route;
+    if (peer) endpoint = &endpoints_.reached(*peer);
+    if (const auto context = name_of(communicator)) protocol.announce(*endpoint, *context);
+    std::atomic_ref(state_of(communicator).endpoint(rank))
+        .store(endpoint, std::memory_order_release);
+    return *endpoint;
 }
 
 void Mtl::dispatch(Peer& peer, uint8_t tag, ByteView bytes) {

@@ -1,10 +1,11 @@
 // The MTL's state, from mtl_init to mtl_finalize.
 #pragma once
 
-#include <deque>
+#include <map>
 #include <thread>
+#include <vector>
 
-#include "btl_openib/match/engine_route.h"
+#include "ompi/mca/mtl/openib/engine_endpoints.h"
 #include "ompi/mca/mtl/openib/operation.h"
 #include "ompi/mca/mtl/openib/options.h"
 #include "ompi/mca/mtl/openib/request_pool.h"
@@ -13,13 +14,14 @@
 
 namespace openib::mtl {
 
-// What c_pml_comm points to. Its routes follow it, by rank; each is null until it is first used.
+// What c_pml_comm points to. Its endpoints follow it, by rank; each is null until it is first used.
 struct alignas(8) Communicator {
-    uint32_t context_sent;
-    int32_t rank;
+    match::Origin origin;  // in a named context, with kAliasBit
     uint32_t context;
 
-    match::Route*& route(int peer) { return reinterpret_cast<match::Route**>(this + 1)[peer]; }
+    match::Endpoint*& endpoint(int peer) {
+        return reinterpret_cast<match::Endpoint**>(this + 1)[peer];
+    }
 };
 
 inline Communicator& state_of(const ompi_communicator_t* communicator) {
@@ -31,7 +33,11 @@ public:
     Mtl(Runtime& runtime, const Options& options);
     Mtl(const Mtl&) = delete;
     Mtl& operator=(const Mtl&) = delete;
-    ~Mtl();
+    // After close(), and once the engine has been destroyed.
+    ~Mtl() = default;
+
+    // Takes the MTL out of Open MPI and the engine. Gives whether pml/cm had been chosen.
+    bool close();
 
     // The first call shows that pml/cm has been chosen.
     void add_processes(std::span<ompi_proc_t*> processes);
@@ -39,11 +45,11 @@ public:
     bool add_communicator(ompi_communicator_t* communicator);
     void remove_communicator(ompi_communicator_t* communicator);
 
-    // Call these two without the protocol's lock. The first ends the job if there is no route.
-    match::Route& route_to(ompi_communicator_t* communicator, int rank) {
-        match::Route* known =
-            std::atomic_ref(state_of(communicator).route(rank)).load(std::memory_order_acquire);
-        return known ? *known : find_route(communicator, rank);
+    // Call these two without the protocol's lock. The first ends the job if there is no endpoint.
+    match::Endpoint& endpoint_to(ompi_communicator_t* communicator, int rank) {
+        match::Endpoint* known =
+            std::atomic_ref(state_of(communicator).endpoint(rank)).load(std::memory_order_acquire);
+        return known ? *known : find_endpoint(communicator, rank);
     }
     [[gnu::always_inline]] void complete_finished() {
         if (opal_using_threads()) [[unlikely]]
@@ -53,10 +59,10 @@ public:
 
     // With the protocol's lock.
     [[gnu::always_inline]] void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
-        auto* route = static_cast<match::Route*>(peer.mtl_data);
-        if (!route) [[unlikely]]
-            route = &add_route(peer);
-        if (!protocol.deliver(*route, tag, bytes)) [[unlikely]]
+        auto* endpoint = static_cast<match::Endpoint*>(peer.mtl_data);
+        if (!endpoint) [[unlikely]]
+            endpoint = &endpoints_.add(peer);
+        if (!protocol.deliver(*endpoint, tag, bytes)) [[unlikely]]
             refuse(peer.name);
     }
     // Without it: for the MTL or the BTL.
@@ -64,21 +70,24 @@ public:
     // Ends the job over a malformed message.
     [[noreturn]] void refuse(ProcessName sender);
 
+    HostLog& log() { return runtime_.log; }
+
     Engine& engine;
     match::Protocol protocol;
     RequestPool requests;
+    const Options options;
 
 private:
     static int progress() noexcept;
     int progress_among_threads();
     void complete_finished_among_threads();
-    match::Route& find_route(ompi_communicator_t* communicator, int rank);
-    match::Route& add_route(Peer& peer);
+    match::Endpoint& find_endpoint(ompi_communicator_t* communicator, int rank);
 
     Runtime& runtime_;
-    const Options options_;
     bool chosen_ = false;
-    std::deque<match::EngineRoute> routes_;
+    bool has_shortcuts_ = false;
+    EngineEndpoints endpoints_;
+    std::map<const ompi_communicator_t*, std::vector<uint32_t>> other_jobs_;  // where there are any
     SharedMemory shared_memory_{*this};
     std::atomic<std::thread::id> progressing_{};
 };

@@ -27,10 +27,11 @@ void send_detached(ompi_communicator_t* communicator, int peer, int tag, const m
 }
 
 [[noreturn]] void refuse_buffered_send() {
-    HostLog().report("mtl-buffered",
-                     "this Open MPI's request for MPI_Bsend_init is not laid out as the MTL expects, "
-                     "and starting it again could send stale data. Use --mca pml ob1, or set "
-                     "mtl_openib_rewind_buffered to false if this pml/cm restarts it correctly.");
+    HostLog().report(
+        "mtl-buffered",
+        "this Open MPI's request for MPI_Bsend_init is not laid out as the MTL expects, "
+        "and starting it again could send stale data. Use --mca pml ob1, or set "
+        "mtl_openib_rewind_buffered to false if this pml/cm restarts it correctly.");
     Runtime::abort_job();
 }
 
@@ -63,16 +64,16 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,
                 match::Send& send) {
     Mtl& mtl = the_mtl();
-    match::Route& route = mtl.route_to(communicator, peer);
+    match::Endpoint& endpoint = mtl.endpoint_to(communicator, peer);
     const Communicator& state = state_of(communicator);
     auto guard = mtl.protocol.guard();
-    if (match::Protocol::lacks_credit(route, send.data.size)) [[unlikely]] {
+    if (match::UnexpectedBudget::lacks_credit(endpoint, send.data.size)) [[unlikely]] {
         // A process that only sends has had no other cause to look for its refunds.
         guard = {};
         opal_progress();
         guard = mtl.protocol.guard();
     }
-    return mtl.protocol.send(route, {state.context_sent, state.rank, tag}, send,
+    return mtl.protocol.send(endpoint, {state.origin.context, state.origin.source, tag}, send,
                              mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
 }
 

@@ -8,35 +8,31 @@ namespace openib::mtl {
 // nothing. Only for a process without MPI_THREAD_MULTIPLE.
 [[gnu::always_inline]] inline bool send_at_once(ompi_communicator_t* communicator, int peer,
                                                 int tag, const std::byte* bytes, size_t size) {
-    using match::Envelope;
     Communicator& state = state_of(communicator);
-    match::Route* route = state.route(peer);
-    if (!route || size >= route->ring_limit) [[unlikely]]
+    match::Endpoint* endpoint = state.endpoint(peer);
+    if (!endpoint || size >= endpoint->ring_limit) [[unlikely]]
         return false;
-    if (!match::Protocol::spend_credit(*route, size)) [[unlikely]]
+    if (!match::UnexpectedBudget::spend(*endpoint, size)) [[unlikely]]
         return false;
 
     const auto fill = [&](std::byte* to) {
-        static_assert(offsetof(Communicator, rank) == offsetof(Envelope, source));
-        std::memcpy(to, &state, offsetof(Envelope, tag));
-        std::memcpy(to + offsetof(Envelope, tag), &tag, sizeof tag);
-        copy_short(to + sizeof(Envelope), bytes, size);
+        match::write_eager(to, state.origin, tag, {bytes, size});
     };
-    const bool sent =
-        the_mtl().engine.try_send(*route->peer, match::kFirstKind, sizeof(Envelope) + size, fill);
+    const bool sent = the_mtl().engine.try_send(*endpoint->peer, match::kFirstOpcode,
+                                                match::eager_size(size), fill);
     if (!sent) [[unlikely]]
-        match::Protocol::return_credit(*route, size);
+        match::UnexpectedBudget::unspend(*endpoint, size);
     return sent;
 }
 
-// The same for any eager size and any route, unless the message would be held back.
+// The same for any eager size and any endpoint, unless the message would be held back.
 inline bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, ByteView data) {
     Communicator& state = state_of(communicator);
-    match::Route* route = state.route(peer);
-    if (!route || data.size() > route->eager_limit) return false;
-    if (!match::Protocol::spend_credit(*route, data.size())) return false;
-    const bool sent = route->try_send({state.context_sent, state.rank, tag}, data);
-    if (!sent) match::Protocol::return_credit(*route, data.size());
+    match::Endpoint* endpoint = state.endpoint(peer);
+    if (!endpoint || data.size() > endpoint->eager_limit) return false;
+    if (!match::UnexpectedBudget::spend(*endpoint, data.size())) return false;
+    const bool sent = endpoint->try_send(state.origin, tag, data);
+    if (!sent) match::UnexpectedBudget::unspend(*endpoint, data.size());
     return sent;
 }
 

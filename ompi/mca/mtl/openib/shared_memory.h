@@ -1,4 +1,4 @@
-// Routes to the other ranks of this job on this host, through Open MPI's shared-memory BTL.
+// Endpoints to the other ranks of this job on this host, through Open MPI's shared-memory BTL.
 #pragma once
 
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "btl_openib/match/route.h"
+#include "btl_openib/match/endpoint.h"
 #include "opal/mca/common/openib/patches/shared_memory_btl.h"
 
 namespace openib::mtl {
@@ -21,12 +21,12 @@ public:
     ~SharedMemory();
 
     // For the first add_procs, which holds all ranks of this host. Without that BTL there are no
-    // routes.
+    // endpoints.
     void open(std::span<ompi_proc_t*> processes);
     void close(std::span<ompi_proc_t*> processes) { btl_.close(processes); }
 
     // Null if there is none.
-    match::Route* route_to(ProcessName process) const;
+    match::Endpoint* endpoint_to(ProcessName process) const;
 
     // Sends what the BTL had no room for. Call it without the protocol's lock.
     bool has_backlog() const { return has_backlog_.load(std::memory_order_relaxed); }
@@ -35,7 +35,7 @@ public:
 private:
     class Neighbour;
 
-    static void on_message(uint8_t kind, ByteView bytes) noexcept;
+    static void on_message(uint8_t opcode, ByteView bytes) noexcept;
 
     std::atomic<bool> has_backlog_{false};
     Mtl& mtl_;

@@ -97,7 +97,10 @@ int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, i
                                        ompi_communicator_t* communicator,
                                        ompi_status_public_t* status) {
     Mtl& mtl = the_mtl();
-    if (source != MPI_ANY_SOURCE) mtl.route_to(communicator, source);
+    // Lets the next receive look in the source's ring, which is of no use in a named context.
+    if (source != MPI_ANY_SOURCE && state_of(communicator).context <= match::kMaxCommonContext) {
+        mtl.endpoint_to(communicator, source);
+    }
     PooledRequest& pooled = start_pooled_receive(communicator, source, tag, {bytes, size, nullptr});
     while (!pooled.over) opal_progress();
     const ompi_status_public_t& result = pooled.request.req_status;
@@ -117,26 +120,26 @@ int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, in
     Mtl& mtl = the_mtl();
     Communicator& state = state_of(communicator);
     const match::Data data = plain_data(buffer, count, type);
-    match::Route* route = source == MPI_ANY_SOURCE ? nullptr : state.route(source);
+    match::Endpoint* endpoint = source == MPI_ANY_SOURCE ? nullptr : state.endpoint(source);
     bool received = false;
-    const auto take = [&](Peer & peer, uint8_t kind, ByteView bytes)
+    const auto take = [&](Peer & peer, uint8_t opcode, ByteView bytes)
         __attribute__((always_inline)) {
         const size_t size = bytes.size() - sizeof(Envelope);
-        received = kind == match::kFirstKind && bytes.size() >= sizeof(Envelope) &&
+        received = opcode == match::kFirstOpcode && bytes.size() >= sizeof(Envelope) &&
                    size <= data.size &&
                    *read_plain<Envelope>(bytes) == Envelope{state.context, source, tag};
         if (!received) [[unlikely]]
-            return mtl.dispatch(peer, kind, bytes);
+            return mtl.dispatch(peer, opcode, bytes);
         copy_short(data.bytes, bytes.data() + sizeof(Envelope), size);
         if (status != MPI_STATUS_IGNORE) {
             describe(*status, {state.context, source, tag}, size);
             status->_cancelled = 0;
         }
-        mtl.protocol.consumed(*route, size);
+        mtl.protocol.consumed(*endpoint, size);
     };
-    if (route && route->peer && mtl.protocol.nothing_posted() && mtl.protocol.nothing_unexpected())
-        [[likely]] {
-        mtl.engine.poll_ring(*route->peer, take);
+    if (endpoint && endpoint->peer && mtl.protocol.nothing_posted() &&
+        mtl.protocol.nothing_unexpected()) [[likely]] {
+        mtl.engine.poll_ring(*endpoint->peer, take);
     }
     if (received) [[likely]]
         return OMPI_SUCCESS;

@@ -17,6 +17,15 @@ namespace openib {
 inline ProcessName to_process_name(opal_process_name_t name) { return {name.jobid, name.vpid}; }
 inline opal_process_name_t to_opal_name(ProcessName name) { return {name.job, name.rank}; }
 
+// In a dense group, without creating the member's ompi_proc_t.
+inline ProcessName member_name(ompi_group_t* group, int rank) {
+    ompi_proc_t* member = OMPI_GROUP_IS_DENSE(group) ? group->grp_proc_pointers[rank]
+                                                     : ompi_group_peer_lookup(group, rank);
+    return to_process_name(ompi_proc_is_sentinel(member)
+                               ? ompi_proc_sentinel_to_name(reinterpret_cast<uintptr_t>(member))
+                               : member->super.proc_name);
+}
+
 // The launcher's key-value store; callable from any thread. With `wait_seconds` of 0, modex_get
 // looks only at what this host already holds. It gives a string as its bytes.
 bool modex_put(const std::string& key, ByteView value);

@@ -34,7 +34,6 @@ constexpr std::array kStructures{
     OPENIB_STRUCTURE(ompi_datatype_t),
     OPENIB_STRUCTURE(ompi_group_t),
     OPENIB_STRUCTURE(ompi_message_t),
-    OPENIB_STRUCTURE(ompi_op_t),
     OPENIB_STRUCTURE(ompi_proc_t),
     OPENIB_STRUCTURE(ompi_request_t),
     OPENIB_STRUCTURE(ompi_win_t),

@@ -121,7 +121,8 @@ bool MemoryHooks::watch(ReleaseLog& log) {
     prologues_.clear();
     for (const char* name :
          {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
-        Prologue& prologue = prologues_.emplace_back(Prologue{patches::c_library_function(name), {}});
+        Prologue& prologue =
+            prologues_.emplace_back(Prologue{patches::c_library_function(name), {}});
         memcpy(prologue.code.data(), prologue.function, prologue.code.size());
     }
     unloaded_libraries_ = count_unloaded_libraries();

@@ -70,7 +70,6 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #include "ompi/mca/osc/osc.h"
 #include "ompi/mca/osc/base/base.h"
 #include "ompi/message/message.h"
-#include "ompi/op/op.h"
 #include "ompi/proc/proc.h"
 #include "ompi/request/request.h"
 #include "ompi/runtime/mpiruntime.h"

@@ -51,7 +51,8 @@ std::vector<SharedMemoryBtl::LocalRank> SharedMemoryBtl::open(
     const std::vector<ompi_proc_t*> local = local_ranks_among(processes);
     const size_t expected = opal_process_info.num_local_peers + 1;
     if (local.size() < expected) {
-        throw Error(fmt::format("Open MPI named {} of this host's {} ranks", local.size(), expected));
+        throw Error(
+            fmt::format("Open MPI named {} of this host's {} ranks", local.size(), expected));
     }
     if (!module_->btl_sendi) throw Error("its BTL has no immediate send");
     for (unsigned tag = first_tag; tag <= last_tag; ++tag) {

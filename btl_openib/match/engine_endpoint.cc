@@ -1,4 +1,4 @@
-#include "btl_openib/match/engine_route.h"
+#include "btl_openib/match/engine_endpoint.h"
 
 #include <algorithm>
 
@@ -6,6 +6,7 @@ namespace openib::match {
 namespace {
 
 static_assert(sizeof(KeyPerDevice) <= kMaxKeySize);
+static_assert(sizeof(EngineEndpoint) <= 64, "there is one for every peer");
 
 size_t data_per_send(const Engine& engine) {
     return (engine.largest_whole_message() - sizeof(SynchronousHeader)) & ~size_t{63};
@@ -13,29 +14,30 @@ size_t data_per_send(const Engine& engine) {
 
 }  // namespace
 
-EngineRoute::EngineRoute(Protocol& protocol, Engine& engine, Peer& to,
-                         std::optional<size_t> eager_limit)
-    : Route(protocol, eager_limit.value_or(data_per_send(engine)), data_per_send(engine)),
+EngineEndpoint::EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
+                               std::optional<size_t> eager_limit)
+    : Endpoint(protocol.initial_credit(), eager_limit.value_or(data_per_send(engine)),
+               data_per_send(engine)),
       engine_(engine) {
     peer = &to;
     ring_limit = std::min(this->eager_limit, kRingPayload - sizeof(Envelope)) + 1;
 }
 
-Route::Sent EngineRoute::send(Kind kind, ByteView header, const Source* source, size_t size,
-                              Completion* departure) {
+Endpoint::Sent EngineEndpoint::send(Opcode opcode, ByteView header, const Payload* payload,
+                                    size_t size, Completion* local_completion) {
     const auto fill = [&](std::byte* to) {
         copy_short(to, header.data(), header.size());
-        return header.size() + (source ? source->take(to + header.size(), size) : 0);
+        return header.size() + (payload ? payload->take(to + header.size(), size) : 0);
     };
-    const auto tag = static_cast<uint8_t>(kind);
+    const auto tag = static_cast<uint8_t>(opcode);
     const size_t most = header.size() + size;
     // A packer may stop short, and must not run under the engine's lock.
-    const bool plain = !source || !source->data.layout;
+    const bool plain = !payload || !payload->data.layout;
     if (plain && most <= kRingPayload && engine_.try_send(*peer, tag, most, fill)) {
         return Sent::kDone;
     }
     Buffer* buffer = engine_.allocate(*peer, most);
-    switch (engine_.send(*peer, buffer, tag, fill(payload_of(*buffer)), departure)) {
+    switch (engine_.send(*peer, buffer, tag, fill(payload_of(*buffer)), local_completion)) {
         case Engine::Sent::kDone:
             return Sent::kDone;
         case Engine::Sent::kHeldBack:
@@ -45,32 +47,33 @@ Route::Sent EngineRoute::send(Kind kind, ByteView header, const Source* source, 
     }
 }
 
-bool EngineRoute::try_send(const Envelope& envelope, ByteView data) {
-    const size_t size = sizeof envelope + data.size();
+bool EngineEndpoint::try_send(const Origin& origin, int32_t tag, ByteView data) {
+    const size_t size = eager_size(data.size());
     Buffer* buffer = engine_.allocate_if_clear(*peer, size);
     if (!buffer) return false;
-    std::memcpy(payload_of(*buffer), &envelope, sizeof envelope);
-    copy_short(payload_of(*buffer) + sizeof envelope, data.data(), data.size());
-    return engine_.send(*peer, buffer, kFirstKind, size, nullptr) != Engine::Sent::kLost;
+    write_eager(payload_of(*buffer), origin, tag, data);
+    return engine_.send(*peer, buffer, kFirstOpcode, size, nullptr) != Engine::Sent::kLost;
 }
 
 // The engine copies within the process, which needs no registration.
-bool EngineRoute::expose(const std::byte* bytes, size_t size, Key& key, void*& handle) {
+bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*& handle) {
     key.size = sizeof(KeyPerDevice);
     if (peer->is_self) return true;
+    if (!engine_.prefers_rdma(*peer)) return false;
     Region* region = engine_.register_memory(bytes, size, kRemoteRead);
     if (region) std::memcpy(key.bytes.data(), &region->remote.keys, key.size);
     handle = region;
     return region != nullptr;
 }
 
-void EngineRoute::withdraw(void* handle) {
+void EngineEndpoint::withdraw(void* handle) {
     engine_.deregister_memory(static_cast<Region*>(handle));
 }
 
 // Into memory that cannot be registered, the engine copies what it reads.
-Route::Reading EngineRoute::read(Read& read) {
-    if (read.remote_key.size != sizeof read.key.keys) return Reading::kRefused;
+Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
+    if (read.remote_key.size != sizeof read.key.keys) return ReadStatus::kRefused;
+    if (!peer->is_self && !engine_.prefers_rdma(*peer)) return ReadStatus::kRefused;
     std::memcpy(&read.key.keys, read.remote_key.bytes.data(), sizeof read.key.keys);
     Region* region =
         peer->is_self ? nullptr : engine_.register_memory(read.local, read.size, kGetDestination);
@@ -78,10 +81,10 @@ Route::Reading EngineRoute::read(Read& read) {
     read.region = region;
     read.handle = region;
     engine_.start(*peer, read);
-    return Reading::kStarted;
+    return ReadStatus::kStarted;
 }
 
-void EngineRoute::end_read(Read& read) {
+void EngineEndpoint::end_read(Read& read) {
     if (read.handle) withdraw(read.handle);
 }
 

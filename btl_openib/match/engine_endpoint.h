@@ -1,0 +1,28 @@
+// An endpoint through the engine: to a process across an adapter, or to this one.
+#pragma once
+
+#include "btl_openib/engine/engine.h"
+#include "btl_openib/match/protocol.h"
+
+namespace openib::match {
+
+class EngineEndpoint final : public Endpoint {
+public:
+    // Without an `eager_limit`, all that fits one send is eager.
+    EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
+                   std::optional<size_t> eager_limit);
+
+    ProcessName process() const override { return peer->name; }
+    Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
+              Completion* local_completion) override;
+    bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
+    bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
+    void withdraw(void* handle) override;
+    ReadStatus read(Read& read) override;
+    void end_read(Read& read) override;
+
+private:
+    Engine& engine_;
+};
+
+}  // namespace openib::match

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <mutex>
+
+#include "btl_openib/base/spin_lock.h"
+
+namespace openib::match {
+
+// Covers all of the protocol's state, but only while `threaded` is true.
+class MatchingLock {
+public:
+    explicit MatchingLock(const bool& threaded) : threaded_(threaded) {}
+
+    std::unique_lock<SpinLock> guard() {
+        return threaded_ ? std::unique_lock(lock_) : std::unique_lock<SpinLock>();
+    }
+
+    // Releases the lock around a call that may take long: a registration, or a copy between
+    // processes. Other threads may change any state meanwhile.
+    template <class Slow>
+    auto without(const Slow& slow) {
+        const Released released(threaded_ ? &lock_ : nullptr);
+        return slow();
+    }
+
+private:
+    class Released {
+    public:
+        explicit Released(SpinLock* lock) : lock_(lock) {
+            if (lock_) lock_->unlock();
+        }
+        Released(const Released&) = delete;
+        Released& operator=(const Released&) = delete;
+        ~Released() {
+            if (lock_) lock_->lock();
+        }
+
+    private:
+        SpinLock* lock_;
+    };
+
+    SpinLock lock_;
+    const bool& threaded_;
+};
+
+}  // namespace openib::match

@@ -1,0 +1,257 @@
+#include "btl_openib/match/rendezvous_receiver.h"
+
+#include <algorithm>
+
+namespace openib::match {
+namespace {
+
+int64_t cost_of_buffering(const RendezvousReceive& rendezvous) {
+    return UnexpectedBudget::cost_of(rendezvous.size + sizeof rendezvous +
+                                     sizeof(RendezvousReceive::Buffered));
+}
+
+}  // namespace
+
+RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& ready,
+                                            ByteView first_extent) {
+    RendezvousReceive& rendezvous = active_.emplace_back();
+    rendezvous.owner = this;
+    rendezvous.place = std::prev(active_.end());
+    rendezvous.endpoint = &from;
+    rendezvous.id = ready.id;
+    rendezvous.size = ready.size;
+    if (add_extent(rendezvous, first_extent) &&
+        (!rendezvous.more_extents ||
+         awaiting_extents_.try_emplace({&from, ready.id}, &rendezvous).second)) {
+        return &rendezvous;
+    }
+    active_.pop_back();
+    return nullptr;
+}
+
+void RendezvousReceiver::match(RendezvousReceive& rendezvous, Receive& receive) {
+    if (rendezvous.buffered) {
+        rendezvous.buffered->matched = &receive;
+        hand_over_buffered(rendezvous);
+    } else {
+        if (rendezvous.blocked) unblock(rendezvous);
+        begin(rendezvous, receive);
+    }
+    buffer_blocked();
+}
+
+void RendezvousReceiver::abandon(RendezvousReceive& rendezvous) {
+    rendezvous.abandoned = true;
+    if (rendezvous.blocked) {
+        // With credit its send would have ended without a receive, so it ends now.
+        unblock(rendezvous);
+        rendezvous.endpoint->send_control(Opcode::kFin, rendezvous.id);
+    }
+    if (rendezvous.buffered) {
+        hand_over_buffered(rendezvous);
+    } else if (!rendezvous.more_extents) {
+        active_.erase(rendezvous.place);
+    }
+}
+
+void RendezvousReceiver::buffer(RendezvousReceive& rendezvous) {
+    rendezvous.blocked = true;
+    blocked_.splice(blocked_.end(), active_, rendezvous.place);
+    ++blocked_changes_;
+    buffer_blocked();
+    if (!blocked_.empty() && limits_.on_exhausted) limits_.on_exhausted();
+}
+
+void RendezvousReceiver::buffer_blocked() {
+    while (!blocked_.empty() && budget_.take_reserve(cost_of_buffering(blocked_.front()))) {
+        RendezvousReceive& rendezvous = blocked_.front();
+        unblock(rendezvous);
+        rendezvous.buffered = std::make_unique<RendezvousReceive::Buffered>();
+        RendezvousReceive::Buffered& buffered = *rendezvous.buffered;
+        buffered.bytes.resize(rendezvous.size);
+        buffered.fetch.data = {buffered.bytes.data(), rendezvous.size, nullptr};
+        begin(rendezvous, buffered.fetch);
+    }
+}
+
+std::optional<RendezvousReceiver::Blocked> RendezvousReceiver::oldest_blocked() const {
+    if (blocked_.empty()) return std::nullopt;
+    return Blocked{blocked_.front().endpoint->process(), blocked_.front().size, blocked_changes_};
+}
+
+bool RendezvousReceiver::deliver_extent(Endpoint& from, ByteView bytes) {
+    const auto extent = read_plain<ExtentHeader>(bytes);
+    if (!extent) return false;
+    const auto found = awaiting_extents_.find({&from, extent->id});
+    if (found == awaiting_extents_.end() || !add_extent(*found->second, bytes)) return false;
+    RendezvousReceive& rendezvous = *found->second;
+    if (!rendezvous.more_extents) awaiting_extents_.erase(found);
+    if (rendezvous.receive) {
+        advance(rendezvous);
+    } else if (rendezvous.abandoned) {
+        abandon(rendezvous);
+    }
+    return true;
+}
+
+bool RendezvousReceiver::deliver_data(Endpoint& from, ByteView bytes) {
+    const auto found = pulls_.find(&from);
+    if (found == pulls_.end()) return false;
+    Pulls& pulls = found->second;
+    RendezvousReceive& first = *pulls.queue.front();
+    if (first.covered == first.asked || bytes.size() > first.size - first.covered) return false;
+    Receive& receive = *first.receive;
+    receive.store(first.covered, bytes, packer_);
+    pulls.ahead -= std::min(bytes.size(), first.asked - first.covered);
+    first.covered = std::min(first.covered + bytes.size(), receive.data.size);
+    first.asked = std::max(first.asked, first.covered);
+    if (first.covered == receive.data.size) {
+        pulls.queue.pop();
+        if (pulls.next_to_ask == &first) pulls.next_to_ask = first.next;
+        first.pulling = false;
+        finish_if_whole(first);
+    }
+    ask_for_more(from, pulls);
+    if (pulls.queue.empty()) pulls_.erase(found);
+    buffer_blocked();
+    return true;
+}
+
+void RendezvousReceiver::add_endpoints_in_use(EndpointSet& in_use) const {
+    for (const auto* list : {&active_, &blocked_}) {
+        for (const RendezvousReceive& rendezvous : *list) in_use.insert(rendezvous.endpoint);
+    }
+}
+
+bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView bytes) {
+    const auto extent = read_plain<ExtentHeader>(bytes);
+    if (!extent || extent->size > rendezvous.size - rendezvous.announced) return false;
+    const ByteView key = bytes.subspan(sizeof *extent);
+    if (key.size() > kMaxKeySize) return false;
+
+    if (extent->size != 0) {
+        Read& read = rendezvous.reads.emplace_back();
+        read.size = extent->size;
+        read.remote_address = extent->address;
+        read.remote_key.size = key.size();
+        std::ranges::copy(key, read.remote_key.bytes.begin());
+        rendezvous.announced += extent->size;
+    }
+    rendezvous.more_extents = extent->size != 0 && rendezvous.announced < rendezvous.size;
+    return true;
+}
+
+void RendezvousReceiver::begin(RendezvousReceive& rendezvous, Receive& receive) {
+    receive.fit(rendezvous.size);
+    rendezvous.receive = &receive;
+    rendezvous.may_read = !receive.data.layout;
+    advance(rendezvous);
+}
+
+// Reads the new extents, and after the last of them pulls whatever is left. If a thread is already
+// starting reads, it takes the new extents too.
+void RendezvousReceiver::advance(RendezvousReceive& rendezvous) {
+    if (rendezvous.starting_reads) return;
+    const size_t wanted = rendezvous.receive->data.size;
+    rendezvous.starting_reads = true;
+    while (const size_t untried = rendezvous.reads.size() - rendezvous.reads_tried) {
+        Read& read = *std::prev(rendezvous.reads.end(), static_cast<ptrdiff_t>(untried));
+        ++rendezvous.reads_tried;
+        if (rendezvous.may_read && rendezvous.covered < wanted) start_read(rendezvous, read);
+    }
+    rendezvous.starting_reads = false;
+    if (rendezvous.more_extents) return;
+    if (rendezvous.covered == wanted) return finish_if_whole(rendezvous);
+
+    rendezvous.asked = rendezvous.covered;
+    rendezvous.pulling = true;
+    Pulls& pulls = pulls_[rendezvous.endpoint];
+    pulls.queue.push(&rendezvous);
+    if (!pulls.next_to_ask) pulls.next_to_ask = &rendezvous;
+    ask_for_more(*rendezvous.endpoint, pulls);
+}
+
+void RendezvousReceiver::start_read(RendezvousReceive& rendezvous, Read& read) {
+    const Data& data = rendezvous.receive->data;
+    const size_t size = std::min(read.size, data.size - rendezvous.covered);
+    read.run = on_read;
+    read.rendezvous = &rendezvous;
+    read.local = data.bytes + rendezvous.covered;
+    read.size = size;
+    // Counted first, because another thread may complete it before we have the lock again.
+    ++rendezvous.reads_under_way;
+    const auto status = lock_.without([&] { return rendezvous.endpoint->read(read); });
+    if (status != Endpoint::ReadStatus::kStarted) --rendezvous.reads_under_way;
+    if (status == Endpoint::ReadStatus::kRefused) {
+        rendezvous.may_read = false;
+    } else {
+        rendezvous.covered += size;
+    }
+}
+
+void RendezvousReceiver::on_read(Completion& completion) {
+    auto& read = static_cast<Read&>(completion);
+    RendezvousReceive& rendezvous = *read.rendezvous;
+    RendezvousReceiver& self = *rendezvous.owner;
+    rendezvous.endpoint->end_read(read);
+    const auto guard = self.lock_.guard();
+    if (read.failed) rendezvous.receive->outcome = Outcome::kPeerLost;
+    --rendezvous.reads_under_way;
+    self.finish_if_whole(rendezvous);
+    self.buffer_blocked();
+}
+
+// The window bounds what the sender has packed and cannot send yet, however many messages wait.
+void RendezvousReceiver::ask_for_more(Endpoint& from, Pulls& pulls) const {
+    const size_t piece =
+        std::max<size_t>(limits_.pull_window / 4 / from.fragment_size, 1) * from.fragment_size;
+    while (pulls.next_to_ask && pulls.ahead < limits_.pull_window) {
+        RendezvousReceive& next = *pulls.next_to_ask;
+        const size_t wanted = next.receive->data.size;
+        const size_t size = std::min(piece, wanted - next.asked);
+        if (pulls.ahead != 0 && pulls.ahead + size > limits_.pull_window) return;
+        from.send_control(Opcode::kClearToSend,
+                          ClearToSend{next.id, next.asked, next.asked + size});
+        next.asked += size;
+        pulls.ahead += size;
+        if (next.asked == wanted) pulls.next_to_ask = next.next;
+    }
+}
+
+void RendezvousReceiver::finish_if_whole(RendezvousReceive& rendezvous) {
+    if (rendezvous.more_extents || rendezvous.starting_reads || rendezvous.pulling ||
+        rendezvous.reads_under_way != 0) {
+        return;
+    }
+    rendezvous.endpoint->send_control(Opcode::kFin, rendezvous.id);
+    if (rendezvous.buffered) {
+        rendezvous.buffered->whole = true;
+        rendezvous.reads.clear();
+        hand_over_buffered(rendezvous);
+    } else {
+        finished_.push(rendezvous.receive);
+        active_.erase(rendezvous.place);
+    }
+}
+
+// Does nothing until the data is whole and the message has been matched or abandoned.
+void RendezvousReceiver::hand_over_buffered(RendezvousReceive& rendezvous) {
+    const RendezvousReceive::Buffered& buffered = *rendezvous.buffered;
+    if (!buffered.whole || (!buffered.matched && !rendezvous.abandoned)) return;
+    if (Receive* receive = buffered.matched) {
+        receive->fit(rendezvous.size);
+        receive->store(0, buffered.bytes, packer_);
+        if (buffered.fetch.outcome == Outcome::kPeerLost) receive->outcome = Outcome::kPeerLost;
+        finished_.push(receive);
+    }
+    budget_.return_reserve(cost_of_buffering(rendezvous));
+    active_.erase(rendezvous.place);
+}
+
+void RendezvousReceiver::unblock(RendezvousReceive& rendezvous) {
+    rendezvous.blocked = false;
+    active_.splice(active_.end(), blocked_, rendezvous.place);
+    ++blocked_changes_;
+}
+
+}  // namespace openib::match

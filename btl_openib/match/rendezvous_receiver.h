@@ -1,0 +1,116 @@
+// The receiver's side of a rendezvous. It reads a first part of the message by RDMA, which may be
+// all or none of it, and pulls the rest with kClearToSend.
+#pragma once
+
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "btl_openib/base/queue.h"
+#include "btl_openib/match/budget.h"
+#include "btl_openib/match/matching_lock.h"
+
+namespace openib::match {
+
+class RendezvousReceiver;
+
+// One announced message. Only RendezvousReceiver looks inside.
+struct RendezvousReceive {
+    // A small message that is fetched before its receive is posted, so that its send can end.
+    struct Buffered {
+        Bytes bytes;
+        Receive fetch{};  // into `bytes`
+        bool whole = false;
+        Receive* matched = nullptr;
+    };
+
+    RendezvousReceiver* owner = nullptr;
+    std::list<RendezvousReceive>::iterator place;
+    RendezvousReceive* next = nullptr;  // among those pulled from the endpoint
+    Endpoint* endpoint = nullptr;
+    SendId id = 0;
+    size_t size = 0;
+    Receive* receive = nullptr;  // where the data goes; null until it is matched or buffered
+    std::unique_ptr<Buffered> buffered;
+
+    size_t announced = 0;    // the extents so far reach up to here
+    std::list<Read> reads;   // one for each extent
+    size_t reads_tried = 0;  // counted from the first
+    size_t reads_under_way = 0;
+    size_t covered = 0;  // all before here has been stored, or is being read
+    size_t asked = 0;    // all before here has been asked for
+
+    bool more_extents = false;
+    bool may_read = true;
+    bool starting_reads = false;  // a thread is doing that, with the lock released
+    bool pulling = false;
+    bool blocked = false;    // it waits for the budget to have room
+    bool abandoned = false;  // its context has been closed
+};
+
+// Called under the matching lock, which it releases while it starts a read.
+class RendezvousReceiver {
+public:
+    struct Blocked {
+        ProcessName sender;
+        size_t size;
+        uint64_t changes;  // grows whenever a message starts or stops being blocked
+    };
+
+    RendezvousReceiver(const Limits& limits, const Packer& packer, MatchingLock& lock,
+                       Queue<Request>& finished, UnexpectedBudget& budget)
+        : limits_(limits), packer_(packer), lock_(lock), finished_(finished), budget_(budget) {}
+
+    // Null if the first extent is malformed. Keeps the lock. match() or abandon() must follow, at
+    // any later time.
+    RendezvousReceive* open(Endpoint& from, const ReadyToSend& ready, ByteView first_extent);
+    void match(RendezvousReceive& rendezvous, Receive& receive);
+    // Keeps the lock.
+    void abandon(RendezvousReceive& rendezvous);
+
+    // For an unmatched message with kMayBuffer: fetches it as soon as the budget has room.
+    void buffer(RendezvousReceive& rendezvous);
+    // For when the budget may have gained room.
+    void buffer_blocked();
+    std::optional<Blocked> oldest_blocked() const;
+
+    // Both are false if the message is malformed.
+    bool deliver_extent(Endpoint& from, ByteView bytes);
+    bool deliver_data(Endpoint& from, ByteView bytes);
+
+    void add_endpoints_in_use(EndpointSet& in_use) const;
+
+private:
+    // The messages being pulled from one endpoint. kData belongs to the first.
+    struct Pulls {
+        Queue<RendezvousReceive> queue;
+        RendezvousReceive* next_to_ask = nullptr;
+        size_t ahead = 0;  // bytes asked for that have not come
+    };
+
+    static bool add_extent(RendezvousReceive& rendezvous, ByteView bytes);
+    void begin(RendezvousReceive& rendezvous, Receive& receive);
+    void advance(RendezvousReceive& rendezvous);
+    void start_read(RendezvousReceive& rendezvous, Read& read);
+    static void on_read(Completion& completion);
+    void ask_for_more(Endpoint& from, Pulls& pulls) const;
+    void finish_if_whole(RendezvousReceive& rendezvous);
+    void hand_over_buffered(RendezvousReceive& rendezvous);
+    void unblock(RendezvousReceive& rendezvous);
+
+    const Limits& limits_;
+    const Packer& packer_;
+    MatchingLock& lock_;
+    Queue<Request>& finished_;
+    UnexpectedBudget& budget_;
+
+    // Each is in one of these two.
+    std::list<RendezvousReceive> active_;
+    std::list<RendezvousReceive> blocked_;
+    uint64_t blocked_changes_ = 0;
+    std::map<std::pair<const Endpoint*, uint64_t>, RendezvousReceive*> awaiting_extents_;  // by id
+    std::map<const Endpoint*, Pulls> pulls_;
+};
+
+}  // namespace openib::match

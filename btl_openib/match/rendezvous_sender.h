@@ -1,0 +1,51 @@
+// Sends that wait for the receiver: rendezvous and synchronous ones.
+#pragma once
+
+#include <vector>
+
+#include "btl_openib/base/queue.h"
+#include "btl_openib/match/endpoint.h"
+#include "btl_openib/match/limits.h"
+#include "btl_openib/match/matching_lock.h"
+
+namespace openib::match {
+
+// Called under the matching lock, which it releases while it registers or deregisters memory.
+class RendezvousSender {
+public:
+    RendezvousSender(const Limits& limits, const Packer& packer, MatchingLock& lock,
+                     Queue<Request>& finished)
+        : limits_(limits), packer_(packer), lock_(lock), finished_(finished) {}
+
+    // Both are false if the peer is lost. Otherwise the send will be among the finished.
+    bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);
+    bool start_eager_synchronous(Endpoint& to, const Envelope& envelope, Send& send);
+
+    // Both are false if the message is malformed.
+    bool deliver_clear_to_send(Endpoint& from, ByteView bytes);
+    bool deliver_fin(Endpoint& from, ByteView bytes);
+
+    void add_endpoints_in_use(EndpointSet& in_use) const;
+
+private:
+    enum class State : uint8_t { kFree, kEagerSynchronous, kAnnouncing, kAnnounced };
+    struct Pending {
+        State state = State::kFree;
+        Send* send = nullptr;
+        Endpoint* endpoint = nullptr;
+        std::vector<void*> exposed;
+    };
+
+    SendId add(State state, Endpoint& to, Send& send);
+    Pending* find(const Endpoint& from, uint64_t id);
+    Send& remove(SendId id);
+
+    const Limits& limits_;
+    const Packer& packer_;
+    MatchingLock& lock_;
+    Queue<Request>& finished_;
+    std::vector<Pending> pending_;  // by id; it may move while the lock is released
+    std::vector<SendId> free_ids_;
+};
+
+}  // namespace openib::match
