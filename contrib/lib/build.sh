@@ -3,9 +3,9 @@
 
 export CCACHE_DIR=${CCACHE_DIR-$CACHE/ccache} CCACHE_BASEDIR=$SRC CCACHE_NOHASHDIR=1
 
-# For configure, where only the compiler's time matters. Linking fmt saves compiling it in each unit.
+# For configure, in builds that are only tested. Linking fmt saves compiling it in each unit.
 # shellcheck disable=SC2034 # used by the scripts that source this
-unoptimised=(CXXFLAGS='-O0 -g1' CPPFLAGS=-UFMT_HEADER_ONLY LIBS=-lfmt)
+unoptimised=(CXXFLAGS='-O0 -g1' CPPFLAGS='-UFMT_HEADER_ONLY -DOPENIB_CHECK_LOCKS' LIBS=-lfmt)
 
 # build_folder PURPOSE
 build_folder() {

@@ -98,9 +98,9 @@ contrib_softhca_libsofthca_connectx_la_SOURCES = \
     contrib/softhca/connectx/write_commands.cc
 contrib_softhca_libsofthca_connectx_la_LIBADD = contrib/softhca/libsofthca_core.la
 contrib_softhca_libsofthca_connectx_la_LDFLAGS = -module -avoid-version -shared \
-    -Wl,--version-script=$(srcdir)/contrib/softhca/connectx/exports.map
-EXTRA_contrib_softhca_libsofthca_connectx_la_DEPENDENCIES = contrib/softhca/connectx/exports.map
-EXTRA_DIST += contrib/softhca/connectx/exports.map
+    -Wl,--version-script=$(srcdir)/contrib/softhca/connectx/libsofthca_connectx.map
+EXTRA_contrib_softhca_libsofthca_connectx_la_DEPENDENCIES = contrib/softhca/connectx/libsofthca_connectx.map
+EXTRA_DIST += contrib/softhca/connectx/libsofthca_connectx.map
 
 softhca_profiledir = $(pkgdatadir)/profiles
 dist_softhca_profile_DATA = \

@@ -14,6 +14,9 @@ exports_match_maps() {
             tr ';' '\n' | grep -vxF 'local:*' | sort -u >listed
         nm -D --defined-only "$library" | awk '$2 != "A" { sub(/@.*/, "", $3); print $3 }' |
             sort -u >exported
+        # A name that ends in * stands for all that begin so.
+        sed -i -f <(sed -n 's/\(.*\)\*$/s,^\1.*,\1*,/p' listed) exported
+        sort -u -o exported exported
         diff listed exported || fail "$name exports (>) other symbols than it lists (<)"
     done
 }

@@ -53,7 +53,7 @@ mpi_above_4_gib() {
 mpi_case full mpi/above-4-gib mpi_above_4_gib
 
 mpi_sessions() {
-    need_series 5.0
+    need_series 5.0 6.0
     expect_output '^ok sessions' mpi_run -n 3 "$BUILD/tests/mpi/mpi_sessions"
 }
 mpi_case quick mpi/sessions mpi_sessions
@@ -100,11 +100,12 @@ mpi_peer_killed() {
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "killed.$1"
     ((STATUS != 124)) || fail "the survivor hung"
     expect_count 1 '^openib: .*rank 1'
+    expect_count 0 '^FAILED'
 }
 
 # The launcher's fence in MPI_Finalize sometimes waits for the dead rank, over any transport.
 mpi_peer_survived() {
-    need_series 5.0
+    need_series 5.0 6.0
     TEST_FLAGS=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 --mca async_mpi_finalize 1 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "survive.$1"
     expect_count 1 '^ok survive'

@@ -19,7 +19,7 @@ mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light threads.one_sided "
 
 # Otherwise osc/rdma would emulate one-sided operations with messages.
 rma_accelerated() {
-    need_series 5.0
+    need_series 5.0 6.0
     expect_success mpi_run --nodes na:1,nb:1 -n 2 --mca osc_base_verbose 100 \
         "$BUILD/tests/mpi/mpi_profiled"
     expect_count 2 'accelerated_query: selected btl: openib'

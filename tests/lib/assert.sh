@@ -18,9 +18,9 @@ need_command() {
     command -v "$1" >/dev/null || skip "needs $1, from the Debian package $2"
 }
 
-# need_series 4.1|5.0
+# need_series SERIES...
 need_series() {
-    [[ $OMPI_SERIES == "$1" ]] || skip "only for Open MPI $1"
+    [[ " $* " == *" $OMPI_SERIES "* ]] || skip "only for Open MPI $*"
 }
 
 need_softhca() {

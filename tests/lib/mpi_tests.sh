@@ -12,8 +12,9 @@ mpi_case() {
     shift 2
     if [[ $btl_tier == both ]]; then btl_tier=quick mtl_tier=quick; fi
     while [[ $1 == --* ]]; do
-        options+=("$1" "$2")
-        shift 2
+        [[ $1 == --alone ]] || { options+=("$1") && shift; }
+        options+=("$1")
+        shift
     done
     test_case "$btl_tier" "$name" "${options[@]}" "$@"
     test_case "$mtl_tier" "$name-mtl" "${options[@]}" over_mtl "$@"

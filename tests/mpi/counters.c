@@ -41,7 +41,6 @@ static void add_if_ours(Counters* counters, int index) {
 
 static Counters all_counters;
 
-// MPI_T stays initialised to the end: Open MPI 4.1 closes frameworks in use when it is finalised.
 void start_counters(void) {
     int level = 0;
     int variables = 0;
@@ -50,6 +49,11 @@ void start_counters(void) {
     MPI_T_pvar_session_create(&all_counters.session);
     MPI_T_pvar_get_num(&variables);
     for (int index = 0; index < variables; ++index) add_if_ours(&all_counters, index);
+}
+
+void stop_counters(void) {
+    MPI_T_pvar_session_free(&all_counters.session);
+    CHECK(MPI_T_finalize() == MPI_SUCCESS, "MPI_T does not end");
 }
 
 static const Counters* find_counters(void) {

@@ -25,6 +25,11 @@ void start_job(int thread_level) {
     start_counters();
 }
 
+void finish_job(void) {
+    stop_counters();
+    MPI_Finalize();
+}
+
 void fail(const char* format, ...) {
     char text[512];
     va_list arguments;

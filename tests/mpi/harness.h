@@ -31,6 +31,7 @@ extern Job job;
 
 // Starts MPI, sends nothing, and fills in the job's rank and size.
 void start_job(int thread_level);
+void finish_job(void);
 __attribute__((noreturn, format(printf, 1, 2))) void fail(const char* format, ...);
 int by_effort(int light, int normal, int full);
 
@@ -68,6 +69,7 @@ void bounce_through(void* buffer, int bytes, int round);
 
 // MPI_T counts from when it is asked to, so start_job calls this.
 void start_counters(void);
+void stop_counters(void);
 // The transport's MPI_T variable btl_openib_NAME on this rank. Fails if there is none.
 unsigned long long read_counter(const char* name);
 // These are collective, and sum over the communicator. Names are separated by commas.

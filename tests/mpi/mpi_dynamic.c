@@ -141,6 +141,6 @@ int main(int argc, char** argv) {
         CHECK(known && rounds > 0, "%s", kUsage);
         meet_jobs(argv[0], argv[1], (int)rounds, strcmp(argv[3], "stay") == 0);
     }
-    MPI_Finalize();
+    finish_job();
     return 0;
 }

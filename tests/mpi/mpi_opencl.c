@@ -78,6 +78,6 @@ int main(void) {
     MUST(clReleaseCommandQueue(queue));
     MUST(clReleaseContext(context));
     if (job.rank == 0) puts("ok opencl");
-    MPI_Finalize();
+    finish_job();
     return 0;
 }

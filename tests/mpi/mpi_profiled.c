@@ -71,7 +71,7 @@ int main(void) {
     MPI_Allreduce(MPI_IN_PLACE, &ranks, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     CHECK(ranks == job.size, "counted %d ranks", ranks);
     put_to_partner();
-    MPI_Finalize();
+    finish_job();
     CALLS(CHECK_COUNT)
     if (job.rank == 0) puts("ok profiled");
     return 0;

@@ -154,6 +154,6 @@ int main(int argc, char** argv) {
         run_test(last);
         check_counters(&plan);
     }
-    MPI_Finalize();
+    finish_job();
     return 0;
 }
