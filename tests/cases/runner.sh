@@ -17,7 +17,7 @@ runner_strict() {
 other_series() { need_series 4.1 && need_series 5.0; }
 test_case quick expected other_series
 test_case quick whole skip "needs a package"
-test_case quick in-a-job expect_success echo 'skipped pages.locked: needs Linux 5.18'
+test_case quick in-a-job expect_success echo 'skipped pages.locked: needs a package'
 test_case quick in-a-unit-test expect_success echo '[  SKIPPED ] 2 tests.'
 END
     expect_output '^2 passed, 0 failed, 2 skipped$' runner_run
