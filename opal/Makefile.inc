@@ -7,6 +7,8 @@ plugin_ldflags = -module -avoid-version -shared -Wl,-z,now -Wl,-z,nodelete -Wl,-
 noinst_LTLIBRARIES += libsettings.la
 libsettings_la_CXXFLAGS = $(plugin_cxxflags)
 libsettings_la_SOURCES = \
+	opal/mca/common/openib/misspellings.cc \
+	opal/mca/common/openib/misspellings.h \
 	opal/mca/common/openib/parameter_builder.h \
 	opal/mca/common/openib/parameter_table.cc \
 	opal/mca/common/openib/parameter_table.h \

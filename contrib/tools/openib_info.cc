@@ -2,11 +2,15 @@
 #include "contrib/tools/openib_info.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <filesystem>
 #include <map>
 
+#include "btl_openib/base/error.h"
+#include "contrib/tools/mca_settings.h"
 #include "opal/mca/common/openib/parameter_table.h"
 
 namespace openib {
@@ -18,43 +22,61 @@ constexpr std::array kOptionParameters = {
     "if_include", "if_exclude", "ipaddr_include", "ipaddr_exclude",     "gid_index",
     "pkey",       "mtu",        "device_type",    "device_param_files", "max_btls"};
 
-std::string variable_value(const std::string& parameter) {
-    const char* value = std::getenv(("OMPI_MCA_btl_openib_" + parameter).c_str());
-    return value ? value : "";
-}
-
-// Each parameter's text, by name: its variable's, until an option replaces it.
-using Values = std::map<std::string, std::string>;
-
-void add_parameters(CLI::App& app, Values& values) {
+// An option replaces what Open MPI would give the parameter.
+void add_parameters(CLI::App& app, std::map<std::string, std::string>& values) {
     for (const Parameter& parameter : parameter_table()) {
-        std::string& value = values[parameter.name] = variable_value(parameter.name);
-        if (value.empty() && !parameter.synonym.empty()) value = variable_value(parameter.synonym);
         if (std::count(kOptionParameters.begin(), kOptionParameters.end(), parameter.name) == 0)
             continue;
         std::string option = "--" + parameter.name;
         std::replace(option.begin(), option.end(), '_', '-');
-        app.add_option(option, value, parameter.help);
+        app.add_option(option, values[parameter.name], parameter.help);
     }
+}
+
+// Starts this command again, unless softhca is loaded already.
+void preload_softhca(char** argv) {
+    const auto program = std::filesystem::read_symlink("/proc/self/exe");
+    const auto folder = (program.parent_path() / COMPONENTS_FROM_BIN).lexically_normal();
+    const char* const library = "libsofthca.so";
+    const auto append = [](const char* variable, const std::string& item) {
+        const char* list = std::getenv(variable);
+        setenv(variable, (list && *list ? list + (":" + item) : item).c_str(), 1);
+    };
+    const char* preloaded = std::getenv("LD_PRELOAD");
+    if (preloaded && std::strstr(preloaded, library)) return;
+    if (!std::filesystem::exists(folder / library)) {
+        throw Error(fmt::format("{} is missing; install the Debian package openib-softhca",
+                                (folder / library).string()));
+    }
+    append("LD_LIBRARY_PATH", folder);  // LD_PRELOAD would split the path at spaces
+    append("LD_PRELOAD", library);
+    execv(program.c_str(), argv);
+    throw std::system_error(errno, std::generic_category(), program);
 }
 
 int run(int argc, char** argv) {
     CLI::App app("Lists the RDMA devices and ports, and whether openib would use each.");
-    app.footer("Every OMPI_MCA_btl_openib_ variable is honoured too.");
+    app.footer("OMPI_MCA_btl_openib_ variables and Open MPI's parameter files are honoured too.");
     bool json = false;
     app.add_flag("--json", json, "Print JSON");
-    app.set_version_flag("--version", PACKAGE_STRING);
-    Values values;
-    add_parameters(app, values);
+    bool soft = false;
+    app.add_flag("--soft", soft, "Show softhca, the software adapter of openib_run --soft");
+    app.set_version_flag("--version", OPENIB_RELEASE);
+    McaSettings mca = read_mca_settings();
+    add_parameters(app, mca.values);
     try {
         app.parse(argc, argv);
     } catch (const CLI::ParseError& error) {
         return app.exit(error) == 0 ? kUsable : kBadInput;
     }
 
-    const Reading reading = read_parameters([&](const std::string& name) { return values[name]; });
+    if (soft) preload_softhca(argv);
+
+    const Reading reading =
+        read_parameters([&](const std::string& name) { return mca.values[name]; });
     Report report = survey_machine(reading.settings.engine);
     for (const std::string& notice : reading.notices) report["warnings"].push_back(notice);
+    for (const std::string& notice : mca.misspellings) report["warnings"].push_back(notice);
     if (json)
         fmt::print("{}\n", report.dump(2, ' ', false, Report::error_handler_t::replace));
     else

@@ -5,7 +5,7 @@ dist_man_MANS += contrib/tools/openib_run.1
 
 contrib/tools/openib_run: contrib/tools/openib_run.in Makefile
 	$(AM_V_GEN)$(MKDIR_P) $(@D) && sed \
-	    -e 's|[@]OMPI_SERIES@|$(OMPI_SERIES)|' \
+	    -e 's|[@]OMPI_SERIES@|$(OMPI_SERIES)|' -e 's|[@]PACKAGE_STRING@|$(PACKAGE_STRING)|' \
 	    -e "s|[@]MPI_BIN@|$$(dirname '$(MPICC)')|" \
 	    -e "s|[@]COMPONENTS_FROM_BIN@|$$(realpath -ms --relative-to='$(bindir)' '$(componentdir)')|" \
 	    $(srcdir)/contrib/tools/openib_run.in >$@ && chmod +x $@

@@ -63,6 +63,7 @@ std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
         ->check(CLI::Range(1.01, 1e6))
         ->needs(pairs);
     app.add_flag("--json", options.json, "Print one JSON object instead of tables");
+    app.set_version_flag("--version", PACKAGE_STRING);
     app.add_option("--lockstep", options.lockstep,
                    "For the benchmark: wait at this socket before each timed batch")
         ->excludes(pairs);

@@ -35,6 +35,14 @@ std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int 
 // that collects them.
 inline constexpr bool kHostHoldsCollectedData = OMPI_MAJOR_VERSION == 4;
 
+// The parameter files that Open MPI has read.
+inline std::string parameter_files() {
+    const mca_base_var_t* files = nullptr;
+    const int index = mca_base_var_find("opal", "mca", "base", "param_files");
+    if (index < 0 || mca_base_var_get(index, &files) != OPAL_SUCCESS) return {};
+    return files->mbv_storage->stringval ? files->mbv_storage->stringval : "";
+}
+
 uint32_t own_job_size();
 std::string host_name_of(const opal_proc_t* process);
 

@@ -7,6 +7,7 @@
 
 #include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/host_log.h"
+#include "opal/mca/common/openib/misspellings.h"
 #include "opal/mca/common/openib/parameter_table.h"
 #include "opal/mca/common/openib/parameter_values.h"
 #include "opal/mca/common/openib/pmix_directory.h"
@@ -76,12 +77,30 @@ bool includes_openib(const mca_base_framework_t& framework) {
     return std::find(names.begin(), names.end(), "openib") != names.end();
 }
 
+std::vector<std::string> registered_names() {
+    std::vector<std::string> names;
+    for (int index = 0; index < mca_base_var_get_count(); ++index) {
+        const mca_base_var_t* variable = nullptr;
+        if (mca_base_var_get(index, &variable) == OPAL_SUCCESS)
+            names.emplace_back(variable->mbv_full_name);
+    }
+    return names;
+}
+
+// ompi_info shows level 1 unless it is asked for more.
+mca_base_var_info_lvl_t level_of(const Parameter& parameter) {
+    constexpr std::array kBasic = {"if_include", "if_exclude", "ipaddr_include", "ipaddr_exclude",
+                                   "gid_index",  "pkey",       "summary",        "verbose"};
+    if (std::ranges::count(kBasic, parameter.name) != 0) return OPAL_INFO_LVL_1;
+    return parameter.has_effect ? OPAL_INFO_LVL_4 : OPAL_INFO_LVL_9;
+}
+
 }  // namespace
 
 void register_parameters(const mca_base_component_t* /*component*/) {
     for (const Parameter& parameter : parameter_table()) {
-        const auto level = parameter.has_effect ? OPAL_INFO_LVL_4 : OPAL_INFO_LVL_9;
-        const int index = register_text(parameter.name, parameter.help, parameter.initial, level);
+        const int index =
+            register_text(parameter.name, parameter.help, parameter.initial, level_of(parameter));
         if (index < 0) continue;
         if (!parameter.synonym.empty()) {
             register_synonym(index, "btl", "openib", parameter.synonym.c_str());
@@ -106,6 +125,13 @@ Settings read_settings() {
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
     if (!name_service_is_available()) engine.carriers.name_service_priority = 0;
     return reading.settings;
+}
+
+void report_misspellings() {
+    if (opal_process_info.my_local_rank != 0) return;
+    const auto names = names_set_by_user(parameter_files());
+    for (const std::string& notice : find_misspellings(names, registered_names()))
+        HostLog().report(notice, notice);
 }
 
 void read_port_ratings(const Card& card, Settings& settings) {

@@ -13,6 +13,9 @@ void register_parameters(const mca_base_component_t* component);
 // Throws Error naming the parameter and the bad field. Reports by itself what it merely adjusts.
 Settings read_settings();
 
+// Among the parameters of the components that are open by now.
+void report_misspellings();
+
 // Sets `latency` and `bandwidth` if the user rated any port of `card` by latency_X or bandwidth_X,
 // whose names depend on the ports found. Throws like read_settings.
 void read_port_ratings(const Card& card, Settings& settings);

@@ -54,6 +54,7 @@ void register_shared_variables(const mca_base_component_t* component) {
 }
 
 Runtime* Runtime::acquire() {
+    report_misspellings();
     if (users == 0) {
         auto started = std::make_unique<Runtime>();
         if (!started->start()) return nullptr;

@@ -1,0 +1,17 @@
+// What a job would be given from the environment and from Open MPI's parameter files.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+namespace openib {
+
+struct McaSettings {
+    std::map<std::string, std::string> values;  // by the name after btl_openib_
+    std::vector<std::string> misspellings;
+};
+
+McaSettings read_mca_settings();
+
+}  // namespace openib
