@@ -27,6 +27,7 @@ test-programs: all $(check_LTLIBRARIES) $(check_PROGRAMS)
 include btl_openib/Makefile.inc
 include opal/Makefile.inc
 include ompi/mca/mtl/openib/Makefile.inc
+include ompi/mca/osc/openib/Makefile.inc
 include ompi/mpi/f77/Makefile.inc
 include contrib/softhca/Makefile.inc
 include contrib/tools/Makefile.inc

@@ -18,7 +18,7 @@ libsettings_la_SOURCES = \
 	opal/mca/common/openib/summary.cc \
 	opal/mca/common/openib/summary.h
 
-# The engine and both adapters.
+# The engine and the three components.
 component_LTLIBRARIES += libopenib.la
 libopenib_la_CPPFLAGS = $(plugin_cppflags)
 libopenib_la_CXXFLAGS = $(plugin_cxxflags)
@@ -34,8 +34,6 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/host_log.h \
 	opal/mca/common/openib/memory_hooks.cc \
 	opal/mca/common/openib/memory_hooks.h \
-	opal/mca/common/openib/osc_repair.cc \
-	opal/mca/common/openib/osc_repair.h \
 	opal/mca/common/openib/parameters.cc \
 	opal/mca/common/openib/parameters.h \
 	opal/mca/common/openib/performance_variables.cc \

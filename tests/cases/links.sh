@@ -3,7 +3,7 @@
 source "$SRC/tests/lib/mpi_tests.sh"
 
 links_recovered='^openib: .*: recovered the connection between rank .*No data was lost'
-links_survivable=(--mca btl_openib_atomics software --mca btl_openib_stripe_threshold 32k)
+links_striped=(--mca btl_openib_stripe_threshold 32k)
 # The adapter gives up in 8 ms, and the engine's own waits shrink with the link timeout.
 links_hasty=(--mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1)
 
@@ -16,7 +16,7 @@ links_traffic() {
         launch+=("$1")
         shift
     done
-    mpi_run "${launch[@]}" -n 2 "${links_survivable[@]}" "$BUILD/tests/mpi/mpi_tests" \
+    mpi_run "${launch[@]}" -n 2 "${links_striped[@]}" "$BUILD/tests/mpi/mpi_tests" \
         --effort light "${@:2}" traffic.mixed
 }
 
@@ -82,11 +82,28 @@ links_stops() {
 mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
     'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1
 
-links_atomic_in_flight() {
-    links_survivable=()
-    links_stops '.*--mca btl_openib_atomics software' 'lost_ack op=atomic after=5 rank=0'
+mpi_case quick links/atomic-in-flight links_stops '.*--mca btl_openib_atomics software' \
+    'lost_ack op=atomic after=5 rank=0' --mca btl_openib_atomics adapter
+
+# links_windows FAULTS SEED...: every kind of epoch and window, with the default settings for them.
+links_windows() {
+    local seed
+    for seed in "${@:2}"; do
+        SOFTHCA_FAULTS="seed=$seed; $1" expect_success mpi_run --nodes na:2,nb:1 \
+            --profile "$SRC/contrib/softhca/profiles/two-rail.ini" --hostile "$seed" -n 3 \
+            "${links_hasty[@]}" "$BUILD/tests/mpi/mpi_tests" --effort light --seed "$seed" \
+            --expect failovers "${links_window_tests[@]}"
+        links_only_recoveries_were_logged
+    done
 }
-mpi_case quick links/atomic-in-flight links_atomic_in_flight
+links_locks() {
+    links_window_tests=(atomics.locked_increments)
+    links_windows 'lost_ack after=300 rate=1% count=4' 1
+}
+links_window_tests=(windows.model atomics.lock_excludes)
+mpi_case quick links/window-locks links_locks
+mpi_case both links/windows links_windows 'random after=50 rate=1% count=10 ms=30' 1
+mpi_case full links/windows-soak --timeout 900 links_windows 'random after=20 rate=1% count=20 ms=30' {2..21}
 
 # links_during ACTION...: runs traffic in a guest, and repeats ACTION, which breaks and mends links,
 # until it has caught data in flight.
@@ -156,7 +173,7 @@ links_hpcc() {
     links_flap &
     local flapping=$!
     apps_hpcc_input 200
-    OPENBLAS_NUM_THREADS=1 expect_success mpi_run --timeout 1700 -n 4 "${links_survivable[@]}" hpcc
+    OPENBLAS_NUM_THREADS=1 expect_success mpi_run --timeout 1700 -n 4 "${links_striped[@]}" hpcc
     kill "$flapping"
     links_only_recoveries_were_logged
     apps_hpcc_verdict

@@ -1,47 +1,104 @@
 # shellcheck shell=bash
-# One-sided communication. On one node Open MPI keeps locks in shared memory, so most cases use
-# several, with unequal numbers of ranks.
+# One-sided communication. The ranks of a node share the memory of allocated windows, so most cases
+# use several nodes, with unequal numbers of ranks. Windows under link faults are in links.sh.
 source "$SRC/tests/lib/mpi_tests.sh"
+source "$SRC/tests/lib/profiles.sh"
 
-rma_all=(rma atomics traffic.mixed)
-rma_hardware=(--expect 'put_bytes,get_bytes,atomics')
-rma_software=(--expect 'put_bytes,get_bytes,software_atomics')
+rma_all=(rma atomics traffic.mixed windows)
+rma_by_default=(--expect 'put_bytes,get_bytes' --expect-zero 'atomics,software_atomics')
+rma_outside_mpi=(rma.outside_mpi atomics.owner_outside_mpi)
 
-mpi_case both rma/2+1 mpi_tests --nodes na:2,nb:1 -n 3 -- "${rma_hardware[@]}" "${rma_all[@]}"
+mpi_case both rma/2+1 mpi_tests --nodes na:2,nb:1 -n 3 -- "${rma_by_default[@]}" "${rma_all[@]}"
 mpi_case quick rma/1+2-hostile mpi_tests --hostile 1 --nodes na:1,nb:2 -n 3 -- --effort light \
-    "${rma_hardware[@]}" "${rma_all[@]}"
-mpi_case quick rma/software-atomics mpi_tests --nodes na:1,nb:2 -n 3 \
-    --mca btl_openib_atomics software -- --effort light "${rma_software[@]}" \
-    rma.outside_mpi "${rma_all[@]}"
+    --seed 2 "${rma_by_default[@]}" "${rma_outside_mpi[@]}" "${rma_all[@]}"
+mpi_case quick rma/adapter-atomics mpi_tests --nodes na:1,nb:2 -n 3 \
+    --mca btl_openib_atomics adapter -- --effort light --seed 3 --expect atomics \
+    atomics windows.model windows.misaligned windows.read_only
 mpi_case quick rma/4+4+2 mpi_tests --shared-memory --nodes na:4,nb:4,nc:2 -n 10 -- --effort light \
-    "${rma_hardware[@]}" rma.outside_mpi rma.fence atomics.fetch_add_64
-mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light threads.one_sided "${rma_all[@]}"
+    "${rma_by_default[@]}" rma.outside_mpi rma.fence atomics.fetch_add_64 atomics.readers_and_writers
+mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light "${rma_all[@]}"
+mpi_case both rma/threads mpi_tests --nodes na:2,nb:1 -n 3 -- --effort light \
+    threads.one_sided atomics.threads windows.model
+mpi_case quick rma/options-off mpi_tests --nodes na:2,nb:1 -n 3 --mca osc_openib_gather_limit 0 \
+    --mca osc_openib_shared_memory no --mca osc_openib_defer_locks 0 -- --effort light --seed 4 \
+    atomics windows
+mpi_case quick rma/bad-option expect_failure_once "osc_openib_gather_limit is .4x." \
+    mpi_run -n 2 --mca osc_openib_gather_limit 4x "$BUILD/examples/pingpong"
 
-# Otherwise osc/rdma would emulate one-sided operations with messages.
-rma_accelerated() {
-    need_series 5.0 6.0
-    expect_success mpi_run --nodes na:1,nb:1 -n 2 --mca osc_base_verbose 100 \
-        "$BUILD/tests/mpi/mpi_profiled"
-    expect_count 2 'accelerated_query: selected btl: openib'
+# rma_served_by openib|other COMMAND...: the command runs `windows.derived`, which makes one window.
+rma_served_by() {
+    OMPI_MCA_btl_base_verbose=100 expect_success "${@:2}"
+    expect_count "$([[ $1 == openib ]] && echo 2 || echo 0)" 'osc/openib serves a window'
 }
-mpi_case quick rma/accelerated rma_accelerated
 
-mpi_case full rma/4+4+2-everything --timeout 400 mpi_tests --timeout 380 --shared-memory \
-    --nodes na:4,nb:4,nc:2 -n 10 -- "${rma_hardware[@]}" "${rma_all[@]}"
-mpi_case full rma/software-atomics-hostile mpi_tests --hostile 2 --nodes na:2,nb:1 -n 3 \
-    --mca btl_openib_atomics software -- "${rma_software[@]}" "${rma_all[@]}"
-for atomics in auto software; do
-    mpi_case full rma/threads-$atomics mpi_tests --nodes na:1,nb:1 -n 2 \
-        --mca btl_openib_atomics $atomics -- threads.one_sided "${rma_all[@]}"
-    mpi_case full rma/first-contact-outside-mpi-$atomics mpi_tests \
-        --nodes na:1,nb:1,nc:1,nd:1,ne:1,nf:1,ng:1,nh:1 -n 8 --mca btl_openib_atomics $atomics -- \
-        rma.outside_mpi
-done
+rma_plain_mpirun() {
+    export_component_path
+    allow_oversubscription
+    rma_served_by openib on_device with_deadline 60 mpirun --mca btl openib -n 2 \
+        "$BUILD/tests/mpi/mpi_tests" windows.derived
+}
+test_case quick rma/plain-mpirun rma_plain_mpirun
+
+# As earlier releases' manual advised.
+rma_asks_for_osc_rdma() {
+    local launch=(--nodes 'na:1,nb:1' -n 2 --mca osc 'rdma,sm')
+    rma_served_by openib mpi_run "${launch[@]}" "$BUILD/tests/mpi/mpi_tests" windows.derived
+    mpi_tests "${launch[@]}" -- --effort light windows rma.shared_memory
+    rma_served_by other mpi_run "${launch[@]}" --mca osc_openib_replace_rdma false \
+        "$BUILD/tests/mpi/mpi_tests" --effort light --expect atomics atomics.fetch_add_64
+}
+mpi_case quick rma/osc-rdma rma_asks_for_osc_rdma
+
+# rma_with_flags FLAGS...: values of btl_openib_flags that sites have posted.
+rma_with_flags() {
+    local flags unused
+    for flags; do
+        unused=put_bytes,get_bytes
+        ((flags & 2)) && unused=get_bytes
+        mpi_tests --nodes na:1,nb:1 -n 2 --mca btl_openib_flags "$flags" -- --effort light \
+            --expect-zero "$unused" rma.fence windows.large atomics.lock_excludes
+    done
+}
+test_case quick rma/send-only rma_with_flags 305
+test_case full rma/other-flags rma_with_flags 1 3 9
+
+# The ranks that have a port must make the same choice as those that have none.
+rma_without_port() {
+    profile up '[device soft0]'
+    profile down '[device soft0]' '[port 1]' 'state = down'
+    local first
+    for first in down up; do
+        expect_success with_profiles $first down -- --nodes na:1,nb:1 --mca btl openib,tcp,self \
+            --mca btl_tcp_if_include "$([[ $OMPI_SERIES == 4.1 ]] && echo lo || echo pretend0)" \
+            -- rma.fence atomics.lock_excludes
+        expect_count 2 '^ok '
+    done
+}
+test_case quick rma/no-usable-port rma_without_port
+
+rma_beyond_memlock() {
+    # shellcheck disable=SC2034 # for memlock_limited
+    memlock_traffic=(--expect registration_failures windows.large windows.model)
+    OMPI_MCA_osc_openib_shared_memory=false expect_output '^ok windows.model' \
+        memlock_limited $((8 << 20)) 2
+}
+mpi_case quick rma/beyond-memlock rma_beyond_memlock
+
+mpi_case full rma/4+4+2-everything --timeout 600 mpi_tests --timeout 580 --shared-memory \
+    --nodes na:4,nb:4,nc:2 -n 10 -- "${rma_by_default[@]}" "${rma_all[@]}"
+mpi_case full rma/first-contact-outside-mpi mpi_tests \
+    --nodes na:1,nb:1,nc:1,nd:1,ne:1,nf:1,ng:1,nh:1 -n 8 -- "${rma_outside_mpi[@]}"
+mpi_case full rma/adapter-atomics-without-any mpi_tests --nodes na:1,nb:2 -n 3 \
+    --profile "$SRC/contrib/softhca/profiles/rc-only.ini" --mca btl_openib_atomics adapter -- \
+    --effort light --expect software_atomics atomics
 
 for layout in 2+1 1+2; do
     nodes=host1:${layout%+*},host2:${layout#*+}
-    mpi_case full rma/rxe-$layout --guest '--hosts 2' mpi_tests --shared-memory --nodes "$nodes" \
-        -n 3 -- "${rma_hardware[@]}" rma.outside_mpi "${rma_all[@]}"
-    mpi_case full rma/siw-$layout --guest '--device siw --hosts 2' mpi_tests --shared-memory \
-        --nodes "$nodes" -n 3 -- "${rma_software[@]}" rma.outside_mpi "${rma_all[@]}"
+    for device in rxe siw; do
+        rma_guests='--hosts 2'
+        [[ $device == siw ]] && rma_guests='--device siw --hosts 2'
+        mpi_case full "rma/$device-$layout" --guest "$rma_guests" --timeout 900 mpi_tests \
+            --timeout 880 --shared-memory --nodes "$nodes" -n 3 -- "${rma_by_default[@]}" \
+            "${rma_outside_mpi[@]}" "${rma_all[@]}"
+    done
 done

@@ -28,6 +28,10 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/tests.h \
     tests/mpi/threads.c \
     tests/mpi/traffic.c \
+    tests/mpi/window_edges.c \
+    tests/mpi/window_model.c \
+    tests/mpi/window_types.c \
+    tests/mpi/window_types.h \
     tests/mpi/windows.c
 tests_mpi_mpi_tests_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_tests_LDADD = $(mpi_test_libs)

@@ -1,31 +1,14 @@
 // Atomic one-sided operations and locks, with every rank contending for the last rank's memory.
+#include <pthread.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "tests/mpi/tests.h"
+#include "tests/mpi/window_types.h"
 
 enum { kElements = 3000, kBytes = kElements * 8 };
 
-typedef struct {
-    MPI_Win handle;
-    void* memory;
-} Window;
-
 static int owner(void) { return job.size - 1; }
 static int rounds(void) { return by_effort(10, 100, 2000); }
-
-// `intrinsic` lets osc/rdma use the transport's atomics in place of lock, get and put.
-static Window open_zeroed(bool intrinsic) {
-    Window window;
-    MPI_Info info;
-    MPI_Info_create(&info);
-    if (intrinsic) MPI_Info_set(info, "acc_single_intrinsic", "true");
-    MPI_Win_allocate(kBytes, 1, info, MPI_COMM_WORLD, &window.memory, &window.handle);
-    MPI_Info_free(&info);
-    memset(window.memory, 0, kBytes);
-    MPI_Barrier(MPI_COMM_WORLD);
-    return window;
-}
 
 // All ranks' tickets together must be 0, 1, 2, ... with none lost or repeated.
 static void check_tickets(const int64_t* tickets) {
@@ -64,18 +47,18 @@ static int64_t draw_by_swapping(MPI_Win window, MPI_Datatype type, MPI_Aint at) 
 
 static void draw_tickets(Draw* draw, MPI_Datatype type, MPI_Aint at) {
     int64_t* tickets = allocate(rounds() * sizeof *tickets);
-    for (int intrinsic = 0; intrinsic < 2; ++intrinsic) {
-        Window window = open_zeroed(intrinsic);
+    for (WindowKind kind = kCreated; kind <= kAllocated; ++kind) {
+        TestWindow window = open_test_window(kind, kBytes);
         MPI_Win_lock_all(0, window.handle);
         for (int i = 0; i < rounds(); ++i) tickets[i] = draw(window.handle, type, at);
         MPI_Win_unlock_all(window.handle);
         check_tickets(tickets);
-        const int32_t* words = window.memory;
+        const int32_t* words = (const int32_t*)window.memory;
         for (int i = 0; job.rank == owner() && i < 6; ++i) {
             CHECK(words[i] == (i == at / 4 ? rounds() * job.size : 0), "word %d is %d", i,
                   words[i]);
         }
-        MPI_Win_free(&window.handle);
+        close_test_window(&window);
     }
     free(tickets);
 }
@@ -87,7 +70,7 @@ static void compare_swap_32(void) { draw_tickets(draw_by_swapping, MPI_INT32_T, 
 
 static void lock_excludes(void) {
     int64_t* tickets = allocate(rounds() * sizeof *tickets);
-    Window window = open_zeroed(false);
+    TestWindow window = open_test_window(kAllocated, kBytes);
     for (int i = 0; i < rounds(); ++i) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, owner(), 0, window.handle);
         MPI_Get(&tickets[i], 1, MPI_INT64_T, owner(), 0, 1, MPI_INT64_T, window.handle);
@@ -97,7 +80,7 @@ static void lock_excludes(void) {
         MPI_Win_unlock(owner(), window.handle);
     }
     check_tickets(tickets);
-    MPI_Win_free(&window.handle);
+    close_test_window(&window);
     free(tickets);
 }
 
@@ -112,8 +95,8 @@ static void operations(void) {
         {MPI_SUM, a + b},         {MPI_BAND, a & b},        {MPI_BOR, a | b}, {MPI_BXOR, a ^ b},
         {MPI_MAX, a > b ? a : b}, {MPI_MIN, a < b ? a : b}, {MPI_REPLACE, b}, {MPI_NO_OP, a}};
     const int target = rank_after(1);
-    for (int intrinsic = 0; intrinsic < 2; ++intrinsic) {
-        Window window = open_zeroed(intrinsic);
+    for (WindowKind kind = kCreated; kind <= kAllocated; ++kind) {
+        TestWindow window = open_test_window(kind, kBytes);
         uint64_t expected = 0;
         MPI_Win_lock(MPI_LOCK_SHARED, target, 0, window.handle);
         for (int i = 0; i < COUNT_OF(cases); ++i) {
@@ -128,7 +111,7 @@ static void operations(void) {
             expected = cases[i].result;
         }
         MPI_Win_unlock(target, window.handle);
-        MPI_Win_free(&window.handle);
+        close_test_window(&window);
     }
 }
 
@@ -136,7 +119,7 @@ static void accumulate(void) {
     static double terms[kElements];
     static double before[kElements];
     const int repeats = by_effort(2, 10, 100);
-    Window window = open_zeroed(false);
+    TestWindow window = open_test_window(kAllocated, kBytes);
     for (int i = 0; i < kElements; ++i) terms[i] = i + 1;
     MPI_Win_lock_all(0, window.handle);
     for (int repeat = 0; repeat < repeats; ++repeat) {
@@ -151,11 +134,137 @@ static void accumulate(void) {
     }
     MPI_Win_unlock_all(window.handle);
     MPI_Barrier(MPI_COMM_WORLD);
-    const double* sums = window.memory;
+    const double* sums = (const double*)window.memory;
     for (int i = 0; job.rank == owner() && i < kElements; ++i) {
         CHECK(sums[i] == terms[i] * 2 * repeats * job.size, "element %d is %g", i, sums[i]);
     }
-    MPI_Win_free(&window.handle);
+    close_test_window(&window);
+}
+
+// Each writer leaves two words unequal for a moment, which no reader may see.
+static void readers_and_writers(void) {
+    TestWindow window = open_test_window(kAllocated, 16);
+    const int64_t one = 1;
+    for (int i = 0; i < rounds(); ++i) {
+        int64_t seen[2] = {0, 0};
+        const bool writes = (i + job.rank) % 2;
+        MPI_Win_lock(writes ? MPI_LOCK_EXCLUSIVE : MPI_LOCK_SHARED, owner(), 0, window.handle);
+        for (MPI_Aint word = 0; word < 2; ++word) {
+            MPI_Fetch_and_op(&one, &seen[word], MPI_INT64_T, owner(), 8 * word,
+                             writes ? MPI_SUM : MPI_NO_OP, window.handle);
+            MPI_Win_flush(owner(), window.handle);
+            sched_yield();
+        }
+        MPI_Win_unlock(owner(), window.handle);
+        CHECK(seen[0] == seen[1], "the lock let in a second rank");
+    }
+    close_test_window(&window);
+}
+
+// One window's lock guards another window, as it does where MPI_Win_lock waits for the lock.
+static void lock_guards_other_window(void) {
+    int64_t* tickets = allocate(rounds() * sizeof *tickets);
+    TestWindow mutex = open_test_window(kCreated, 8);
+    TestWindow data = open_test_window(kCreated, 8);
+    MPI_Win_lock_all(0, data.handle);
+    for (int i = 0; i < rounds(); ++i) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, mutex.handle);
+        MPI_Get(&tickets[i], 1, MPI_INT64_T, owner(), 0, 1, MPI_INT64_T, data.handle);
+        MPI_Win_flush(owner(), data.handle);
+        const int64_t next = tickets[i] + 1;
+        MPI_Put(&next, 1, MPI_INT64_T, owner(), 0, 1, MPI_INT64_T, data.handle);
+        MPI_Win_flush(owner(), data.handle);
+        MPI_Win_unlock(0, mutex.handle);
+    }
+    MPI_Win_unlock_all(data.handle);
+    check_tickets(tickets);
+    close_test_window(&data);
+    close_test_window(&mutex);
+    free(tickets);
+}
+
+// For a lost acknowledgement to fall on: each must count exactly once.
+static void locked_increments(void) {
+    const long one = 1;
+    const int count = by_effort(200, 2000, 20000);
+    TestWindow window = open_test_window(kCreated, sizeof one);
+    for (int i = 0; i < count; ++i) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, rank_after(1), 0, window.handle);
+        MPI_Accumulate(&one, 1, MPI_LONG, rank_after(1), 0, 1, MPI_LONG, MPI_SUM, window.handle);
+        MPI_Win_unlock(rank_after(1), window.handle);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    CHECK(*(long*)window.memory == count, "the count is %ld", *(long*)window.memory);
+    close_test_window(&window);
+}
+
+// The owner stays outside MPI until every ticket is drawn, some by way of MPI_Wait.
+static void owner_outside_mpi(void) {
+    TestWindow window = open_test_window(kAllocated, 8);
+    const int64_t one = 1;
+    if (job.rank == owner()) {
+        for (int rank = 0; rank < owner(); ++rank) raise_flag("computing", rank);
+        for (int rank = 0; rank < owner(); ++rank) await_flag("drawn", rank);
+        const int64_t drawn = *(int64_t*)window.memory;
+        CHECK(drawn == (int64_t)rounds() * owner(), "%d tickets were drawn", (int)drawn);
+    } else {
+        await_flag("computing", job.rank);
+        for (int i = 0; i < rounds(); ++i) {
+            int64_t ticket = -1;
+            MPI_Request request;
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, owner(), 0, window.handle);
+            MPI_Rget_accumulate(&one, 1, MPI_INT64_T, &ticket, 1, MPI_INT64_T, owner(), 0, 1,
+                                MPI_INT64_T, MPI_SUM, window.handle, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+            CHECK(ticket >= i, "ticket %d came after %d of our own", (int)ticket, i);
+            MPI_Win_unlock(owner(), window.handle);
+        }
+        raise_flag("drawn", job.rank);
+    }
+    close_test_window(&window);
+}
+
+enum { kDrawingThreads = 3 };
+static MPI_Win contended;
+
+// Its own window, meanwhile, comes and goes.
+static void* draw_on_thread(void* communicator) {
+    int64_t sum = 0, *memory = NULL;
+    MPI_Win own;
+    MPI_Win_allocate(8, 8, MPI_INFO_NULL, *(MPI_Comm*)communicator, &memory, &own);
+    for (int i = 0; i < rounds(); ++i) {
+        const int64_t one = 1;
+        int64_t ticket = 0;
+        MPI_Request request;
+        MPI_Rget_accumulate(&one, 1, MPI_INT64_T, &ticket, 1, MPI_INT64_T, owner(), 0, 1,
+                            MPI_INT64_T, MPI_SUM, contended, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        sum += ticket + draw_by_adding(contended, MPI_INT64_T, 0);
+    }
+    MPI_Win_free(&own);
+    MPI_Accumulate(&sum, 1, MPI_INT64_T, owner(), 8, 1, MPI_INT64_T, MPI_SUM, contended);
+    MPI_Win_flush_all(contended);
+    return NULL;
+}
+
+static void threads(void) {
+    TestWindow window = open_test_window(kAllocated, 16);
+    pthread_t drawers[kDrawingThreads];
+    MPI_Comm communicators[kDrawingThreads];
+    contended = window.handle;
+    for (int i = 0; i < kDrawingThreads; ++i) MPI_Comm_dup(MPI_COMM_WORLD, &communicators[i]);
+    MPI_Win_lock_all(0, contended);
+    for (int i = 0; i < kDrawingThreads; ++i)
+        pthread_create(&drawers[i], NULL, draw_on_thread, &communicators[i]);
+    for (int i = 0; i < kDrawingThreads; ++i) pthread_join(drawers[i], NULL);
+    MPI_Win_unlock_all(contended);
+    for (int i = 0; i < kDrawingThreads; ++i) MPI_Comm_free(&communicators[i]);
+    MPI_Barrier(MPI_COMM_WORLD);
+    const int64_t count = (int64_t)2 * rounds() * kDrawingThreads * job.size;
+    const int64_t* words = (const int64_t*)window.memory;
+    CHECK(job.rank != owner() || (words[0] == count && words[1] == count * (count - 1) / 2),
+          "a ticket was lost or repeated");
+    close_test_window(&window);
 }
 
 const Test kAtomicTests[] = {
@@ -166,5 +275,10 @@ const Test kAtomicTests[] = {
     {"atomics.lock_excludes", lock_excludes, 0},
     {"atomics.operations", operations, 0},
     {"atomics.accumulate", accumulate, 0},
+    {"atomics.readers_and_writers", readers_and_writers, 0},
+    {"atomics.lock_guards_other_window", lock_guards_other_window, 0},
+    {"atomics.locked_increments", locked_increments, kByName},
+    {"atomics.owner_outside_mpi", owner_outside_mpi, kByName},
+    {"atomics.threads", threads, kThreads | kByName},
     {0},
 };

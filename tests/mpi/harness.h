@@ -66,6 +66,8 @@ void receive_payload(int bytes, uint64_t key, int peer, int tag, MPI_Comm comm);
 void exchange_payloads(int bytes, int round, int peer, MPI_Comm comm);
 // Sends one payload to the partner from the buffer, and receives one into it.
 void bounce_through(void* buffer, int bytes, int round);
+// Collective. Every rank adds to every rank's part of a new window.
+void count_in_window(MPI_Comm comm);
 
 // MPI_T counts from when it is asked to, so start_job calls this.
 void start_counters(void);

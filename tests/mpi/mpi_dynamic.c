@@ -35,6 +35,7 @@ static void talk_and_disconnect(MPI_Comm other) {
     MPI_Intercomm_merge(other, 0, &merged);
     MPI_Allreduce(MPI_IN_PLACE, &ranks, 1, MPI_INT, MPI_SUM, merged);
     CHECK(ranks == job.size + peers, "the two jobs have %d ranks", ranks);
+    count_in_window(merged);
     MPI_Comm_free(&merged);
 
     // MPI_Comm_disconnect makes no progress, so these must leave without help.

@@ -28,6 +28,7 @@ static void use_and_close(Session session, int round) {
             exchange_payloads(kProtocolSizes[i], round, peer, session.world);
         }
     }
+    count_in_window(session.world);
     MPI_Barrier(session.world);
     MPI_Comm_free(&session.world);
     MPI_Session_finalize(&session.handle);

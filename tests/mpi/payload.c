@@ -112,3 +112,23 @@ void bounce_through(void* buffer, int bytes, int round) {
         }
     }
 }
+
+void count_in_window(MPI_Comm comm) {
+    int rank = 0, size = 0;
+    long* sum = NULL;
+    MPI_Win window;
+    MPI_Comm_rank(comm, &rank);
+    MPI_Comm_size(comm, &size);
+    MPI_Win_allocate(sizeof *sum, sizeof *sum, MPI_INFO_NULL, comm, &sum, &window);
+    *sum = 0;
+    MPI_Barrier(comm);
+    for (int target = 0; target < size; ++target) {
+        const long term = rank + 1;
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window);
+        MPI_Accumulate(&term, 1, MPI_LONG, target, 0, 1, MPI_LONG, MPI_SUM, window);
+        MPI_Win_unlock(target, window);
+    }
+    MPI_Barrier(comm);
+    CHECK(*sum == size * (size + 1) / 2, "the window holds %ld", *sum);
+    MPI_Win_free(&window);
+}

@@ -28,6 +28,8 @@ extern const Test kThreadTests[];
 extern const Test kPageTests[];
 extern const Test kForkTests[];
 extern const Test kWindowTests[];
+extern const Test kWindowEdgeTests[];
+extern const Test kWindowModelTests[];
 extern const Test kAtomicTests[];
 extern const Test kTrafficTests[];
 extern const Test kFailureTests[];

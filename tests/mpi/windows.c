@@ -4,16 +4,9 @@
 #include <sys/mman.h>
 
 #include "tests/mpi/tests.h"
+#include "tests/mpi/window_types.h"
 
-typedef enum { kCreated, kAllocated, kDynamic, kKindCount } Kind;
 typedef enum { kFence, kPostStart, kExclusive, kShared, kLockAll, kRequests } Mode;
-
-typedef struct {
-    Kind kind;
-    MPI_Win handle;
-    char* memory;
-    MPI_Aint* starts;  // the displacement of each rank's memory
-} Window;
 
 // One epoch moves all of these pieces, which lie back to back and so are mostly unaligned.
 static const int kPieces[] = {1, 7, 8, 61, 257, 4099, 13001, 70001, 300007};
@@ -26,32 +19,9 @@ static int window_bytes(void) {
     return bytes;
 }
 
-static Window open_window(Kind kind) {
-    Window window = {.kind = kind, .starts = calloc(job.size, sizeof(MPI_Aint))};
-    const MPI_Aint bytes = window_bytes() + 8 * job.rank;  // no two ranks' windows are alike
-    if (kind == kAllocated) {
-        MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window.memory, &window.handle);
-        return window;
-    }
-    window.memory = allocate(bytes);
-    if (kind == kCreated) {
-        MPI_Win_create(window.memory, bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window.handle);
-        return window;
-    }
-    MPI_Aint start = 0;
-    MPI_Win_create_dynamic(MPI_INFO_NULL, MPI_COMM_WORLD, &window.handle);
-    MPI_Win_attach(window.handle, window.memory, bytes);
-    MPI_Get_address(window.memory, &start);
-    MPI_Allgather(&start, 1, MPI_AINT, window.starts, 1, MPI_AINT, MPI_COMM_WORLD);
-    return window;
-}
-
-static void close_window(Window* window) {
-    MPI_Barrier(MPI_COMM_WORLD);
-    if (window->kind == kDynamic) MPI_Win_detach(window->handle, window->memory);
-    MPI_Win_free(&window->handle);
-    if (window->kind != kAllocated) free(window->memory);
-    free(window->starts);
+// No two ranks' windows are alike.
+static TestWindow open_window(WindowKind kind) {
+    return open_test_window(kind, window_bytes() + 8 * job.rank);
 }
 
 static MPI_Group group_of(int rank) {
@@ -92,7 +62,8 @@ static void end_epoch(MPI_Win window, Mode mode, int step) {
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
-static void move_pieces(const Window* window, char* local, int target, bool puts, bool requests) {
+static void move_pieces(const TestWindow* window, char* local, int target, bool puts,
+                        bool requests) {
     MPI_Aint at = window->starts[target];
     for (int i = 0; i < piece_count(); ++i) {
         const int n = kPieces[i];
@@ -111,8 +82,8 @@ static void move_pieces(const Window* window, char* local, int target, bool puts
 static void put_and_get(Mode mode) {
     const int bytes = window_bytes();
     char* local = allocate(bytes);
-    for (Kind kind = 0; kind < kKindCount; ++kind) {
-        Window window = open_window(kind);
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
+        TestWindow window = open_window(kind);
         for (int step = 0; step < job.size; ++step) {
             fill_payload(local, bytes, key_of(job.rank, step, kind));
             begin_epoch(window.handle, mode, step);
@@ -126,7 +97,7 @@ static void put_and_get(Mode mode) {
             end_epoch(window.handle, mode, step);
             check_payload(local, bytes, key_of(job.rank, step, kind));
         }
-        close_window(&window);
+        close_test_window(&window);
     }
     free(local);
 }
@@ -140,7 +111,7 @@ static void requests(void) { put_and_get(kRequests); }
 
 // After a flush the data is in the target's memory, whatever route the news of it takes.
 static void flush_is_visible(void) {
-    Window window = open_window(kCreated);
+    TestWindow window = open_window(kCreated);
     const int bytes = window_bytes();
     char* local = allocate(bytes);
     MPI_Win_lock_all(0, window.handle);
@@ -157,12 +128,12 @@ static void flush_is_visible(void) {
     }
     MPI_Win_unlock_all(window.handle);
     free(local);
-    close_window(&window);
+    close_test_window(&window);
 }
 
 // More operations in one epoch than any send queue holds.
 static void many_small(void) {
-    Window window = open_window(kAllocated);
+    TestWindow window = open_window(kAllocated);
     const int bytes = 8 * by_effort(600, 10000, 40000);
     char* local = allocate(bytes);
     fill_payload(local, bytes, key_of(job.rank, 0, 0));
@@ -179,12 +150,12 @@ static void many_small(void) {
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window.handle);
     check_payload(local, bytes, key_of(job.rank, 0, 0));
     free(local);
-    close_window(&window);
+    close_test_window(&window);
 }
 
 static void strided(void) {
     enum { kBlocks = 200, kBlock = 100, kStride = 300, kBytes = kBlocks * kBlock };
-    Window window = open_window(kCreated);
+    TestWindow window = open_window(kCreated);
     char local[kBytes];
     MPI_Datatype type;
     MPI_Type_vector(kBlocks, kBlock, kStride, MPI_BYTE, &type);
@@ -203,7 +174,7 @@ static void strided(void) {
     MPI_Win_fence(MPI_MODE_NOSUCCEED, window.handle);
     check_payload(local, kBytes, key_of(job.rank, 0, 0));
     MPI_Type_free(&type);
-    close_window(&window);
+    close_test_window(&window);
 }
 
 // Each host's shared window, exposed to the other hosts through a second window.
@@ -253,7 +224,7 @@ static void recreated(void) {
 static void target_outside_mpi(void) {
     const int origin = job.size - 1;
     const int bytes = window_bytes();
-    Window window = open_window(kCreated);
+    TestWindow window = open_window(kCreated);
     char* local = allocate(bytes);
     fill_payload(window.memory, bytes, key_of(job.rank, 0, 0));
     if (job.rank != origin) {
@@ -275,7 +246,7 @@ static void target_outside_mpi(void) {
         raise_flag("written", target);
     }
     free(local);
-    close_window(&window);
+    close_test_window(&window);
 }
 
 const Test kWindowTests[] = {

@@ -4,7 +4,6 @@
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
-#include "opal/mca/common/openib/osc_repair.h"
 
 namespace openib::mtl {
 namespace {
@@ -62,7 +61,7 @@ bool Mtl::close() {
 
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
-    repair_future_windows();
+    take_windows_from_osc_rdma();
     runtime_.progress_owner = progress;
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);

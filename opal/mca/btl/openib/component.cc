@@ -4,7 +4,6 @@
 #include "btl_openib/base/error.h"
 #include "opal/mca/btl/openib/module.h"
 #include "opal/mca/common/openib/entry_points.h"
-#include "opal/mca/common/openib/osc_repair.h"
 #include "opal/mca/common/openib/parameters.h"
 
 namespace openib::btl {
@@ -46,7 +45,7 @@ bool survive_loss(Peer& peer) {
 
 int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** processes,
               mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
-    repair_future_windows();
+    take_windows_from_osc_rdma();
     for (size_t index = 0; index < count; ++index) {
         endpoints[index] = endpoint_of(runtime->reach(processes[index]));
         if (endpoints[index] && reachable) opal_bitmap_set_bit(reachable, static_cast<int>(index));

@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include "opal/mca/btl/openib/module.h"
-#include "opal/mca/common/openib/osc_repair.h"
 
 namespace openib::btl {
 namespace {
@@ -18,7 +17,6 @@ struct Caller {
     Callback callback;
     void* context;
     void* data;
-    uint64_t hidden_bits = 0;  // of an atomic's result
 };
 
 struct Operation : Transfer {
@@ -44,7 +42,6 @@ Rights rights_for(uint32_t flags) {
 Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* /*endpoint*/,
                         void* address, size_t size, uint32_t flags) noexcept {
     const Rights rights = rights_for(flags);
-    if (rights & kRemoteAtomic) note_window_memory(address);
     Region* region = engine->register_memory(address, size, rights);
     if (!region && (rights & ~kGetDestination) == 0) region = &unregistered;
     if (!region && (rights & kRemoteAtomic)) {
@@ -65,8 +62,6 @@ int deregister_memory(mca_btl_base_module_t* /*module*/, Handle* handle) noexcep
 void on_finished(Completion& completion) {
     const std::unique_ptr<Operation> operation(&static_cast<Operation&>(completion));
     const Caller& caller = operation->caller;
-    if (caller.hidden_bits != 0 && operation->local)
-        *static_cast<uint64_t*>(operation->local) &= ~caller.hidden_bits;
     if (!caller.callback) return;
     caller.callback(&module, operation->endpoint, operation->local, caller.local_handle,
                     caller.context, caller.data,
@@ -120,10 +115,8 @@ int fetch_and_apply(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* 
                     Handle* remote_handle, mca_btl_base_atomic_op_t op, uint64_t operand, int flags,
                     int /*order*/, Callback callback, void* context, void* data) noexcept {
     if (op != MCA_BTL_ATOMIC_ADD || !is_for_64_bit_integers(flags)) return OPAL_ERR_NOT_SUPPORTED;
-    return start(
-        {Transfer::Op::kFetchAdd, local, remote_address, sizeof operand, operand}, endpoint,
-        remote_handle,
-        {local_handle, callback, context, data, bits_to_hide_from(__builtin_return_address(0))});
+    return start({Transfer::Op::kFetchAdd, local, remote_address, sizeof operand, operand},
+                 endpoint, remote_handle, {local_handle, callback, context, data});
 }
 
 int apply(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint, uint64_t remote_address,

@@ -7,4 +7,5 @@
 extern "C" {
 [[gnu::visibility("default")]] void openib_fill_btl_component(mca_btl_base_component_t* component);
 [[gnu::visibility("default")]] void openib_fill_mtl_component(mca_mtl_base_component_t* component);
+[[gnu::visibility("default")]] void openib_fill_osc_component(ompi_osc_base_component_t* component);
 }

@@ -2,6 +2,7 @@
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/limits.h"
+#include "btl_openib/base/text.h"
 #include "btl_openib/fabric/receive_queues.h"
 #include "opal/mca/common/openib/parameter_builder.h"
 
@@ -157,8 +158,13 @@ void add_memory(ParameterBuilder& add) {
                   "Ask libibverbs for fork safety: -1 tries, 0 does not, 1 requires it");
     add.number("max_hw_msg_size", ENGINE(max_rdma_size), 0, INT64_MAX,
                "Most bytes in one RDMA request; 0 takes the port's limit");
-    add.converted("atomics", ENGINE(atomics), read_atomics_mode, "auto",
-                  "Who performs atomics on this process: auto (the adapter if it can) or software");
+    add.custom("atomics", "auto",
+               "Who applies a window's atomics: auto or software (the target process), or adapter, "
+               "whose atomics do not outlive a link",
+               [](std::string_view text, Reading& in) {
+                   in.settings.engine.atomics = read_atomics_mode(text);
+                   in.settings.adapter_atomics = equal_ignoring_case(text, "adapter");
+               });
 }
 
 void add_rails(ParameterBuilder& add) {

@@ -114,7 +114,8 @@ DeviceType read_device_type(std::string_view text) {
 AtomicsMode read_atomics_mode(std::string_view text) {
     if (equal_ignoring_case(text, "auto")) return AtomicsMode::kAuto;
     if (equal_ignoring_case(text, "software")) return AtomicsMode::kSoftware;
-    throw Error("expected auto or software");
+    if (equal_ignoring_case(text, "adapter")) return AtomicsMode::kAuto;
+    throw Error("expected auto, software or adapter");
 }
 
 unsigned read_carriers(std::string_view text) {

@@ -16,6 +16,7 @@ Counters counters;
 Runtime* runtime = nullptr;
 unsigned users = 0;
 pid_t owner = 0;
+bool wanted = false;
 
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
 // get no goodbye.
@@ -56,6 +57,8 @@ void register_shared_variables(const mca_base_component_t* component) {
 Runtime* Runtime::acquire() {
     report_misspellings();
     if (users == 0) {
+        wanted = true;
+        take_windows_from_osc_rdma();  // even with no port: the ranks choose together
         auto started = std::make_unique<Runtime>();
         if (!started->start()) return nullptr;
         runtime = started.release();
@@ -75,6 +78,10 @@ void Runtime::release() {
     }
     delete std::exchange(runtime, nullptr);
 }
+
+Runtime* Runtime::running() { return runtime; }
+
+bool Runtime::was_wanted() { return wanted; }
 
 bool Runtime::start() {
     Fabric fabric;

@@ -1,4 +1,4 @@
-// The process's one engine, which the BTL and the MTL share.
+// The process's one engine, which the BTL, the MTL and windows share.
 #pragma once
 
 #include "btl_openib/engine/engine.h"
@@ -17,12 +17,20 @@ inline constexpr uint8_t kLastMtlTag = kFirstBackgroundTag - 1;
 // For each component's register function.
 void register_shared_variables(const mca_base_component_t* component);
 
+// osc/openib's, for whenever osc/rdma may just have been loaded. Open MPI does not load osc/openib
+// itself under `--mca osc rdma,sm`.
+void take_windows_from_osc_rdma();
+
 class Runtime {
 public:
     // For btl_init and mtl_init. Null if this process has no usable port, which is reported if the
     // user asked for openib. Bad settings end the job. Each success needs a release().
     static Runtime* acquire();
     static void release();
+    // Null unless someone holds it.
+    static Runtime* running();
+    // The BTL or the MTL has tried to start.
+    static bool was_wanted();
 
     // Null if there is no path. That is reported if the user asked for openib.
     Peer* reach(const opal_proc_t* process);

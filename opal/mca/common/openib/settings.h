@@ -11,6 +11,7 @@ struct Settings {
     Config engine;
     bool summary = false;
     bool verbose = false;
+    bool adapter_atomics = false;  // for windows
     // Microseconds and Mb/s from latency_X and bandwidth_X; see read_port_ratings.
     std::optional<uint32_t> latency;
     std::optional<uint32_t> bandwidth;

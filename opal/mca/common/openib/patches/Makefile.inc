@@ -2,6 +2,8 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/c_library.cc \
 	opal/mca/common/openib/patches/c_library.h \
 	opal/mca/common/openib/patches/ompi_headers.h \
+	opal/mca/common/openib/patches/osc_rdma.cc \
+	opal/mca/common/openib/patches/osc_rdma.h \
 	opal/mca/common/openib/patches/persistent_send.cc \
 	opal/mca/common/openib/patches/persistent_send.h \
 	opal/mca/common/openib/patches/pml_table.cc \

@@ -1,0 +1,40 @@
+#include "btl_openib/window/dispatcher.h"
+
+namespace openib::window {
+
+Dispatcher::Dispatcher(Engine& engine, std::function<void(ProcessName)> on_malformed)
+    : engine(engine), on_malformed_(std::move(on_malformed)) {
+    const auto handle = [](void* self, Peer& peer, uint8_t tag, ByteView bytes) {
+        static_cast<Dispatcher*>(self)->deliver(peer, tag, bytes);
+    };
+    engine.set_handler(kRequestTag, kNoticeTag, {handle, this});
+}
+
+Dispatcher::~Dispatcher() { engine.set_handler(kRequestTag, kNoticeTag, {}); }
+
+void Dispatcher::add(uint64_t id, Window& window) {
+    const std::lock_guard hold(lock_);
+    windows_[id] = &window;
+}
+
+void Dispatcher::remove(uint64_t id) {
+    const std::lock_guard hold(lock_);
+    windows_.erase(id);
+    recent_ = nullptr;
+}
+
+void Dispatcher::deliver(Peer& peer, uint8_t tag, ByteView bytes) {
+    const auto header = read_plain<Header>(bytes);
+    if (header) [[likely]] {
+        const std::lock_guard hold(lock_);
+        if (!recent_ || recent_id_ != header->window) {
+            const auto found = windows_.find(header->window);
+            if (found == windows_.end()) return;  // a notice can outlive its window
+            std::tie(recent_id_, recent_) = *found;
+        }
+        if (recent_->on_message(peer, tag, *header, bytes.subspan(sizeof(Header)))) return;
+    }
+    on_malformed_(peer.name);
+}
+
+}  // namespace openib::window

@@ -1,0 +1,71 @@
+// One window of one process. It chooses how each operation travels: by the processor, by RDMA or in
+// messages.
+#pragma once
+
+#include "btl_openib/window/epochs.h"
+
+namespace openib::window {
+
+class Dispatcher;
+
+// Thread safe.
+class Window {
+public:
+    // Registers the memory if it can, and serves other ranks from now on.
+    Window(Dispatcher& dispatcher, Runner& runner, Setup setup);
+    Window(const Window&) = delete;
+    Window& operator=(const Window&) = delete;
+    // Every rank must have called epochs().close().
+    ~Window();
+
+    const Descriptor& descriptor() const { return descriptor_; }
+    // Spares the first access to each rank a round trip. Call it before any.
+    void describe_all(std::vector<Descriptor> all) { targets_.descriptors = std::move(all); }
+
+    Epochs& epochs() { return epochs_; }
+
+    // After kOk, the operation's request comes out of take_finished() once, unless it has ended
+    // already and `pending` is false. A range that only the target can check fails later.
+    Status access(const Operation& operation, bool& pending);
+
+    Status attach(void* base, uint64_t size);
+    Status detach(const void* base);
+
+    // For a program that waits for requests: keeps them moving, and gives one that has ended.
+    Request* take_finished();
+
+    // False if the message is malformed.
+    bool on_message(Peer& peer, uint8_t tag, const Header& header, ByteView body);
+
+private:
+    void register_memory();
+    Status route(Target& target, const Operation& operation);
+    bool locate(const Target& target, const Operation& operation, Span& where) const;
+    bool suits_rdma(Target& target, const Operation& operation, const Span& where);
+    void transfer_blocks(Target& target, const Operation& operation, const Span& where);
+    void transfer_block(Target& target, const Operation& whole, uint64_t local, Run remote);
+    Status update_by_adapter(Target& target, const Operation& operation, const Span& where);
+    Status apply_directly(Target& target, const Operation& operation, const Span& where);
+    bool on_notice(Peer& peer, const Header& header, uint64_t value);
+    Target* target_that_is(const Peer& peer, uint32_t rank) const;
+
+    Dispatcher& dispatcher_;
+    Engine& engine_;
+    Runner& runner_;
+    const Setup setup_;
+    const Messenger messenger_;
+
+    RankState private_state_;
+    Exposure memory_;
+    Region* region_ = nullptr;
+    Descriptor descriptor_;
+    Leases leases_;
+    Responder responder_;
+
+    Targets targets_;
+    Requester requester_;
+    Transfers transfers_;
+    Epochs epochs_;
+};
+
+}  // namespace openib::window

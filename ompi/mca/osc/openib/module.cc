@@ -1,0 +1,129 @@
+#include "ompi/mca/osc/openib/module.h"
+
+#include "ompi/mca/osc/openib/hints.h"
+#include "ompi/mca/osc/openib/progress.h"
+#include "opal/mca/btl/openib/module.h"
+
+namespace openib::osc {
+namespace {
+
+// Sites turn RDMA off with btl_openib_flags, and expect windows to follow.
+Rights rdma_allowed() {
+    const uint32_t flags = btl::runtime ? btl::module.btl_flags : MCA_BTL_FLAGS_RDMA;
+    return (flags & MCA_BTL_FLAGS_PUT ? kRemoteWrite : 0) |
+           (flags & MCA_BTL_FLAGS_GET ? kRemoteRead : 0);
+}
+
+// What the ranks must do alike. Each member is the least that any rank proposes.
+struct Agreement {
+    uint64_t id;
+    uint64_t adapter_atomics;
+    uint64_t shared_memory;
+    uint64_t gather_limit;
+};
+
+}  // namespace
+
+int error_code_of(window::Status status) {
+    using enum window::Status;
+    if (status == kRange) return MPI_ERR_RMA_RANGE;
+    if (status == kSync) return MPI_ERR_RMA_SYNC;
+    return status == kAttach ? MPI_ERR_RMA_ATTACH : OMPI_ERR_UNREACH;
+}
+
+Module::Module(ompi_win_t* handle)
+    : ompi_osc_base_module_t{}, handle(handle), runtime_(Progress::join()) {
+    osc_free = free_window;
+    set_operations(*this);
+    set_synchronisation(*this);
+}
+
+Module::~Module() {
+    if (window) Progress::complete_requests(*this);
+    window.reset();
+    for (KnownGroup* known : {&posted_to, &started_with}) {
+        if (known->group) OBJ_RELEASE(known->group);
+    }
+    if (communicator != MPI_COMM_NULL) ompi_comm_free(&communicator);
+    Progress::leave();
+}
+
+int Module::create(ompi_win_t* handle, const Arguments& arguments, const Options& options) {
+    std::unique_ptr<Module> module(new Module(handle));
+    const int result = module->open(arguments, options);
+    if (result == MPI_SUCCESS) handle->w_osc_module = module.release();
+    return result;
+}
+
+int Module::open(const Arguments& arguments, const Options& options) {
+    if (const int error = ompi_comm_dup(arguments.communicator, &communicator)) {
+        communicator = MPI_COMM_NULL;
+        return error;
+    }
+    window::Setup setup;
+    setup.rank = ompi_comm_rank(communicator);
+    setup.ranks = ompi_comm_size(communicator);
+    setup.dynamic = arguments.flavor == MPI_WIN_FLAVOR_DYNAMIC;
+    setup.size = arguments.size;
+    setup.unit = arguments.unit;
+    setup.rdma = rdma_allowed();
+    setup.defer_locks = options.defer_locks && !ompi_mpi_thread_multiple;
+
+    const Hints hints = read_hints(arguments.info, runtime_.settings.adapter_atomics);
+    Agreement agreed{setup.rank == 0 ? random_word() >> 1 : INT64_MAX,
+                     hints.adapter_atomics && !setup.dynamic, options.shared_memory,
+                     static_cast<uint64_t>(options.gather_limit)};
+    if (const int error = PMPI_Allreduce(MPI_IN_PLACE, &agreed, sizeof agreed / sizeof agreed.id,
+                                         MPI_INT64_T, MPI_MIN, communicator)) {
+        return error;
+    }
+    setup.id = agreed.id;
+    setup.adapter_atomics = agreed.adapter_atomics != 0;
+    publish_hints(handle, setup.adapter_atomics);
+
+    if (arguments.flavor == MPI_WIN_FLAVOR_ALLOCATE) {
+        allocation_ =
+            allocate_window(communicator, hints.alignment,
+                            agreed.shared_memory != 0 && setup.ranks > 1, setup, runtime_.log);
+        if (!allocation_) return MPI_ERR_NO_MEM;
+        *arguments.base = setup.base;
+    } else if (!setup.dynamic) {
+        setup.base = *arguments.base;
+    }
+
+    // Either collective keeps requests away until every rank serves the window.
+    const bool gathers = !setup.dynamic && setup.ranks <= agreed.gather_limit;
+    window.emplace(Progress::dispatcher(), static_cast<Runner&>(*this), std::move(setup));
+    if (!gathers) return PMPI_Barrier(communicator);
+    std::vector<window::Descriptor> all(ompi_comm_size(communicator));
+    const int result = PMPI_Allgather(&window->descriptor(), sizeof all[0], MPI_BYTE, all.data(),
+                                      sizeof all[0], MPI_BYTE, communicator);
+    window->describe_all(std::move(all));
+    return result;
+}
+
+// MPI_Finalize frees the windows that the program left, when all ranks have met already, and in an
+// order that may differ between them.
+int Module::free_window(ompi_win_t* handle) noexcept {
+    const std::unique_ptr<Module> module(&module_of(handle));
+    module->window->epochs().close();
+    int finalizing = 0;
+    PMPI_Finalized(&finalizing);
+    if (!finalizing) PMPI_Barrier(module->communicator);
+    return OMPI_SUCCESS;
+}
+
+Peer* Module::reach(uint32_t rank) {
+    return runtime_.reach(&ompi_comm_peer_lookup(communicator, static_cast<int>(rank))->super);
+}
+
+// What is awaited nearly always comes through the engine, but the rest of Open MPI must move too.
+void Module::poll() {
+    constexpr unsigned kPollsPerProgress = 4;
+    const unsigned polls = polls_.load(std::memory_order_relaxed) + 1;
+    polls_.store(polls, std::memory_order_relaxed);
+    if (runtime_.progress() != 0) return;
+    if (polls % kPollsPerProgress == 0) opal_progress();
+}
+
+}  // namespace openib::osc
