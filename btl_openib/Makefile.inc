@@ -88,3 +88,4 @@ PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 include btl_openib/fabric/Makefile.inc
 include btl_openib/match/Makefile.inc
 include btl_openib/window/Makefile.inc
+include btl_openib/status/Makefile.inc

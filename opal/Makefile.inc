@@ -34,6 +34,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/host_log.h \
 	opal/mca/common/openib/memory_hooks.cc \
 	opal/mca/common/openib/memory_hooks.h \
+	opal/mca/common/openib/monitor.cc \
+	opal/mca/common/openib/monitor.h \
 	opal/mca/common/openib/parameters.cc \
 	opal/mca/common/openib/parameters.h \
 	opal/mca/common/openib/performance_variables.cc \

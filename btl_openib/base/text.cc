@@ -124,4 +124,9 @@ std::optional<bool> parse_boolean(std::string_view text) {
 
 std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
 
+std::string printable(std::string_view text) {
+    const std::string quoted = quote(text);
+    return quoted.substr(1, quoted.size() - 2);
+}
+
 }  // namespace openib

@@ -35,5 +35,7 @@ std::optional<bool> parse_boolean(std::string_view text);
 
 // In double quotes, with control characters escaped: for a user's or a peer's text in a message.
 std::string quote(std::string_view text);
+// The same without the quotes, for a name.
+std::string printable(std::string_view text);
 
 }  // namespace openib

@@ -60,6 +60,8 @@ public:
     }
 
 private:
+    friend struct StatusTables;
+
     static constexpr size_t kFewestBuckets = 256;
 
     // Runs of 16 tags get neighbouring buckets, which spares cache misses in a deep queue.

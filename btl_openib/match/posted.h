@@ -41,6 +41,8 @@ public:
     }
 
 private:
+    friend struct StatusTables;
+
     struct KeyOf {
         const Envelope& operator()(const ListNode& node) const {
             return static_cast<const Receive&>(node).envelope;

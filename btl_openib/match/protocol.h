@@ -95,6 +95,8 @@ public:
     void forget(Endpoint& endpoint) { budget_.take_back_grant(endpoint); }
 
 private:
+    friend struct StatusTables;
+
     [[gnu::always_inline]] void finish_eager(Endpoint& from, Receive& receive,
                                              const Envelope& envelope, ByteView data) {
         receive.envelope = envelope;

@@ -28,6 +28,8 @@ public:
     void add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
+    friend struct StatusTables;
+
     enum class State : uint8_t { kFree, kEagerSynchronous, kAnnouncing, kAnnounced };
     struct Pending {
         State state = State::kFree;

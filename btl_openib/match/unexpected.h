@@ -34,6 +34,8 @@ public:
     UnexpectedEntry* after(const UnexpectedEntry& message) { return at(message.in_order.next); }
 
 private:
+    friend struct StatusTables;
+
     struct KeyOf {
         Shape shape;
         Envelope operator()(const ListNode& node) const;

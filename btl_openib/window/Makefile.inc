@@ -19,6 +19,8 @@ libengine_la_SOURCES += \
 	btl_openib/window/requester.h \
 	btl_openib/window/responder.cc \
 	btl_openib/window/responder.h \
+	btl_openib/window/status_tables.cc \
+	btl_openib/window/status_tables.h \
 	btl_openib/window/targets.cc \
 	btl_openib/window/targets.h \
 	btl_openib/window/transfers.cc \

@@ -123,6 +123,8 @@ public:
     std::vector<Descriptor> descriptors;  // of all ranks; if empty, each is asked when needed
 
 private:
+    friend struct StatusTables;
+
     Target& add(uint32_t rank);
 
     Engine& engine_;

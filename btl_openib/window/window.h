@@ -38,6 +38,8 @@ public:
     bool on_message(Peer& peer, uint8_t tag, const Header& header, ByteView body);
 
 private:
+    friend struct StatusTables;
+
     void register_memory();
     Status route(Target& target, const Operation& operation);
     bool locate(const Target& target, const Operation& operation, Span& where) const;

@@ -40,6 +40,10 @@ check_PROGRAMS += tests/mpi/mpi_dynamic
 tests_mpi_mpi_dynamic_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_dynamic_LDADD = $(mpi_test_libs)
 
+check_PROGRAMS += tests/mpi/mpi_watched
+tests_mpi_mpi_watched_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_watched_LDADD = $(MPI_LIBS)
+
 check_PROGRAMS += tests/mpi/mpi_profiled
 tests_mpi_mpi_profiled_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_profiled_LDFLAGS = -export-dynamic

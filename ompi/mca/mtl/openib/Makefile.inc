@@ -18,7 +18,9 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/shared_memory.cc \
 	ompi/mca/mtl/openib/shared_memory.h \
 	ompi/mca/mtl/openib/shortcuts.cc \
-	ompi/mca/mtl/openib/shortcuts.h
+	ompi/mca/mtl/openib/shortcuts.h \
+	ompi/mca/mtl/openib/status_tables.cc \
+	ompi/mca/mtl/openib/status_tables.h
 
 component_LTLIBRARIES += mca_mtl_openib.la
 mca_mtl_openib_la_CPPFLAGS = $(plugin_cppflags)

@@ -4,6 +4,7 @@
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
+#include "ompi/mca/mtl/openib/status_tables.h"
 
 namespace openib::mtl {
 namespace {
@@ -66,6 +67,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
     shared_memory_.open(processes);
+    board_.emplace(match::StatusTables::of(protocol));
     has_shortcuts_ = options.shortcuts && install_shortcuts();
     runtime_.log.trace(has_shortcuts_ ? "MTL shortcuts are on" : "MTL shortcuts are off");
 }

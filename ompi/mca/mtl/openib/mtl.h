@@ -5,6 +5,7 @@
 #include <thread>
 #include <vector>
 
+#include "btl_openib/status/board.h"
 #include "ompi/mca/mtl/openib/engine_endpoints.h"
 #include "ompi/mca/mtl/openib/operation.h"
 #include "ompi/mca/mtl/openib/options.h"
@@ -90,6 +91,7 @@ private:
     std::map<const ompi_communicator_t*, std::vector<uint32_t>> other_jobs_;  // where there are any
     SharedMemory shared_memory_{*this};
     std::atomic<std::thread::id> progressing_{};
+    std::optional<status::Board> board_;
 };
 
 // In place, because the hot paths can then address it directly; never destroyed by exit().

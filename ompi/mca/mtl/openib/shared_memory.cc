@@ -24,22 +24,19 @@ SharedMemory* in_use = nullptr;
 
 }  // namespace
 
-class SharedMemory::Neighbour final : public match::Endpoint {
+class SharedMemory::Neighbour final : public NamedEndpoint {
 public:
     Neighbour(SharedMemory& host, ProcessName name, mca_btl_base_endpoint_t* endpoint)
-        : Endpoint(host.mtl_.protocol.initial_credit(),
-                   host.btl_.module()->btl_eager_limit - sizeof(Prefix) -
-                       sizeof(match::SynchronousHeader),
-                   (host.btl_.module()->btl_max_send_size - sizeof(Prefix)) & ~size_t{63}),
-          name(name),
+        : NamedEndpoint(name, host.mtl_.protocol.initial_credit(),
+                        host.btl_.module()->btl_eager_limit - sizeof(Prefix) -
+                            sizeof(match::SynchronousHeader),
+                        (host.btl_.module()->btl_max_send_size - sizeof(Prefix)) & ~size_t{63}),
           host_(host),
           btl_(host.btl_.module()),
           endpoint_(endpoint),
           single_copy_(host.btl_.has_single_copy() &&
                        btl_->btl_registration_handle_size <= match::kMaxKeySize),
           may_read_(single_copy_) {}
-
-    ProcessName process() const override { return name; }
 
     Sent send(Opcode opcode, ByteView header, const match::Payload* payload, size_t size,
               Completion* local_completion) override {
@@ -125,8 +122,6 @@ public:
     }
 
     void end_read(match::Read& /*read*/) override {}
-
-    const ProcessName name;
 
 private:
     struct Waiting {

@@ -13,6 +13,18 @@ namespace openib::mtl {
 
 class Mtl;
 
+// Every endpoint that has no engine peer is one of these, which is how openib_top finds its name.
+class NamedEndpoint : public match::Endpoint {
+public:
+    NamedEndpoint(ProcessName name, match::InitialCredit initial, size_t eager_limit,
+                  size_t fragment_size)
+        : Endpoint(initial, eager_limit, fragment_size), name(name) {}
+
+    ProcessName process() const override { return name; }
+
+    const ProcessName name;
+};
+
 class SharedMemory {
 public:
     explicit SharedMemory(Mtl& mtl);

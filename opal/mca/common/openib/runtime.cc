@@ -100,6 +100,7 @@ bool Runtime::start() {
             };
             engine_.emplace(settings.engine, std::move(fabric),
                             Host{directory_, hooks_, log, counters, on_peer_lost});
+            monitor_.emplace(log.host(), directory_, counters);
             return true;
         }
     } catch (const std::exception& error) {

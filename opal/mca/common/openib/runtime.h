@@ -5,6 +5,7 @@
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/memory_hooks.h"
+#include "opal/mca/common/openib/monitor.h"
 #include "opal/mca/common/openib/pmix_directory.h"
 #include "opal/mca/common/openib/settings.h"
 
@@ -56,6 +57,7 @@ private:
     PmixDirectory directory_;
     MemoryHooks hooks_;
     std::optional<Engine> engine_;
+    std::optional<Monitor> monitor_;
 };
 
 }  // namespace openib

@@ -1,0 +1,4 @@
+libengine_la_SOURCES += \
+	btl_openib/status/board.cc \
+	btl_openib/status/board.h \
+	btl_openib/status/place.h

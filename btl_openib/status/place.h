@@ -1,0 +1,121 @@
+// Directions to values in this process's memory, which another process can follow.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+#include <unordered_map>
+#include <vector>
+
+namespace openib::status {
+
+// Leads from an address to any number of others. The numbers of `Kind` are read by other releases.
+struct Step {
+    enum Kind : uint8_t {
+        kAdd,     // `a` bytes further on
+        kLoad,    // where the pointer here points, unless it is null
+        kList,    // the pointer here, then the one `a` bytes into each item, until null or here
+        kVector,  // from the pointer here up to the next one, in strides of `a`
+        kArray,   // `b` items, in strides of `a`
+        kMasked,  // from the pointer here, in strides of `a`; the last index is `b` bytes away
+        kIndex,   // the item, in strides of `a`, whose 32-bit index lies `b` bytes into the row
+        kIf,      // here, unless the `b` bytes that lie `a` further on are 0
+    };
+
+    Kind kind;
+    int64_t a = 0;
+    int64_t b = 0;
+};
+using Steps = std::vector<Step>;
+
+// The Itanium ABI stores a pointer to a data member as its offset.
+template <class Object, class Member, class Class>
+int64_t offset_in(Member Class::*member) {
+    return std::bit_cast<ptrdiff_t>(static_cast<Member Object::*>(member));
+}
+
+// Where to find a T, or several, starting from a row of a table.
+template <class T>
+struct Place {
+    template <class To>
+    Place<std::remove_cv_t<To>> then(Step step) const {
+        Place<std::remove_cv_t<To>> further{steps};
+        further.steps.push_back(step);
+        return further;
+    }
+
+    // Follows a pointer or a unique_ptr.
+    auto operator*() const {
+        static_assert(sizeof(T) == sizeof(void*));
+        return then<typename std::pointer_traits<T>::element_type>({Step::kLoad});
+    }
+
+    // A member, of the T or of what it points to.
+    template <class Member, class Class>
+    auto operator/(Member Class::*member) const {
+        if constexpr (std::is_base_of_v<Class, T>) {
+            return then<Member>({Step::kAdd, offset_in<T>(member)});
+        } else {
+            return **this / member;
+        }
+    }
+
+    // The object that holds this T as `member`.
+    template <class Object, class Pointer>
+    Place<Object> within(Pointer member) const {
+        return then<Object>({Step::kAdd, -offset_in<Object>(member)});
+    }
+
+    // The object that this T is a base of; `member` is any of T's.
+    template <class Derived, class Pointer>
+    Place<Derived> as(Pointer member) const {
+        return then<Derived>({Step::kAdd, offset_in<T>(member) - offset_in<Derived>(member)});
+    }
+
+    template <class Member, class Class>
+    Place unless_zero(Member Class::*member) const {
+        return then<T>({Step::kIf, offset_in<T>(member), sizeof(Member)});
+    }
+
+    Steps steps{};
+};
+
+template <class T>
+inline const Place<T> kRow{};
+
+// For the top of a board, where the row's address is 0.
+template <class T>
+Place<T> place_of(const T& object) {
+    return {{{Step::kAdd, reinterpret_cast<intptr_t>(&object)}}};
+}
+
+template <class Item, class Next>
+Place<Item> each_linked(const Place<Item*>& first, Next next) {
+    return first.template then<Item>({Step::kList, offset_in<Item>(next)});
+}
+
+// These two know the standard library's layout, which a unit test checks.
+template <class Item>
+Place<Item> each(const Place<std::vector<Item>>& items) {
+    return items.template then<Item>({Step::kVector, sizeof(Item)});
+}
+
+template <class Key, class Value>
+Place<Value> each(const Place<std::unordered_map<Key, Value>>& items) {
+    using Pair = std::pair<const Key, Value>;
+    static_assert(alignof(Pair) <= sizeof(void*));
+    return items.template then<void*>({Step::kAdd, 2 * sizeof(void*)})
+               .template then<void*>({Step::kList, 0})
+               .template then<Pair>({Step::kAdd, sizeof(void*)}) /
+           &Pair::second;
+}
+
+template <class Item, size_t Count>
+Place<Item> each(const Place<std::array<Item, Count>>& items) {
+    return items.template then<Item>({Step::kArray, sizeof(Item), Count});
+}
+
+}  // namespace openib::status

@@ -1,0 +1,148 @@
+# shellcheck shell=bash disable=SC2016,SC2317 # jq's variables; functions called by name
+# openib_top.
+source "$SRC/tests/lib/watched.sh"
+
+top_wrong_tag() {
+    watched_start 2 --mtl "$@" -- wrong-tag
+    eventually watched_shows '.waits[0].kind == "mismatch"'
+    expect_equal 'rank 1 waits for tag 24 from rank 0 in halo \"x\"\x1b[2J, but rank 0 has sent tag 42' \
+        "$(jq -r '.waits[0].text' top.json)"
+    expect_success watched_shows '.hosts[0].ranks[1] | .posted[0].source == 1 and
+        .posted[0].communicator == "halo \"x\"\u001b[2J" and .unexpected[0].bytes == 4'
+    expect_output '^rank 0 waits for rank 1 to receive 4 bytes$' watched_top --once
+    expect_count 1 '^rank 1 waits for tag 24 from rank 0 '
+    expect_count 0 $'\033|.{81}'
+}
+test_case quick top/wrong-tag top_wrong_tag
+test_case quick top/wrong-tag-shared-memory top_wrong_tag --shared-memory
+
+top_locks() {
+    watched_start 3 "$@" -- lock
+    eventually watched_shows '.waits[0] | .kind == "lock" and .rank == 1 and .peer == 0'
+    expect_output '^rank 1 waits for the lock on target 2 of window [0-9]+, held by' watched_top --once
+    expect_count 1 '^rank 0 holds the lock on target 2 '
+}
+test_case quick top/locks top_locks
+
+top_whole_job() {
+    watched_start 3 --mtl --nodes na:1,nb:1,nc:1 -- ring
+    eventually watched_shows '.waits[0].text ==
+        "rank 0 waits for rank 1, which waits for rank 2, which waits for rank 0"'
+    # Pretend nodes share /proc, so each is told which rank is its own.
+    expect_silent mpi_run --nodes na:2,nb:1,nc:1 -n 4 "$SRC/tests/lib/by-rank" \
+        "OWN=$(<pid.0) $(<pid.0) $(<pid.1) $(<pid.2)" sh -c 'openib_top --once --json --pid "$OWN"'
+    expect_equal 'na 0 nb 1 nc 2 cycle' \
+        "$(jq -r '(.hosts[] | .host, .ranks[].rank), .waits[0].kind' stdout | xargs)"
+}
+test_case quick top/whole-job top_whole_job
+
+top_computing_and_stopped() {
+    watched_start 2 --mtl -- compute
+    kill -STOP "$(<pid.1)"
+    eventually watched_shows '.waits[0].text == "rank 1 is stopped"'
+    expect_success watched_shows '[.hosts[0].ranks[] | (.posted | length), .posted_omitted] ==
+        [256, 744, 256, 744]'
+    watched_top --json --rows 1000 >top.json
+    expect_success jq -e 'all(.hosts[0].ranks[]; [.posted[].tag] == [range(1000; 0; -1)])' top.json
+    expect_output '^rank 0 waits for tag 1000 from rank 1 \(stopped\)' watched_top --once --rows 1000
+    kill -CONT "$(<pid.1)"
+    watched_succeeds
+    expect_equal '' "$(<stderr)"
+}
+test_case quick top/computing-and-stopped top_computing_and_stopped
+
+# top_pretend_port DEVICE: a port in a sysfs of our own.
+top_pretend_port() {
+    export SYSFS_PATH=$SCRATCH/sys
+    top_port=$SYSFS_PATH/class/infiniband/$1/ports/1
+    mkdir -p "$top_port"/{counters,hw_counters}
+    echo '4: ACTIVE' >"$top_port/state"
+    echo '200 Gb/sec (4X HDR)' >"$top_port/rate"
+    echo 250 >"$top_port/counters/port_xmit_data"
+    echo 17 >"$top_port/counters/symbol_error"
+    echo 'N/A (no PMA)' >"$top_port/counters/link_downed"
+    echo 3 >"$top_port/hw_counters/local_ack_timeout_err"
+    echo 9 >"$top_port/hw_counters/rx_write_requests"
+}
+
+top_names_stay_text() {
+    local name=$'a"b\\c\n\033[2J\xff{}%s'
+    need_command promtool prometheus
+    use_pretend_nodes
+    watched_start 2 --mtl -- chat 4096
+    top_pretend_port "$name"
+    top_as_host() {
+        unshare --map-root-user --uts python3 -c 'import os, socket, sys
+socket.sethostname(os.fsencode(sys.argv[1]))
+os.execvp("openib_top", ["openib_top", *sys.argv[2:]])' "$name" "$@"
+    }
+    expect_silent top_as_host --json --pid $$
+    mv stdout top.json
+    expect_success jq -e '"a\"b\\c\n\u001b[2J\ufffd{}%s" as $name | .hosts[0] | .host == $name and
+        .ports == [{name: ($name + ":1"), state: "active", gigabits: 200, sent_bytes: 1000,
+            received_bytes: null, errors: {symbol_error: 17, local_ack_timeout_err: 3}}]' top.json
+    expect_output '^  errors: symbol_error=17 local_ack_timeout_err=3$' top_as_host --once --pid $$
+    expect_count 0 $'\033'
+    expect_silent top_as_host --prometheus --pid $$
+    mv stdout host.prom
+    expect_output '^openib_port_errors_total\{.*counter="symbol_error"\} 17$' cat host.prom
+    expect_silent promtool check metrics <host.prom
+    expect_output '^openib_pinned_bytes\{.*rank="1"\} [1-9]' watched_top --prometheus
+    mv stdout job.prom
+    expect_silent promtool check metrics <job.prom
+    watched_succeeds
+}
+test_case full top/names-stay-text top_names_stay_text
+
+# Without root, the job is another user's only in a guest.
+top_only_for_the_owner() {
+    watched_start 2 --user unlimited --mtl -- ring
+    top_ranks_seen_by() {
+        setpriv --reuid "$1" --regid "$1" --clear-groups openib_top --json | jq '.hosts[0].ranks | length'
+    }
+    expect_equal '2 2 0' "$(for user in 0 "$(id -u nobody)" 4242; do top_ranks_seen_by "$user"; done | xargs)"
+}
+test_case full top/only-for-the-owner --guest '' top_only_for_the_owner
+
+top_killed_job_leaves_nothing() {
+    export TMPDIR=$SCRATCH/tmp
+    mkdir tmp
+    watched_start 2 --mtl -- ring
+    expect_success watched_shows '.hosts[0].ranks | length == 2'
+    # What openib_top reads has no name in any file system.
+    expect_equal 0 "$(find -L "/proc/$(<pid.0)/fd" -maxdepth 1 -type f -links +0 -printf '%p\n' |
+        xargs -r readlink | grep -v "^$SCRATCH/" | grep -c openib- || true)"
+    watched_kill
+    expect_equal '' "$(find tmp -name 'openib*')"
+    expect_output '^No process in view' openib_top --once --pid $$
+}
+test_case quick top/killed-job-leaves-nothing top_killed_job_leaves_nothing
+
+top_terminal() {
+    need_command tmux tmux
+    watched_start 2 --mtl -- wrong-tag
+    top_tmux() { TMUX_TMPDIR=$SCRATCH tmux -f /dev/null -S socket "$@"; }
+    top_screen_has() { top_tmux capture-pane -p >screen && grep -Eq -- "$1" screen; }
+    trap 'top_tmux kill-server; watched_kill' EXIT
+    top_tmux new-session -d -x 80 -y 24 \
+        "stty -g >before; openib_top -d 0.2 -p $WATCHED_JOB; echo status \$?; stty -g >after; sleep 60"
+    eventually top_screen_has '^rank 1 waits for tag 24 from rank 0'
+    eventually top_screen_has '^ +RANK +PID .* MSGS/s .* PINNED$'
+    cat screen >&9
+    top_tmux send-keys p
+    eventually top_screen_has '^ +RANK +PEER '
+    top_tmux resize-window -x 20 -y 3
+    top_tmux send-keys Down NPage C-c
+    eventually top_screen_has '^status 0$'
+    eventually test -s after
+    expect_success cmp before after
+}
+test_case full top/terminal top_terminal
+
+top_bad_requests() {
+    expect_failure_once 'no process 2147483647' openib_top --once --pid 2147483647
+    expect_failure_once 'interval' openib_top --interval soon
+    expect_failure_once 'excludes' openib_top --json --prometheus
+    expect_failure_once 'No space left' sh -c 'openib_top --json --pid $$ >/dev/full'
+}
+test_case quick top/bad-requests top_bad_requests

@@ -1,0 +1,127 @@
+// Jobs to be looked at from outside. Each rank writes its process id to the file pid.RANK once it
+// is about to get stuck, or busy.
+//
+//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | late
+//
+// The first three never end. The others go on until the file "go" exists.
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int rank, size;
+
+static void announce(void) {
+    char name[32];
+    char draft[32];
+    snprintf(name, sizeof name, "pid.%d", rank);
+    snprintf(draft, sizeof draft, "draft.%d", rank);
+    FILE* file = fopen(draft, "w");
+    if (file == NULL) MPI_Abort(MPI_COMM_WORLD, 2);
+    fprintf(file, "%d\n", (int)getpid());
+    fclose(file);
+    rename(draft, name);
+}
+
+static int may_go(void) { return access("go", F_OK) == 0; }
+
+// The ranks of the communicator are the reverse of the world's.
+static void wrong_tag(void) {
+    MPI_Comm reversed;
+    MPI_Comm_split(MPI_COMM_WORLD, 0, -rank, &reversed);
+    MPI_Comm_set_name(reversed, "halo \"x\"\033[2J");
+    int value = 0;
+    announce();
+    if (rank == 0) MPI_Ssend(&value, 1, MPI_INT, size - 2, 42, reversed);
+    MPI_Recv(&value, 1, MPI_INT, size - 1, 24, reversed, MPI_STATUS_IGNORE);
+}
+
+static void ring(void) {
+    int value = 0;
+    announce();
+    MPI_Recv(&value, 1, MPI_INT, (rank + 1) % size, 5, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+// Rank 0 never gives up the lock that rank 1 wants.
+static void lock(void) {
+    static int exposed;
+    int value = 0;
+    MPI_Win window;
+    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    for (int turn = 0; turn < 2; ++turn) {
+        if (turn == 1) announce();
+        if (rank == turn) {
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, size - 1, 0, window);
+            MPI_Get(&value, 1, MPI_INT, size - 1, 0, 1, MPI_INT, window);
+            MPI_Win_flush(size - 1, window);
+        }
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+}
+
+// With 1,000 receives posted, tagged from 1000 down.
+static void compute(void) {
+    enum { kPosted = 1000 };
+    static MPI_Request requests[kPosted];
+    for (int i = 0; i < kPosted; ++i)
+        MPI_Irecv(NULL, 0, MPI_INT, (rank + 1) % size, kPosted - i, MPI_COMM_WORLD, &requests[i]);
+    announce();
+    while (!may_go()) usleep(20000);
+    for (int tag = 1; tag <= kPosted; ++tag)
+        MPI_Send(NULL, 0, MPI_INT, (rank + size - 1) % size, tag, MPI_COMM_WORLD);
+    MPI_Waitall(kPosted, requests, MPI_STATUSES_IGNORE);
+}
+
+static void pass_round(int* out, int* in, int count, int round) {
+    for (int i = 0; i < count; ++i) out[i] = round + i;
+    MPI_Sendrecv(out, count, MPI_INT, (rank + 1) % size, 1, in, count, MPI_INT,
+                 (rank + size - 1) % size, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    if (memcmp(in, out, count * sizeof *in) != 0) MPI_Abort(MPI_COMM_WORLD, 3);
+}
+
+static void chat(long bytes) {
+    const int count = (int)(bytes / (long)sizeof(int));
+    int* buffers = calloc(2 * (size_t)count, sizeof(int));
+    for (int round = 0, over = 0; !over; ++round) {
+        pass_round(buffers, buffers + count, count, round);
+        if (round == 3) announce();
+        over = round > 3 && may_go();
+        MPI_Bcast(&over, 1, MPI_INT, 0, MPI_COMM_WORLD);
+        usleep(2000);
+    }
+    free(buffers);
+}
+
+// The first contact comes after "go".
+static void late(void) {
+    int values[2];
+    announce();
+    while (!may_go()) usleep(20000);
+    pass_round(values, values + 1, 1, 7);
+}
+
+int main(int argc, char** argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    const char* mode = argc > 1 ? argv[1] : "";
+    if (strcmp(mode, "wrong-tag") == 0) {
+        wrong_tag();
+    } else if (strcmp(mode, "ring") == 0) {
+        ring();
+    } else if (strcmp(mode, "lock") == 0) {
+        lock();
+    } else if (strcmp(mode, "compute") == 0) {
+        compute();
+    } else if (strcmp(mode, "chat") == 0 && argc > 2) {
+        chat(strtol(argv[2], NULL, 0));
+    } else if (strcmp(mode, "late") == 0) {
+        late();
+    } else {
+        MPI_Abort(MPI_COMM_WORLD, 2);
+    }
+    if (rank == 0) puts("finished");
+    MPI_Finalize();
+    return 0;
+}
