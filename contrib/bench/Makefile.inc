@@ -2,6 +2,9 @@ bin_PROGRAMS += openib_perftest
 openib_perftest_SOURCES = \
     contrib/bench/perftest/counted.cc \
     contrib/bench/perftest/counted.h \
+    contrib/bench/perftest/counted_window.cc \
+    contrib/bench/perftest/counted_window.h \
+    contrib/bench/perftest/exposed.h \
     contrib/bench/perftest/job.cc \
     contrib/bench/perftest/job.h \
     contrib/bench/perftest/json.cc \
@@ -47,5 +50,6 @@ EXTRA_DIST += \
     contrib/bench/benchmark/tables.py \
     contrib/bench/benchmark/targets.py \
     contrib/bench/benchmark/transports.py \
+    contrib/bench/benchmark/windows.py \
     contrib/bench/prepare \
     contrib/bench/run

@@ -18,9 +18,10 @@ test_case quick perftest/tables perftest_tables
 
 perftest_json() {
     expect_silent mpi_run -n 2 openib_perftest --json --sizes 8 --depths 200 --seconds 0.002 \
-        --tests memory,latency,bandwidth,rate,thread-rate,matching,one-sided
+        --tests memory,latency,bandwidth,rate,thread-rate,matching,one-sided,locked-put,windows
     perftest_check_json stdout '[f["name"] for f in report["figures"] if f["value"] > 0] ==
-        "memory latency bandwidth rate thread-rate matching put get fetch-and-op".split()'
+        """memory latency bandwidth rate thread-rate matching put get fetch-and-op locked-put
+        strided-accumulate put-bandwidth get-bandwidth computing-target computing-adapter""".split()'
 }
 test_case quick perftest/json perftest_json
 
@@ -102,6 +103,15 @@ perftest_benchmark_figures() {
     expect_success grep -q 'stock openib' 'my results/latency.svg'
 }
 test_case full perftest/benchmark --timeout 300 perftest_benchmark_figures
+
+perftest_benchmark_windows() {
+    expect_success perftest_benchmark -t btl,osc-rdma,osc-pt2pt -m windows,window-instructions \
+        --rounds 1 --seconds 0.002
+    expect_count 3 '^\| BTL: instructions per (put|get|fetch-and-op) .* (met|MISSED) \|$'
+    expect_count 2 '^\| BTL: round trips .* (met|MISSED) \|$'
+    perftest_check_json 'my results/results.json' 'not report["failures"]'
+}
+test_case full perftest/benchmark-windows --timeout 400 perftest_benchmark_windows
 
 perftest_benchmark_hung_peer() {
     expect_success perftest_benchmark -t stock -m rate --timeout 0.01

@@ -1,5 +1,5 @@
 # They need clang, so only contrib/fuzz builds them.
-EXTRA_PROGRAMS = tests/fuzz/card tests/fuzz/handshake tests/fuzz/fragment
+EXTRA_PROGRAMS = tests/fuzz/card tests/fuzz/handshake tests/fuzz/fragment tests/fuzz/window
 EXTRA_DIST += contrib/fuzz
 fuzz_headers = tests/fuzz/fuzz.h tests/fuzz/victim.h
 fuzz_libraries = libengine.la contrib/softhca/libsofthca_core.la
@@ -16,3 +16,7 @@ tests_fuzz_handshake_LDFLAGS = $(fuzz_ldflags)
 tests_fuzz_fragment_SOURCES = tests/fuzz/fragment.cc $(fuzz_headers)
 tests_fuzz_fragment_LDADD = $(fuzz_libraries)
 tests_fuzz_fragment_LDFLAGS = $(fuzz_ldflags)
+
+tests_fuzz_window_SOURCES = tests/fuzz/window.cc tests/fuzz/fuzz.h
+tests_fuzz_window_LDADD = $(fuzz_libraries)
+tests_fuzz_window_LDFLAGS = $(fuzz_ldflags)

@@ -10,3 +10,4 @@ tests_unit_unit_tests_SOURCES =
 include tests/unit/engine.inc
 include tests/unit/fabric.inc
 include tests/unit/match.inc
+include tests/unit/window.inc

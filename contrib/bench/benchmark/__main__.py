@@ -20,6 +20,7 @@ from .transports import TITLES, Conda, is_installed, make_transport
 
 PACKAGES = {
     "instructions": ["valgrind"],
+    "window-instructions": ["valgrind"],
     "latency": ["perftest", "gnuplot-nox"],
     "bandwidth": ["gnuplot-nox"],
 }

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from . import callgrind
+from . import callgrind, windows
 from .launch import Rig
 from .raw_write import measure_raw_write
-from .results import FLOOR, OURS, Figures, RunFailed, Turns
+from .results import FLOOR, OTHER_OSC, OURS, Figures, RunFailed, Turns
 from .transports import Transport, shared_memory
 
 MEASUREMENTS = (
@@ -18,6 +18,8 @@ MEASUREMENTS = (
     "rate",
     "matching",
     "one-sided",
+    "windows",
+    "window-instructions",
     "thread-rate",
     "on-host",
     "memory",
@@ -117,9 +119,28 @@ class Plan:
         weight = 1 + 2 * self.seconds
         return self.rig.timed_perftest(transport, name, arguments, threads, weight)
 
+    def window_jobs(self, transport: Transport) -> Iterator[Job]:
+        rig, name, wanted = self.rig, transport.name, self.measurements
+        run: Callable[[], Turns]
+        if "one-sided" in wanted:
+            run = partial(self.timed, transport, "one-sided", ["one-sided"])
+            yield Job("one-sided", name, windows.OPERATIONS, run)
+        if "windows" in wanted:
+            run = partial(self.timed, transport, "windows", ["locked-put", "windows"])
+            yield Job("windows", name, windows.TIMED, run)
+        if "windows" in wanted and rig.device == "softhca":
+            run = in_one_turn(partial(windows.count_round_trips, rig, transport))
+            yield Job("round-trips", name, windows.ROUND_TRIPS, run, 1)
+        if "window-instructions" in wanted:
+            run = in_one_turn(partial(windows.count_instructions, rig, transport))
+            yield Job("window-instructions", name, windows.COUNTED, run, 1)
+
     def jobs_of(self, transport: Transport) -> Iterator[Job]:
         rig, name, wanted = self.rig, transport.name, self.measurements
         run: Callable[[], Turns]
+        yield from self.window_jobs(transport)
+        if name in OTHER_OSC:
+            return
         if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
             yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
         if "matching" in wanted:
@@ -127,12 +148,8 @@ class Plan:
             depths = "4096" if name in ("btl", "stock") else "4096,40960"
             run = partial(self.timed, transport, "matching", ["matching"], "--depths", depths)
             yield Job("matching", name, ("matching",), run)
-        for test, quantities in (
-            ("one-sided", ("put", "get", "fetch-and-op")),
-            ("thread-rate", ("thread-rate",)),
-        ):
-            if test in wanted:
-                yield Job(test, name, quantities, partial(self.timed, transport, test, [test]))
+        if (test := "thread-rate") in wanted:
+            yield Job(test, name, (test,), partial(self.timed, transport, test, [test]))
         if "on-host" in wanted and name == "mtl":
             run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
             yield Job("on-host", name, ("on-host",), run)

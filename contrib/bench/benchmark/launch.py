@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from .lockstep import take_turns
-from .results import OURS, Figures, RunFailed, Turns
+from .results import OTHER_OSC, OURS, Figures, RunFailed, Turns
 from .transports import NAMES, Transport
 
 TIMED_OUT = (124, 137, -9)  # timeout(1), after SIGTERM and after SIGKILL
-PARAMETERS = ("bytes", "depth", "threads", "ranks")
+PARAMETERS = ("bytes", "depth", "threads", "ranks", "blocks", "part")
 GUEST_DEVICES = ("rxe", "siw")
 AS_SOFTHCA_ROOT = Path(__file__).resolve().parents[2] / "lib" / "as-softhca-root"
 CORES = sorted(os.sched_getaffinity(0))
@@ -108,7 +108,7 @@ def read_figures(transport: Transport, output: Sequence[str], log: Path) -> Figu
     if not reports:
         raise RunFailed(f"printed no figures; see {log}")
     report, _ = json.JSONDecoder().raw_decode(reports[0])
-    if report["engine_loaded"] != (transport.name in OURS):
+    if report["engine_loaded"] != (transport.name in (*OURS, *OTHER_OSC)):
         raise RunFailed(f"Open MPI loaded the other component named openib; see {log}")
     return {
         (figure["name"], next(figure[p] for p in PARAMETERS if p in figure)): figure["value"]

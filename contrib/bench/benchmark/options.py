@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .jobs import MEASUREMENTS
 from .launch import GUEST_DEVICES
+from .results import OTHER_OSC
 from .transports import NAMES
 
 SOURCE = Path(__file__).resolve().parents[3]
@@ -123,7 +124,7 @@ def parse_options() -> Options:
         parser.error(f"{build} is not a folder in which configure has run")
 
     guest = device in GUEST_DEVICES
-    transports = ["btl", "mtl", *GUEST_PEERS.get(device, ["stock", "ucx", "conda-ucx"])]
+    transports = ["btl", "mtl", *GUEST_PEERS.get(device, ["stock", "ucx", "conda-ucx", *OTHER_OSC])]
     if not shutil.which("micromamba"):
         if "conda-ucx" in (given.transports or []):
             parser.error("conda-ucx needs micromamba on the PATH")

@@ -11,7 +11,9 @@ Figures = dict[Key, float]
 Turns = Generator[None, None, Figures]
 
 OURS = ("btl", "mtl")
-PEERS = ("stock", "ucx", "conda-ucx", "libfabric")
+# Open MPI's one-sided components over our BTL.
+OTHER_OSC = ("osc-rdma", "osc-pt2pt")
+PEERS = ("stock", "ucx", "conda-ucx", "libfabric", *OTHER_OSC)
 # The column for what no MPI transport on the adapter can beat.
 FLOOR = "floor"
 
@@ -26,11 +28,24 @@ UNITS = {
     "put": "us",
     "get": "us",
     "fetch-and-op": "us",
+    "locked-put": "us",
+    "strided-accumulate": "us",
+    "put-bandwidth": "MB/s",
+    "get-bandwidth": "MB/s",
+    "computing-target": "us",
+    "computing-adapter": "us",
+    "locked-put-trips": "round trips",
+    "fetch-and-op-trips": "round trips",
+    **{
+        f"{name}-{who}": "instructions"
+        for name in ("put", "get", "fetch-and-op")
+        for who in ("origin", "both")
+    },
     "on-host": "us",
     "memory": "MiB",
     "peer-memory": "KiB",
 }
-MORE_IS_BETTER = ("bandwidth", "rate", "thread-rate")
+MORE_IS_BETTER = ("bandwidth", "rate", "thread-rate", "put-bandwidth", "get-bandwidth")
 
 
 class RunFailed(Exception):

@@ -17,6 +17,19 @@ HEADLINES: tuple[tuple[str, Key], ...] = (
     ("us, put and flush", ("put", 8)),
     ("us, get and flush", ("get", 8)),
     ("us, fetch-and-op and flush", ("fetch-and-op", 8)),
+    ("us, lock, put and unlock", ("locked-put", 8)),
+    ("round trips, lock, put and unlock", ("locked-put-trips", 8)),
+    ("round trips, fetch-and-op and flush", ("fetch-and-op-trips", 8)),
+    *(
+        (f"instructions, {name} and flush, {title}", (f"{name}-{who}", 8))
+        for who, title in (("origin", "origin"), ("both", "both ends"))
+        for name in ("put", "get", "fetch-and-op")
+    ),
+    ("us, accumulate on 5,000 blocks", ("strided-accumulate", 5000)),
+    ("MB/s, 1 MiB puts", ("put-bandwidth", 1 << 20)),
+    ("MB/s, 1 MiB gets", ("get-bandwidth", 1 << 20)),
+    ("us, fetch-and-op on a computing rank", ("computing-target", 8)),
+    ("us, the same with the adapter's atomics", ("computing-adapter", 8)),
     ("us, on one host (floor: ob1, shared memory)", ("on-host", 8)),
     ("MiB of private memory added, 16 ranks", ("memory", 16)),
     ("MiB of private memory added, 128 ranks", ("memory", 128)),

@@ -95,5 +95,20 @@ def mtl_targets(results: Results) -> list[Target]:
     ]
 
 
+def window_targets(results: Results) -> list[Target]:
+    judge = Judge(results, "btl")
+    return [
+        judge.absolute("round trips to lock, put and unlock", ("locked-put-trips", 8), 1.25),
+        judge.absolute("round trips to fetch-and-op and flush", ("fetch-and-op-trips", 8), 1.25),
+        *(
+            judge.against(f"instructions per {name} / best peer", (f"{name}-both", 8), PEERS, 1)
+            for name in ("put", "get", "fetch-and-op")
+        ),
+        judge.against("5,000-block accumulate / best peer", ("strided-accumulate", 5000), PEERS, 1),
+        judge.level_with_best("1 MiB puts", ("put-bandwidth", 1 << 20)),
+        judge.level_with_best("1 MiB gets", ("get-bandwidth", 1 << 20)),
+    ]
+
+
 def judge_all(results: Results) -> list[Target]:
-    return btl_targets(results) + mtl_targets(results)
+    return btl_targets(results) + window_targets(results) + mtl_targets(results)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .results import FLOOR, OURS
+from .results import FLOOR, OTHER_OSC, OURS
 
 TITLES = {
     "btl": "our BTL",
@@ -12,6 +12,8 @@ TITLES = {
     "ucx": "Debian UCX",
     "conda-ucx": "conda UCX",
     "libfabric": "libfabric",
+    "osc-rdma": "osc/rdma",
+    "osc-pt2pt": "osc/pt2pt",
     FLOOR: "floor",
 }
 NAMES = tuple(name for name in TITLES if name != FLOOR)
@@ -86,6 +88,9 @@ def make_transport(name: str, prefix: Path, conda: Conda | None, mca: dict[str, 
     if name in OURS:
         launcher = (str(prefix / "bin/openib_run"), *(["--mtl"] if name == "mtl" else []))
         return Transport(name, launcher, perftest, {"btl": "openib,self", **mca})
+    if name in OTHER_OSC:
+        other = {"osc": name.removeprefix("osc-"), "osc_openib_replace_rdma": "false"}
+        return replace(make_transport("btl", prefix, conda, other), name=name)
     mpirun = "mpirun"
     if name == "conda-ucx" and conda:
         mpirun, perftest = str(conda.env / "bin/mpirun"), conda.perftest

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "contrib/bench/perftest/job.h"
 
 // Work for callgrind to count. The two ranks share a host and take turns outside MPI, so a receive
@@ -7,6 +9,9 @@
 //
 // callgrind finds the parts by name. It collects inside `counted_calls`, and dumps the
 // blocking part on leaving `end_blocking_part`; what follows is the stream.
+extern "C" void counted_calls(const std::function<void()>& calls);
+extern "C" void end_blocking_part();
+
 namespace openib::perftest {
 
 struct CountedWork {

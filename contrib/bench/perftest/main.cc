@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "contrib/bench/perftest/counted.h"
+#include "contrib/bench/perftest/counted_window.h"
 #include "contrib/bench/perftest/job.h"
 #include "contrib/bench/perftest/json.h"
 #include "contrib/bench/perftest/lockstep.h"
@@ -32,6 +33,15 @@ constexpr Quantity kMatching{"matching", "Receives matched in reverse", "depth",
 constexpr Quantity kPut{"put", "MPI_Put and flush", "bytes", "us"};
 constexpr Quantity kGet{"get", "MPI_Get and flush", "bytes", "us"};
 constexpr Quantity kFetchAndOp{"fetch-and-op", "MPI_Fetch_and_op and flush", "bytes", "us"};
+constexpr Quantity kLockedPut{"locked-put", "MPI_Win_lock, MPI_Put and unlock", "bytes", "us"};
+constexpr Quantity kStrided{"strided-accumulate", "MPI_Accumulate and flush", "blocks", "us"};
+constexpr Quantity kPutBandwidth{"put-bandwidth", "Bandwidth of MPI_Put", "bytes", "MB/s"};
+constexpr Quantity kGetBandwidth{"get-bandwidth", "Bandwidth of MPI_Get", "bytes", "MB/s"};
+constexpr Quantity kComputing{"computing-target", "Fetch-and-op on a computing rank", "bytes",
+                              "us"};
+constexpr Quantity kComputingAdapter{"computing-adapter", "The same by the adapter", "bytes", "us"};
+constexpr Quantity kCountedOperations{"counted-operations", "In each part", "bytes", "operations"};
+constexpr Quantity kCountedTurns{"counted-turns", "Calls that the target made", "part", "turns"};
 constexpr Quantity kMemory{"memory", "Private memory that MPI adds to a rank", "ranks", "MiB"};
 constexpr Quantity kCountedBlocking{"counted-blocking", "Sent by MPI_Send", "bytes", "messages"};
 constexpr Quantity kCountedStream{"counted-stream", "Sent by MPI_Isend", "bytes", "messages"};
@@ -62,6 +72,16 @@ Setting find_setting() {
     return {mpi.substr(0, mpi.find(',')), ranks, host_name(), last_host.data(), engine_loaded()};
 }
 
+void run_window_tests(const Partner& partner, double seconds, const Record& record) {
+    constexpr size_t kLarge = size_t{1} << 20;
+    record({&kStrided, kAccumulatedBlocks, measure_strided_accumulate(partner, seconds)});
+    const OneSidedBandwidth bandwidth = measure_one_sided_bandwidth(partner, kLarge, seconds);
+    record({&kPutBandwidth, kLarge, bandwidth.put});
+    record({&kGetBandwidth, kLarge, bandwidth.get});
+    record({&kComputing, 8, measure_computing_target(partner, false, seconds)});
+    record({&kComputingAdapter, 8, measure_computing_target(partner, true, seconds)});
+}
+
 void run_two_rank_tests(const Options& options, const Partner& partner, const Record& record) {
     const double seconds = options.seconds;
     if (wants(options, Test::kLatency)) {
@@ -89,6 +109,15 @@ void run_two_rank_tests(const Options& options, const Partner& partner, const Re
         record({&kPut, 8, latency.put});
         record({&kGet, 8, latency.get});
         record({&kFetchAndOp, 8, latency.fetch_and_op});
+    }
+    if (wants(options, Test::kLockedPut))
+        record({&kLockedPut, 8, measure_locked_put(partner, seconds)});
+    if (wants(options, Test::kWindows)) run_window_tests(partner, seconds, record);
+    if (wants(options, Test::kCountedWindow)) {
+        const CountedWindowWork work = run_counted_window(partner);
+        record({&kCountedOperations, 8, double(work.operations)});
+        for (size_t part = 0; part < work.turns.size(); ++part)
+            record({&kCountedTurns, part + 1, double(work.turns[part])});
     }
     if (wants(options, Test::kCounted)) {
         const CountedWork work = run_counted(partner);

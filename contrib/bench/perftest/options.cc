@@ -24,10 +24,17 @@ void sort_unique(std::vector<T>& values) {
 
 std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
     const std::map<std::string, Test> tests{
-        {"latency", Test::kLatency},   {"bandwidth", Test::kBandwidth},
-        {"rate", Test::kRate},         {"thread-rate", Test::kThreadRate},
-        {"matching", Test::kMatching}, {"one-sided", Test::kOneSided},
-        {"memory", Test::kMemory},     {"counted", Test::kCounted},
+        {"latency", Test::kLatency},
+        {"bandwidth", Test::kBandwidth},
+        {"rate", Test::kRate},
+        {"thread-rate", Test::kThreadRate},
+        {"matching", Test::kMatching},
+        {"one-sided", Test::kOneSided},
+        {"memory", Test::kMemory},
+        {"counted", Test::kCounted},
+        {"windows", Test::kWindows},
+        {"locked-put", Test::kLockedPut},
+        {"counted-window", Test::kCountedWindow},
     };
     Options options;
     for (size_t size = kSmallestSize; size <= kLargestDefaultSize; size *= 2) {

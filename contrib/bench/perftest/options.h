@@ -17,7 +17,10 @@ enum class Test {
     kThreadRate,
     kMatching,
     kOneSided,
+    kLockedPut,
+    kWindows,
     kCounted,
+    kCountedWindow,
 };
 
 struct Options {

@@ -1,0 +1,76 @@
+"""The one-sided jobs that need more than a run of openib_perftest."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from . import callgrind
+from .launch import Rig
+from .results import Figures, RunFailed
+from .transports import Transport
+
+TIMED = (
+    "locked-put",
+    "strided-accumulate",
+    "put-bandwidth",
+    "get-bandwidth",
+    "computing-target",
+    "computing-adapter",
+)
+OPERATIONS = ("put", "get", "fetch-and-op")
+COUNTED = tuple(f"{name}-{who}" for name in OPERATIONS for who in ("origin", "both"))
+ROUND_TRIPS = ("locked-put-trips", "fetch-and-op-trips")
+# Long enough for the software's time to vanish beside it.
+SLOW_LINK = "version = 1\n[device soft0]\n[port 1]\nlatency_us = 1000\n"
+
+
+def profile_path(rig: Rig, transport: str) -> Path:
+    return rig.logs.parent / f"window-profile.{transport}.txt"
+
+
+def count_instructions(rig: Rig, transport: Transport) -> Figures:
+    """The target's share is what its MPI calls cost beyond those that find nothing to do."""
+    output = rig.logs / f"window-callgrind.{transport.name}"
+    for stale in rig.logs.glob(f"{output.name}.*"):
+        stale.unlink()
+    work = rig.perftest(
+        replace(transport, mca={**transport.mca, "mpi_yield_when_idle": "1"}),
+        "window-instructions",
+        ["-t", "counted-window"],
+        wrapper=[*callgrind.wrapper(output), "--toggle-collect=uncounted_calls"],
+        weight=3,
+    )
+
+    def read(rank: int, part: int) -> callgrind.Profile:
+        path = Path(f"{output}.{rank}.{part}")
+        if not path.exists():
+            raise RunFailed(f"callgrind found no symbols in {transport.perftest}")
+        profile = callgrind.Profile()
+        profile.read(path)
+        return profile
+
+    count = work["counted-operations", 8]
+    idle_turn = read(1, 1).total() / work["counted-turns", 1]
+    figures: Figures = {}
+    text = ""
+    for part, name in enumerate(OPERATIONS, start=2):
+        origin, target = read(0, part), read(1, part)
+        served = max(0, target.total() - idle_turn * work["counted-turns", part])
+        figures[f"{name}-origin", 8] = origin.total() / count
+        figures[f"{name}-both", 8] = (origin.total() + served) / count
+        text += origin.describe(f"{transport.name}, {name} and flush", count)
+        text += target.describe(f"{transport.name}, the target of a {name}", count)
+    profile_path(rig, transport.name).write_text(text)
+    return figures
+
+
+def count_round_trips(rig: Rig, transport: Transport) -> Figures:
+    """Times on a slow link of softhca, in units of a message and its answer."""
+    profile = rig.logs / "slow-link.ini"
+    profile.write_text(SLOW_LINK)
+    slow = replace(rig, device_env={**rig.device_env, "SOFTHCA_PROFILE": str(profile)})
+    arguments = ["-t", "latency,one-sided,locked-put", "-s", "8", "--seconds", "0.2"]
+    times = slow.perftest(transport, "round-trips", arguments)
+    return {
+        (name, 8): times[name.removesuffix("-trips"), 8] / (2 * times["latency", 8])
+        for name in ROUND_TRIPS
+    }

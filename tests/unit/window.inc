@@ -1,0 +1,1 @@
+tests_unit_unit_tests_SOURCES += tests/unit/window_protocol.cc

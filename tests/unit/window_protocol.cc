@@ -1,0 +1,319 @@
+// Windows on the engine, without MPI: what travels, in which order locks are granted, and faults.
+#include <random>
+
+#include "btl_openib/window/dispatcher.h"
+#include "tests/unit/engine_rig.h"
+
+namespace openib::engine_test {
+namespace {
+
+using window::Element;
+using window::Op;
+using window::Status;
+
+// One node's window of 64-bit words. A call that waits runs the whole cluster.
+class WindowRank final : window::Runner {
+public:
+    static constexpr size_t kWords = 16384;
+
+    WindowRank(Cluster& cluster, unsigned rank, bool dynamic)
+        : dispatcher(*cluster[rank].engine, [this](ProcessName) { ++malformed; }),
+          cluster_(cluster),
+          node_(cluster[rank]) {
+        window::Setup setup;
+        setup.id = 1;
+        setup.rank = rank;
+        setup.ranks = cluster.size();
+        setup.dynamic = dynamic;
+        setup.base = dynamic ? nullptr : words.data();
+        setup.size = dynamic ? 0 : kWords * 8;
+        setup.defer_locks = true;
+        window.emplace(dispatcher, static_cast<Runner&>(*this), std::move(setup));
+        if (dynamic) window->attach(words.data(), kWords * 8);
+        origin = dynamic ? reinterpret_cast<intptr_t>(words.data()) : 0;
+        const auto count = [](void* context, Peer& peer, uint8_t tag, ByteView bytes) {
+            auto& self = *static_cast<WindowRank*>(context);
+            self.dispatcher.deliver(peer, tag, bytes);
+            ++self.messages;
+        };
+        node_.engine->set_handler(window::kRequestTag, window::kNoticeTag, {count, this});
+    }
+
+    // Without `operand` it only fetches, and without `result` it does not.
+    Status access(const WindowRank& target, size_t first, size_t count, Op op, bool atomic,
+                  const uint64_t* operand, uint64_t* result) {
+        const uint64_t size = count * 8;
+        bool pending = false;
+        return window->access({.rank = target.rank(),
+                               .displacement = target.origin + static_cast<int64_t>(first * 8),
+                               .target = {0, size},
+                               .origin = {reinterpret_cast<uintptr_t>(operand), size},
+                               .result = {reinterpret_cast<uintptr_t>(result), size},
+                               .op = op,
+                               .element = atomic ? Element::kUint64 : Element::kOpaque,
+                               .fetches = result != nullptr,
+                               .atomic = atomic,
+                               .granule = atomic ? 8U : 1U},
+                              pending);
+    }
+
+    Status add(const WindowRank& target, uint64_t term, uint64_t* old = nullptr) {
+        return access(target, 0, 1, Op::kSum, true, &term, old);
+    }
+
+    uint32_t rank() const { return node_.rank; }
+    window::Epochs& epochs() { return window->epochs(); }
+
+    std::vector<uint64_t> words = std::vector<uint64_t>(kWords);
+    int64_t origin = 0;  // of displacements
+    std::atomic<unsigned> messages{0};
+    std::atomic<unsigned> malformed{0};
+    window::Dispatcher dispatcher;
+    std::optional<window::Window> window;
+
+private:
+    Peer* reach(uint32_t other) override { return &node_.engine->reach({1, other}); }
+
+    void poll() override {
+        if (cluster_.step() == 0) std::this_thread::yield();
+        if (Clock::now() < deadline_) return;
+        ADD_FAILURE() << "a window's call hangs";
+        std::abort();
+    }
+
+    Cluster& cluster_;
+    Node& node_;
+    const Time deadline_ = Clock::now() + 200s;
+};
+
+struct WindowCluster {
+    explicit WindowCluster(const Layout& layout = {}, bool dynamic = false) : cluster(layout) {
+        for (unsigned rank = 0; rank < cluster.size(); ++rank)
+            ranks.emplace_back(cluster, rank, dynamic);
+        if (dynamic) return;
+        std::vector<window::Descriptor> all;
+        for (const WindowRank& each : ranks) all.push_back(each.window->descriptor());
+        for (WindowRank& each : ranks) each.window->describe_all(all);
+    }
+
+    WindowRank& operator[](unsigned rank) { return ranks[rank]; }
+
+    Cluster cluster;
+    std::deque<WindowRank> ranks;
+};
+
+TEST(Window, LockPutAndUnlockAreOneRoundTrip) {
+    WindowCluster all;
+    const uint64_t value = 42;
+    ASSERT_EQ(all[0].epochs().lock(1, true, true), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 3, 1, Op::kReplace, false, &value, nullptr), Status::kOk);
+    ASSERT_EQ(all[0].epochs().unlock(1), Status::kOk);
+    all.cluster.run_for(5ms);
+    EXPECT_EQ(all[1].messages, 1U);
+    EXPECT_EQ(all[0].messages, 1U);
+    EXPECT_EQ(all[1].words[3], value);
+    EXPECT_EQ(all.cluster.total(&Counters::put_messages), 0U);
+}
+
+TEST(Window, FetchAndFlushAreOneRoundTrip) {
+    WindowCluster all;
+    ASSERT_EQ(all[0].epochs().lock_all(true), Status::kOk);
+    for (uint64_t round = 0; round < 3; ++round) {
+        uint64_t old = 99;
+        ASSERT_EQ(all[0].add(all[1], 1, &old), Status::kOk);
+        ASSERT_EQ(all[0].epochs().flush(1, false), Status::kOk);
+        EXPECT_EQ(old, round);
+    }
+    all.cluster.run_for(5ms);
+    EXPECT_EQ(all[1].messages, 3U);
+    EXPECT_EQ(all[0].messages, 3U);
+}
+
+// A reader does not overtake a waiting writer, and neither sends anything while it waits.
+TEST(Window, LocksAreGrantedInOrder) {
+    WindowCluster all({.nodes = 4});
+    ASSERT_EQ(all[1].epochs().lock(0, false, true), Status::kOk);
+    ASSERT_EQ(all[1].epochs().flush(0, false), Status::kOk);
+    std::array<uint64_t, 4> seen{};
+    for (const unsigned rank : {2, 3}) {
+        ASSERT_EQ(all[rank].epochs().lock(0, rank == 2, true), Status::kOk);
+        ASSERT_EQ(all[rank].add(all[0], rank, &seen[rank]), Status::kOk);
+        all[rank].epochs().advance_deferred_lock();
+        ASSERT_TRUE(all.cluster.run_until([&] { return all[0].messages == rank; }));
+    }
+    all.cluster.run_for(20ms);
+    EXPECT_EQ(all[0].messages, 3U);
+    EXPECT_EQ(all[2].messages + all[3].messages, 0U);
+
+    ASSERT_EQ(all[1].epochs().unlock(0), Status::kOk);
+    ASSERT_EQ(all[2].epochs().flush(0, false), Status::kOk);
+    all.cluster.run_for(5ms);
+    EXPECT_EQ(all[3].messages, 0U);
+    ASSERT_EQ(all[2].epochs().unlock(0), Status::kOk);
+    ASSERT_EQ(all[3].epochs().unlock(0), Status::kOk);
+    EXPECT_EQ(seen[2], 0U);
+    EXPECT_EQ(seen[3], 2U);
+}
+
+TEST(Window, MalformedMessagesChangeNothing) {
+    using namespace window;
+    WindowCluster all;
+    struct Message {
+        Header header{1, 1, 0};
+        AccessHeader access{static_cast<uint8_t>(Op::kSum), Element::kUint64, 1, 8, 0};
+        WireRun run{0, 8, 8, 1};
+        uint64_t operand = 1;
+    };
+    const auto deliver = [&](uint8_t tag, const Message& message, size_t size = sizeof(Message)) {
+        all[0].dispatcher.deliver(all.cluster[0].peer(1), tag,
+                                  std::as_bytes(std::span(&message, 1)).first(size));
+    };
+    const std::array<void (*)(Message&), 11> edits = {
+        [](Message& message) { message.header.rank = 2; },
+        [](Message& message) { message.header.word = kUnlock | kWantsReply; },
+        [](Message& message) { message.header.word = kLockFlags | kWantsReply; },
+        [](Message& message) { message.header.word = kQuery | kWantsReply; },
+        [](Message& message) { message.access.action = static_cast<uint8_t>(Op::kCount); },
+        [](Message& message) { message.access.action |= AccessHeader::kFetches; },
+        [](Message& message) { message.access.element = Element::kCount; },
+        [](Message& message) { message.access.element = Element::kOpaque; },
+        [](Message& message) { message.access.runs = 2; },
+        [](Message& message) { message.access.size = 16; },
+        [](Message& message) { message.run.count = 2; },
+    };
+    for (const auto edit : edits) {
+        Message message;
+        edit(message);
+        deliver(kRequestTag, message);
+    }
+    deliver(kRequestTag, {}, sizeof(Header) - 1);
+    deliver(kRequestTag, {}, sizeof(Message) - 8);
+    deliver(kReplyTag, {});
+    deliver(kNoticeTag, {});
+    EXPECT_EQ(all[0].malformed, edits.size() + 4);
+    EXPECT_EQ(all[0].words[0], 0U);
+    deliver(kRequestTag, {});
+    EXPECT_EQ(all[0].words[0], 1U);
+}
+
+TEST(Window, ALostTargetIsAnErrorAndNoHang) {
+    Layout layout;
+    layout.config.reconnect_timeout = 100ms;
+    WindowCluster all(layout);
+    uint64_t old = 0;
+    ASSERT_EQ(all[0].epochs().lock_all(true), Status::kOk);
+    ASSERT_EQ(all[0].add(all[1], 1, &old), Status::kOk);
+    ASSERT_EQ(all[0].epochs().flush(1, false), Status::kOk);
+    all.cluster[1].set_link(SOFTHCA_LINK_DOWN);
+    ASSERT_EQ(all[0].add(all[1], 1, &old), Status::kOk);
+    EXPECT_EQ(all[0].epochs().flush(1, false), Status::kLost);
+    EXPECT_EQ(all[0].add(all[1], 1), Status::kLost);
+}
+
+// Origins take turns, so a plain array says what each window must hold. The target may be outside
+// MPI.
+class WindowSchedule {
+public:
+    explicit WindowSchedule(uint64_t seed) : random_(seed), all_(choose_layout(), below(3) == 0) {
+        if (below(2) == 0) softhca_set_hostile(seed);
+        std::string faults = fmt::format("seed={};", seed);
+        for (size_t count = 3 + below(6); count != 0; --count)
+            faults += fmt::format("random after={} ms={};", below(150), 1 + below(20));
+        if (below(3) == 0) faults += "lost_ack rate=5% count=3;";
+        if (below(3) == 0) faults += "fail_register rate=30%;";
+        EXPECT_EQ(softhca_arm_faults(faults.c_str()), 0);
+    }
+
+    // Returns the failovers.
+    uint64_t run() {
+        for (int count = 0; count < 40 && !testing::Test::HasFailure(); ++count) {
+            const unsigned from = below(kNodes);
+            const unsigned to = (from + 1 + below(kNodes - 1)) % kNodes;
+            all_.cluster[to].in_mpi = below(3) != 0;
+            run_epoch(all_[from], all_[to]);
+            all_.cluster[to].in_mpi = true;
+        }
+        for (WindowRank& rank : all_.ranks) {
+            EXPECT_EQ(rank.malformed, 0U);
+            EXPECT_TRUE(rank.origin == 0 || rank.window->detach(rank.words.data()) == Status::kOk);
+            rank.window.reset();  // which waits for the service thread
+            EXPECT_TRUE(rank.words == models_[rank.rank()]);
+        }
+        return all_.cluster.total(&Counters::failovers);
+    }
+
+private:
+    static constexpr unsigned kNodes = 3;
+    using Words = std::vector<uint64_t>;
+
+    struct Step {
+        Words operand;
+        Words result;
+        Words expected;
+    };
+
+    size_t below(size_t limit) { return random_() % limit; }
+
+    Layout choose_layout() {
+        Layout layout{.nodes = kNodes, .rails = static_cast<unsigned>(1 + below(2))};
+        layout.device = std::array{"", "", kRoce, kIwarp, kRcOnly, kTiny}[below(6)];
+        layout.config.ring_threshold = 2;
+        return layout;
+    }
+
+    // Atomic operations are ordered. A put or a get needs a flush before and after it.
+    void run_epoch(WindowRank& origin, WindowRank& target) {
+        window::Epochs& epochs = origin.epochs();
+        const bool whole = below(3) == 0;
+        ASSERT_EQ(whole ? epochs.lock_all(true) : epochs.lock(target.rank(), below(2), true),
+                  Status::kOk);
+        std::vector<Step> steps(1 + below(6));
+        bool was_atomic = true;
+        for (Step& step : steps) {
+            const bool atomic = below(2) == 0;
+            if (&step != steps.data() && !(atomic && was_atomic)) {
+                ASSERT_EQ(epochs.flush(target.rank(), false), Status::kOk);
+            }
+            was_atomic = atomic;
+            ASSERT_EQ(start(origin, target, atomic, step), Status::kOk);
+        }
+        ASSERT_EQ(whole ? epochs.unlock_all() : epochs.unlock(target.rank()), Status::kOk);
+        for (const Step& step : steps) EXPECT_TRUE(step.result == step.expected);
+    }
+
+    Status start(WindowRank& origin, WindowRank& target, bool atomic, Step& step) {
+        const size_t count = 1 + below(std::array<size_t, 4>{1, 8, 500, 8000}[below(4)]);
+        const size_t first = below(2) * below(WindowRank::kWords - count);
+        const bool fetches = below(2) == 0;
+        const Op op = atomic ? Op::kSum : fetches ? Op::kNoOp : Op::kReplace;
+        const std::span model = std::span(models_[target.rank()]).subspan(first, count);
+        if (fetches) step.expected.assign(model.begin(), model.end());
+        step.result.resize(step.expected.size());
+        for (uint64_t& word : op == Op::kNoOp ? model.first(0) : model) {
+            step.operand.push_back(random_());
+            word = step.operand.back() + (atomic ? word : 0);
+        }
+        return origin.access(target, first, count, op, atomic, step.operand.data(),
+                             fetches ? step.result.data() : nullptr);
+    }
+
+    std::mt19937_64 random_;
+    WindowCluster all_;
+    std::vector<Words> models_{kNodes, Words(WindowRank::kWords)};
+};
+
+TEST(Soak, WindowsApplyEachOperationOnce) {
+    uint64_t failovers = 0;
+    unsigned count = 0;
+    for (const uint64_t seed : seeds("OPENIB_SOAK_SEEDS", 4)) {
+        SCOPED_TRACE(fmt::format("OPENIB_SOAK_SEEDS={}", seed));
+        failovers += WindowSchedule(seed).run();
+        ASSERT_FALSE(HasFailure());
+        ++count;
+    }
+    fmt::print("window soak: {} schedules, {} failovers\n", count, failovers);
+    EXPECT_TRUE(count == 1 || failovers >= count);
+}
+
+}  // namespace
+}  // namespace openib::engine_test
