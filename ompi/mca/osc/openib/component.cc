@@ -34,7 +34,7 @@ bool reaches_all(Runtime& runtime, ompi_communicator_t* communicator) {
 
 // Collective among processes that have the BTL or the MTL selected, because one with no usable
 // port makes all of them choose another component.
-int query(ompi_win_t* /*handle*/, void** /*base*/, size_t /*size*/, int /*unit*/,
+int query(ompi_win_t* /*handle*/, void** /*base*/, size_t /*size*/, OscUnit /*unit*/,
           ompi_communicator_t* communicator, opal_info_t* /*info*/, int flavor) noexcept {
     if (flavor == MPI_WIN_FLAVOR_SHARED || !Runtime::was_wanted()) return -1;
     Runtime* runtime = Runtime::running();
@@ -43,7 +43,7 @@ int query(ompi_win_t* /*handle*/, void** /*base*/, size_t /*size*/, int /*unit*/
                                       : std::min(options.priority, kBystanderPriority);
 }
 
-int select_window(ompi_win_t* handle, void** base, size_t size, int unit,
+int select_window(ompi_win_t* handle, void** base, size_t size, OscUnit unit,
                   ompi_communicator_t* communicator, opal_info_t* info, int flavor,
                   int* model) noexcept {
     Runtime::running()->log.trace("osc/openib serves a window");

@@ -33,7 +33,7 @@ private:
     std::array<Entry, 8> entries_;  // the last used first
 };
 
-inline bool is_contiguous(const ompi_datatype_t* type, int count) {
+inline bool is_contiguous(const ompi_datatype_t* type, OscCount count) {
     const auto flags = type->super.flags;
     return (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS) &&
            (count == 1 || (flags & OPAL_DATATYPE_FLAG_NO_GAPS));

@@ -23,7 +23,7 @@ public:
     struct Arguments {
         void** base;
         size_t size;
-        int unit;
+        OscUnit unit;
         ompi_communicator_t* communicator;
         opal_info_t* info;
         int flavor;

@@ -11,7 +11,7 @@ using window::Operation;
 // A buffer, or the target's memory from the displacement.
 struct Typed {
     const void* address = nullptr;
-    int count = 0;
+    OscCount count = 0;
     ompi_datatype_t* type = nullptr;
 
     uint64_t size() const { return type ? type->super.size * count : 0; }
@@ -117,51 +117,53 @@ ompi_datatype_t* basic_type_of(ompi_datatype_t* type) {
     return issue(handle, operation, call);
 }
 
-int rput(const void* origin, int origin_count, ompi_datatype_t* origin_type, int rank,
-         ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_win_t* handle,
+int rput(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
+         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_win_t* handle,
          ompi_request_t** request) noexcept {
     return move_data(handle, rank, displacement,
                      {{origin, origin_count, origin_type}, {}, {nullptr, count, type}, request});
 }
 
-int put(const void* origin, int origin_count, ompi_datatype_t* origin_type, int rank,
-        ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_win_t* handle) noexcept {
+int put(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
+        ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
+        ompi_win_t* handle) noexcept {
     if (!origin_type || !type) __builtin_unreachable();
     return move_data(handle, rank, displacement,
                      {{origin, origin_count, origin_type}, {}, {nullptr, count, type}});
 }
 
-int rget(void* result, int result_count, ompi_datatype_t* result_type, int rank,
-         ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_win_t* handle,
+int rget(void* result, OscCount result_count, ompi_datatype_t* result_type, int rank,
+         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_win_t* handle,
          ompi_request_t** request) noexcept {
     return move_data(handle, rank, displacement,
                      {{}, {result, result_count, result_type}, {nullptr, count, type}, request});
 }
 
-int get(void* result, int result_count, ompi_datatype_t* result_type, int rank,
-        ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_win_t* handle) noexcept {
+int get(void* result, OscCount result_count, ompi_datatype_t* result_type, int rank,
+        ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
+        ompi_win_t* handle) noexcept {
     if (!result_type || !type) __builtin_unreachable();
     return move_data(handle, rank, displacement,
                      {{}, {result, result_count, result_type}, {nullptr, count, type}});
 }
 
-int raccumulate(const void* origin, int origin_count, ompi_datatype_t* origin_type, int rank,
-                ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_op_t* op,
+int raccumulate(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
+                ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_op_t* op,
                 ompi_win_t* handle, ompi_request_t** request) noexcept {
     return update(handle, rank, displacement, op,
                   {{origin, origin_count, origin_type}, {}, {nullptr, count, type}, request});
 }
 
-int accumulate(const void* origin, int origin_count, ompi_datatype_t* origin_type, int rank,
-               ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_op_t* op,
+int accumulate(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
+               ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_op_t* op,
                ompi_win_t* handle) noexcept {
     return raccumulate(origin, origin_count, origin_type, rank, displacement, count, type, op,
                        handle, nullptr);
 }
 
-int rget_accumulate(const void* origin, int origin_count, ompi_datatype_t* origin_type,
-                    void* result, int result_count, ompi_datatype_t* result_type, int rank,
-                    ptrdiff_t displacement, int count, ompi_datatype_t* type, ompi_op_t* op,
+int rget_accumulate(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type,
+                    void* result, OscCount result_count, ompi_datatype_t* result_type, int rank,
+                    ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_op_t* op,
                     ompi_win_t* handle, ompi_request_t** request) noexcept {
     return update(handle, rank, displacement, op,
                   {{origin, origin_count, origin_type},
@@ -170,9 +172,10 @@ int rget_accumulate(const void* origin, int origin_count, ompi_datatype_t* origi
                    request});
 }
 
-int get_accumulate(const void* origin, int origin_count, ompi_datatype_t* origin_type, void* result,
-                   int result_count, ompi_datatype_t* result_type, int rank, ptrdiff_t displacement,
-                   int count, ompi_datatype_t* type, ompi_op_t* op, ompi_win_t* handle) noexcept {
+int get_accumulate(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type,
+                   void* result, OscCount result_count, ompi_datatype_t* result_type, int rank,
+                   ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_op_t* op,
+                   ompi_win_t* handle) noexcept {
     return rget_accumulate(origin, origin_count, origin_type, result, result_count, result_type,
                            rank, displacement, count, type, op, handle, nullptr);
 }

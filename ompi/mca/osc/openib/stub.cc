@@ -12,7 +12,7 @@ namespace {
 
 [[gnu::constructor]] void load() {
     auto& component = mca_osc_openib_component;
-    component.osc_version = {OMPI_OSC_BASE_VERSION_3_0_0};
+    component.osc_version = {OPENIB_OSC_INTERFACE_VERSION};
     openib::load_component(component, component.osc_version, "openib_fill_osc_component");
 }
 

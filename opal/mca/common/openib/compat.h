@@ -1,4 +1,4 @@
-// Open MPI's internal interfaces, and the differences between those of 4.1 and 5.0.
+// Open MPI's internal interfaces, and the differences between those of 4.1, 5.0 and 6.0.
 #pragma once
 
 #include <cstddef>
@@ -48,6 +48,19 @@ std::string host_name_of(const opal_proc_t* process);
 
 // How many times this process has finalized Open MPI and started it again, as MPI-4 allows.
 unsigned instance_number();
+
+// 6.0's windows take MPI-4's large counts.
+#if OMPI_MAJOR_VERSION < 6
+#define OPENIB_OSC_INTERFACE_VERSION OMPI_OSC_BASE_VERSION_3_0_0
+inline constexpr int kOscInterface = 3;
+using OscCount = int;
+using OscUnit = int;
+#else
+#define OPENIB_OSC_INTERFACE_VERSION OMPI_OSC_BASE_VERSION_4_0_0
+inline constexpr int kOscInterface = 4;
+using OscCount = size_t;
+using OscUnit = ptrdiff_t;
+#endif
 
 #if OMPI_MAJOR_VERSION == 4
 

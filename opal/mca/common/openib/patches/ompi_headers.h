@@ -17,6 +17,19 @@ extern "C" {
 #define BEGIN_C_DECLS
 #define END_C_DECLS
 
+#if OMPI_MAJOR_VERSION >= 6
+#define _Static_assert static_assert  // NOLINT: C's name
+#define _Alignof alignof  // NOLINT: C's name
+// count_disp_array.h passes void* to functions that take typed pointers; these overloads, which
+// nothing calls, take it.
+extern "C++" {
+intptr_t opal_count_array_create(const void*);
+intptr_t opal_count_array_create_c(const void*);
+intptr_t opal_disp_array_create(const void*);
+intptr_t opal_disp_array_create_c(const void*);
+}
+#endif
+
 #if OMPI_MAJOR_VERSION == 4
 #include "opal/threads/thread_usage.h"
 // The original converts void* to void** implicitly.

@@ -21,14 +21,14 @@ ompi_osc_base_component_t* find_osc(std::string_view name) {
     OPAL_LIST_FOREACH(item, &ompi_osc_base_framework.framework_components,
                       mca_base_component_list_item_t) {
         auto* found = const_cast<mca_base_component_t*>(item->cli_component);
-        if (found->mca_component_name == name && found->mca_type_major_version == 3)
+        if (found->mca_component_name == name && found->mca_type_major_version == kOscInterface)
             return reinterpret_cast<ompi_osc_base_component_t*>(found);
     }
     return nullptr;
 }
 
 // osc/openib's query is collective, so it is made here only if Open MPI does not make it.
-int query_for_rdma(ompi_win_t* window, void** base, size_t size, int unit,
+int query_for_rdma(ompi_win_t* window, void** base, size_t size, OscUnit unit,
                    ompi_communicator_t* communicator, opal_info_t* info, int flavor) {
     const int ours = find_osc("openib") ? -1
                                         : openib_functions.query(window, base, size, unit,
@@ -40,7 +40,7 @@ int query_for_rdma(ompi_win_t* window, void** base, size_t size, int unit,
     return rdma_functions.query(window, base, size, unit, communicator, info, flavor);
 }
 
-int select_for_rdma(ompi_win_t* window, void** base, size_t size, int unit,
+int select_for_rdma(ompi_win_t* window, void** base, size_t size, OscUnit unit,
                     ompi_communicator_t* communicator, opal_info_t* info, int flavor, int* model) {
     return (window_is_ours ? openib_functions : rdma_functions)
         .select(window, base, size, unit, communicator, info, flavor, model);
