@@ -18,7 +18,11 @@ component_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
 TESTS =
-EXTRA_DIST = autogen.sh AUTHORS CONTRIBUTING.md LICENSE debian
+EXTRA_DIST = autogen.sh AUTHORS CONTRIBUTING.md LICENSE contrib/ompi-headers debian openib.spec
+DISTCLEANFILES = ompi-info.txt
+
+distclean-local:
+	rm -rf ompi-headers
 
 # Builds the test programs without running them.
 .PHONY: test-programs
@@ -29,10 +33,14 @@ include opal/Makefile.inc
 include ompi/mca/mtl/openib/Makefile.inc
 include ompi/mca/osc/openib/Makefile.inc
 include ompi/mpi/f77/Makefile.inc
-include contrib/softhca/Makefile.inc
-include contrib/tools/Makefile.inc
 include contrib/tools/openib_run.inc
+if BUILD_SOFTHCA
+include contrib/softhca/Makefile.inc
+endif
+if BUILD_TOOLS
+include contrib/tools/Makefile.inc
 include contrib/bench/Makefile.inc
+endif
 include contrib/guest/Makefile.inc
 include docs/Makefile.inc
 include examples/Makefile.inc

@@ -20,8 +20,11 @@ TopologyHandle load_topology() {
     hwloc_topology_set_all_types_filter(raw, HWLOC_TYPE_FILTER_KEEP_NONE);
     // A node takes its CPUs from its parent; without groups, that would be the whole machine.
     hwloc_topology_set_type_filter(raw, HWLOC_OBJ_GROUP, HWLOC_TYPE_FILTER_KEEP_STRUCTURE);
-    hwloc_topology_set_flags(
-        raw, HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED | HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+    unsigned long flags = HWLOC_TOPOLOGY_FLAG_INCLUDE_DISALLOWED;
+#if HWLOC_API_VERSION >= 0x20500  // RHEL 8 and 9 have older ones
+    flags |= HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING;
+#endif
+    hwloc_topology_set_flags(raw, flags);
     if (hwloc_topology_load(raw) != 0) return nullptr;
     return topology;
 }

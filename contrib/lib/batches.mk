@@ -1,6 +1,7 @@
 # Wraps the generated Makefile so that each target's C++ files in one folder compile as one unit.
 # Headers are most of a file's cost, so this is several times faster. In return, file-local names
-# must differ within a folder. The scripts in contrib link it into a build folder as GNUmakefile.
+# must differ within a folder. configure links it into the build folder as GNUmakefile;
+# `make -f Makefile` compiles file by file.
 
 batch_targets := $(shell sed -n 's/^am_\([a-z0-9_]*\)_OBJECTS = .*/\1/p' Makefile)
 

@@ -16,7 +16,7 @@ build_folder() {
 generate_configure() {
     mkdir -p "$SRC/build"
     if [[ ! -x $SRC/configure || -n $(find "$SRC" -path "$SRC/build" -prune -o \
-        \( -name '*.inc' -o -name '*.am' -o -name '*.ac' -o -name openib.m4 \) \
+        \( -name '*.inc' -o -name '*.am' -o -name '*.ac' -o -name 'open*.m4' \) \
         -newer "$SRC/Makefile.in" -print -quit) ]]; then
         logged "$SRC/build/autogen.log" "$SRC/autogen.sh"
     fi
@@ -25,8 +25,7 @@ generate_configure() {
 # configure_in FOLDER [CONFIGURE-ARG...]: does nothing if that has been done with the same packages.
 configure_in() {
     local folder=$1 inputs
-    # Line tables alone serve backtraces and profiles, and save a third of the compiler's time.
-    set -- CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}" CFLAGS='-O2 -g1' CXXFLAGS='-O2 -g1' "${@:2}"
+    set -- CC="ccache ${CC-gcc}" CXX="ccache ${CXX-g++}" "${@:2}"
     inputs="$* $(cksum /var/lib/dpkg/status 2>/dev/null || true)"
     generate_configure
     [[ -f $folder/Makefile && $(cat "$folder/inputs" 2>/dev/null) == "$inputs" ]] && return
@@ -34,7 +33,6 @@ configure_in() {
     mkdir -p "$folder"
     # By a relative path, so that every clone uses the same ccache entries.
     logged "$folder/configure.log" env -C "$folder" ../../configure "$@"
-    ln -s ../../contrib/lib/batches.mk "$folder/GNUmakefile"
     echo "$inputs" >"$folder/inputs"
 }
 

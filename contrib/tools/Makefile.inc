@@ -37,6 +37,6 @@ contrib_tools_openib_top_SOURCES = \
 	contrib/tools/top/screen.h \
 	contrib/tools/top/waits.cc \
 	contrib/tools/top/waits.h
-contrib_tools_openib_top_CPPFLAGS = $(AM_CPPFLAGS) $(PMIX_CFLAGS)
-contrib_tools_openib_top_LDADD = $(PMIX_LIBS)
+contrib_tools_openib_top_CPPFLAGS = $(AM_CPPFLAGS) $(TOOL_PMIX_CFLAGS)
+contrib_tools_openib_top_LDADD = $(TOOL_PMIX_LIBS)
 dist_man_MANS += contrib/tools/openib_top.1

@@ -42,11 +42,19 @@ install_readme_as_user() {
     install_in_tree "sudo -u user bash -eo pipefail -c '$install_readme_commands'"
 }
 
+# The commit of version 1.0.0, whose packages ours must upgrade.
+install_last_release=10048b2
+
 install_packages_work() {
     install_fresh_tree "$1" build-essential ccache lintian
+    git -C "$SRC" archive --prefix=released/openib/ $install_last_release | tar -x -C root ||
+        skip "needs a git clone"
     install_in_tree 'apt-get -y build-dep --no-install-recommends ./
         export CCACHE_DIR=$XDG_CACHE_HOME/openib/ccache
         PATH=/usr/lib/ccache:$PATH dpkg-buildpackage -us -uc -b
+        apt-get -y build-dep --no-install-recommends /released/openib
+        (cd /released/openib && DEB_BUILD_OPTIONS="nocheck noopt" PATH=/usr/lib/ccache:$PATH \
+            dpkg-buildpackage -us -uc -b)
         lintian --allow-root --fail-on error ../*.changes
         ls ../openib-dbgsym_*.deb
         mpicc -o /pingpong examples/pingpong.c'
@@ -61,6 +69,7 @@ install_use_and_remove_packages() {
                 -exec md5sum {} + | sort
         }
         state >before
+        apt-get -y install --no-install-recommends /released/*.deb
         apt-get -y install --no-install-recommends ./*.deb
         LD_PRELOAD=$(echo /usr/lib/*/openib/libsofthca.so) timeout -k 5 60 mpirun --allow-run-as-root \
             --oversubscribe --mca btl openib --mca btl_openib_summary 1 -n 2 /pingpong 2>&1 | tee job
@@ -88,10 +97,16 @@ install_private_prefix() {
         make_in "$SRC/build/private" install
     )
     rm -r openib
-    eval "$(MODULEPATH=$PWD/prefix/share/openib/modulefiles modulecmd bash load openib)"
-    expect_equal "$PWD/prefix/bin/openib_run" "$(command -v openib_run)"
+    mv prefix moved
+    install_use_module "$PWD/moved" "$PWD/moved/share/openib/modulefiles"
+}
+
+# install_use_module PREFIX MODULEPATH
+install_use_module() {
+    eval "$(MODULEPATH=$2 modulecmd bash load openib)"
+    expect_equal "$1/bin/openib_run" "$(command -v openib_run)"
     allow_oversubscription
-    LD_PRELOAD=$PWD/prefix/lib/openib/libsofthca.so expect_success with_deadline 60 \
+    LD_PRELOAD=$(find "$1" -name libsofthca.so) expect_success with_deadline 60 \
         mpirun --mca btl openib --mca btl_openib_summary 1 -n 2 "$BUILD/examples/pingpong"
     expect_count 1 intact
     grep '^openib.*soft0' stderr
@@ -100,7 +115,7 @@ install_private_prefix() {
 install_distcheck() {
     need_softhca
     make -C "$BUILD" -j "$(nproc)" distcheck \
-        DISTCHECK_CONFIGURE_FLAGS="CC='ccache gcc' CXX='ccache g++' CXXFLAGS='-O2 -g1'"
+        DISTCHECK_CONFIGURE_FLAGS="CC='ccache gcc' CXX='ccache g++'"
 }
 
 test_case full install/private-prefix --timeout 1800 install_private_prefix

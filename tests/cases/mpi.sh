@@ -74,7 +74,7 @@ mpi_guard_refuses() {
 }
 test_case quick mpi/guard-series mpi_guard_refuses series '\.[0-9]+, so'
 test_case quick mpi/guard-debug mpi_guard_refuses debug '.* opal_object_t has'
-test_case quick mpi/guard-option mpi_guard_refuses option '.* (opal_convertor|ompi_communicator)_t has'
+test_case quick mpi/guard-cuda mpi_guard_refuses cuda '.* with(out)? CUDA'
 test_case quick mpi/guard-field mpi_guard_refuses field '.* ompi_communicator_t has'
 
 mpi_guard_accepts() {

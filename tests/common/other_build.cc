@@ -6,12 +6,12 @@ extern "C" {
 #if defined(OTHER_DEBUG)
 #undef OPAL_ENABLE_DEBUG
 #define OPAL_ENABLE_DEBUG 1
-#elif defined(OTHER_OPTION) && OMPI_MAJOR_VERSION == 4
+#elif defined(OTHER_CUDA) && OPAL_CUDA_SUPPORT
+#undef OPAL_CUDA_SUPPORT
+#define OPAL_CUDA_SUPPORT 0
+#elif defined(OTHER_CUDA)
 #undef OPAL_CUDA_SUPPORT
 #define OPAL_CUDA_SUPPORT 1
-#elif defined(OTHER_OPTION)
-#undef OPAL_ENABLE_FT_MPI
-#define OPAL_ENABLE_FT_MPI 0
 #elif defined(OTHER_FIELD)
 // One more pointer in the middle of the communicator, as 5.0.7 has over 5.0.6.
 #define c_keyhash c_keyhash, *c_added

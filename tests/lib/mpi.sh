@@ -2,6 +2,8 @@
 # Starts programs on the case's device: softhca, a guest's adapter or the machine's own.
 
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+# conda-forge's wrappers would call its own compilers.
+export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 
 # mpi_run [OPTION...] OPENIB_RUN-ARGS...
 #
@@ -35,6 +37,8 @@ mpi_run() (
     done
     [[ $shared_memory == yes ]] || export OMPI_MCA_btl=${OMPI_MCA_btl-openib,self}
     allow_oversubscription
+    # A sanitizer's run-time, which must come before an instrumented softhca.
+    [[ ! -v TEST_PRELOAD ]] || user+=(env "LD_PRELOAD=$TEST_PRELOAD${LD_PRELOAD:+:$LD_PRELOAD}")
     if [[ ${GUEST_HOSTS-1} == 2 && -z $nodes ]]; then
         placement=(-H "host1:64,host2:64" --map-by node)
     elif [[ ${GUEST_HOSTS-1} == 2 && $nodes == host[12]* ]]; then

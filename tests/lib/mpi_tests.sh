@@ -50,7 +50,7 @@ need_library() {
 # compile_fortran MPIFORT-ARGS...
 compile_fortran() {
     need_command gfortran gfortran
-    "$(command -v mpifort.openmpi || echo mpifort)" "$@"
+    "$(PATH=$MPI_BIN command -v mpifort.openmpi || echo mpifort)" "$@"
 }
 
 # Ends the server that `mpi_run --name-server uri` starts, when the case ends.

@@ -35,8 +35,8 @@ void exchange(const Json& own) {
     check(PMIx_Commit(), "commit");
     std::array<pmix_info_t, 2> options{};
     const bool yes = true;
-    PMIx_Info_load(options.data(), PMIX_COLLECT_DATA, &yes, PMIX_BOOL);
-    PMIx_Info_load(&options[1], PMIX_TIMEOUT, &kFenceSeconds, PMIX_INT);
+    PMIX_INFO_LOAD(options.data(), PMIX_COLLECT_DATA, &yes, PMIX_BOOL);
+    PMIX_INFO_LOAD(&options[1], PMIX_TIMEOUT, &kFenceSeconds, PMIX_INT);
     check(PMIx_Fence(nullptr, 0, options.data(), options.size()), "fence");
 }
 

@@ -18,7 +18,7 @@ struct Structure {
 };
 
 // Open MPI records the size of each in its class object, NAME_class. A debug build enlarges all of
-// them, CUDA the convertor, and fault tolerance and release 5.0.7 the communicator.
+// them, and fault tolerance and release 5.0.7 the communicator.
 #define OPENIB_STRUCTURE(type) (Structure{#type, sizeof(type)})
 constexpr std::array kStructures{
     OPENIB_STRUCTURE(opal_object_t),
@@ -105,13 +105,18 @@ std::optional<std::string> find_mismatch() {
     const std::string both = "was built for " + built.text() + ", but this is " + running.text();
     if (running.major != built.major || running.minor != built.minor) return both;
 
+    // CUDA adds fields to the BTL's module, which has no class.
+    const auto* cuda = static_cast<bool*>(library.find("opal_built_with_cuda_support"));
+    if (cuda != nullptr && *cuda != (OPAL_CUDA_SUPPORT != 0)) {
+        return both + (*cuda ? " with" : " without") + " CUDA support";
+    }
     for (const auto& [name, size] : kStructures) {
         const auto* theirs = static_cast<opal_class_t*>(library.find(std::string(name) + "_class"));
         if (theirs == nullptr) return both + " without " + name;
         if (theirs->cls_sizeof == size) continue;
         return both + " whose " + name + " has " + std::to_string(theirs->cls_sizeof) +
                " bytes, not " + std::to_string(size) +
-               " (another release, or other configure options such as debugging, CUDA or fault "
+               " (another release, or other configure options such as debugging or fault "
                "tolerance)";
     }
     return std::nullopt;

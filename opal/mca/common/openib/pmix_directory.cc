@@ -40,7 +40,8 @@ struct Request {
     }
 
     void add(const char* name, const void* value, pmix_data_type_t type) {
-        PMIx_Info_load(&info.at(info_count++), name, value, type);
+        pmix_info_t* item = &info.at(info_count++);
+        PMIX_INFO_LOAD(item, name, value, type);
     }
 
     std::string key;

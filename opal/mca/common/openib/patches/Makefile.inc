@@ -11,3 +11,6 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/shared_memory_btl.cc \
 	opal/mca/common/openib/patches/shared_memory_btl.h \
 	opal/mca/common/openib/patches/thread_layer.h
+if EMBEDDED_PMIX
+libopenib_la_SOURCES += opal/mca/common/openib/patches/embedded_pmix.cc
+endif
