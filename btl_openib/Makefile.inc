@@ -3,71 +3,105 @@ libengine_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CFLAGS)
 libengine_la_CXXFLAGS = $(AM_CXXFLAGS) $(PLUGIN_CXXFLAGS)
 libengine_la_LIBADD = $(IBVERBS_LIBS) $(RDMACM_LIBS) $(HWLOC_LIBS)
 libengine_la_SOURCES = \
-	btl_openib/base/agenda.h \
 	btl_openib/base/bytes.h \
 	btl_openib/base/clock.h \
 	btl_openib/base/completion.h \
 	btl_openib/base/config.h \
+	btl_openib/base/control_plane.cc \
+	btl_openib/base/control_plane.h \
 	btl_openib/base/counters.h \
+	btl_openib/base/data_lock.h \
 	btl_openib/base/descriptor.h \
 	btl_openib/base/error.h \
 	btl_openib/base/host.h \
 	btl_openib/base/limits.h \
-	btl_openib/base/pace.h \
 	btl_openib/base/queue.h \
 	btl_openib/base/report_list.h \
 	btl_openib/base/spin_lock.h \
-	btl_openib/channel/control.cc \
-	btl_openib/channel/control.h \
+	btl_openib/base/thread.cc \
+	btl_openib/base/thread.h \
+	btl_openib/base/timeouts.h \
+	btl_openib/base/work_list.cc \
+	btl_openib/base/work_list.h \
+	btl_openib/channel/channel_context.h \
+	btl_openib/channel/datagram_stream.cc \
+	btl_openib/channel/datagram_stream.h \
 	btl_openib/channel/mailbox.h \
+	btl_openib/channel/notices.cc \
+	btl_openib/channel/notices.h \
 	btl_openib/channel/receiver.cc \
 	btl_openib/channel/receiver.h \
-	btl_openib/channel/resources.h \
+	btl_openib/channel/send_pools.h \
 	btl_openib/channel/sender.cc \
 	btl_openib/channel/sender.h \
 	btl_openib/channel/wire.h \
-	btl_openib/connect/connection.cc \
-	btl_openib/connect/connection.h \
 	btl_openib/connect/connector.cc \
 	btl_openib/connect/connector.h \
-	btl_openib/connect/connector_accept.cc \
-	btl_openib/connect/connector_initiate.cc \
-	btl_openib/connect/datagram_carrier.cc \
-	btl_openib/connect/datagram_carrier.h \
-	btl_openib/connect/device_queues.cc \
-	btl_openib/connect/device_queues.h \
 	btl_openib/connect/handshake.cc \
 	btl_openib/connect/handshake.h \
-	btl_openib/connect/handshake_sink.h \
-	btl_openib/connect/link.cc \
-	btl_openib/connect/link.h \
-	btl_openib/connect/link_lifecycle.cc \
+	btl_openib/connect/link_owner.h \
 	btl_openib/connect/name_service_carrier.cc \
 	btl_openib/connect/name_service_carrier.h \
 	btl_openib/connect/rdmacm_carrier.cc \
 	btl_openib/connect/rdmacm_carrier.h \
-	btl_openib/connect/reaper.cc \
-	btl_openib/connect/reaper.h \
-	btl_openib/engine/adapter_events.cc \
-	btl_openib/engine/adapter_events.h \
-	btl_openib/engine/core.cc \
-	btl_openib/engine/core.h \
+	btl_openib/engine/admission.cc \
+	btl_openib/engine/admission.h \
+	btl_openib/engine/cards.cc \
+	btl_openib/engine/cards.h \
+	btl_openib/engine/closing.cc \
+	btl_openib/engine/closing.h \
+	btl_openib/engine/connection.h \
+	btl_openib/engine/datagram_traffic.cc \
+	btl_openib/engine/datagram_traffic.h \
+	btl_openib/engine/dialling.cc \
+	btl_openib/engine/dialling.h \
 	btl_openib/engine/engine.cc \
 	btl_openib/engine/engine.h \
 	btl_openib/engine/handlers.h \
 	btl_openib/engine/inbound.cc \
 	btl_openib/engine/inbound.h \
-	btl_openib/engine/inbound_fragments.cc \
+	btl_openib/engine/link_fragments.cc \
+	btl_openib/engine/link_fragments.h \
+	btl_openib/engine/link_slots.cc \
+	btl_openib/engine/link_slots.h \
+	btl_openib/engine/parking.cc \
+	btl_openib/engine/parking.h \
+	btl_openib/engine/path_choice.h \
 	btl_openib/engine/peer.h \
+	btl_openib/engine/peer_table.h \
+	btl_openib/engine/port_monitor.cc \
+	btl_openib/engine/port_monitor.h \
+	btl_openib/engine/process.cc \
+	btl_openib/engine/process.h \
 	btl_openib/engine/recovery.cc \
+	btl_openib/engine/recovery.h \
+	btl_openib/engine/rings.cc \
+	btl_openib/engine/rings.h \
 	btl_openib/engine/service.cc \
 	btl_openib/engine/service.h \
 	btl_openib/engine/supervisor.cc \
 	btl_openib/engine/supervisor.h \
+	btl_openib/engine/worker.cc \
+	btl_openib/engine/worker.h \
+	btl_openib/link/adapter.cc \
+	btl_openib/link/adapter.h \
+	btl_openib/link/credits.h \
+	btl_openib/link/datagram_port.cc \
+	btl_openib/link/datagram_port.h \
+	btl_openib/link/failure.h \
+	btl_openib/link/link.cc \
+	btl_openib/link/link.h \
+	btl_openib/link/link_context.h \
+	btl_openib/link/queue_pair.cc \
+	btl_openib/link/queue_pair.h \
+	btl_openib/link/shared_receives.cc \
+	btl_openib/link/shared_receives.h \
 	btl_openib/memory/budget.cc \
 	btl_openib/memory/budget.h \
 	btl_openib/memory/buffer_pool.cc \
 	btl_openib/memory/buffer_pool.h \
+	btl_openib/memory/provisioner.cc \
+	btl_openib/memory/provisioner.h \
 	btl_openib/memory/registration.cc \
 	btl_openib/memory/registration.h \
 	btl_openib/memory/registration_cache.cc \
@@ -75,10 +109,14 @@ libengine_la_SOURCES = \
 	btl_openib/memory/release_log.h \
 	btl_openib/memory/slab.cc \
 	btl_openib/memory/slab.h \
+	btl_openib/rma/lane.cc \
+	btl_openib/rma/lane.h \
+	btl_openib/rma/rails.cc \
+	btl_openib/rma/rails.h \
 	btl_openib/rma/software_atomics.cc \
 	btl_openib/rma/software_atomics.h \
 	btl_openib/rma/transfer.h \
-	btl_openib/rma/transfer_lanes.cc \
+	btl_openib/rma/transfer_context.h \
 	btl_openib/rma/transfer_queue.cc \
 	btl_openib/rma/transfer_queue.h
 

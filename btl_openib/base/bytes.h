@@ -44,6 +44,7 @@ inline constexpr size_t kLongestVectorCopy = 2048;
 
 inline void copy_long(void* to, const void* from, size_t size) {
     const auto distance = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
+    // A distance of 0 wraps round, which leaves 1 to 31.
     if (size > kLongestVectorCopy && distance % 4096 - 1 < 31) [[unlikely]] {
         copy_in_pieces(static_cast<std::byte*>(to), static_cast<const std::byte*>(from), size);
     } else {
@@ -55,7 +56,7 @@ inline void copy_long(void* to, const void* from, size_t size) {
 [[gnu::always_inline]] inline void copy_short(void* to, const void* from, size_t size) {
     auto* target = static_cast<std::byte*>(to);
     const auto* source = static_cast<const std::byte*>(from);
-    if (size - 8 <= 8) [[likely]] {
+    if (size - 8 <= 8) [[likely]] {  // 8 to 16: smaller sizes wrap round
         std::memcpy(target, source, 8);
         std::memcpy(target + size - 8, source + size - 8, 8);
     } else if (size != 0) {

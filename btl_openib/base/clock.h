@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 
 namespace openib {
@@ -7,5 +8,14 @@ namespace openib {
 using Clock = std::chrono::steady_clock;
 using Time = Clock::time_point;
 using Duration = Clock::duration;
+
+inline constexpr Time kNever = Time::max();
+
+// Exponential back-off: `first`, doubled so many `times`, up to `longest`.
+inline Duration doubled(Duration first, unsigned times, Duration longest) {
+    return std::min<Duration>(first * (1U << std::min(times, 16U)), longest);
+}
+
+inline double seconds_of(Duration time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace openib

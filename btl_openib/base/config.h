@@ -51,8 +51,8 @@ struct QueuePairConfig {
     uint8_t rnr_retry = 7;
     uint8_t min_rnr_timer = 12;
     uint8_t reads_in_flight = 16;
-    uint32_t send_depth = 256;
-    uint32_t cq_size = 8192;
+    uint32_t send_depth = 0;             // 0 leaves it to the memory budget
+    uint32_t cq_size = 0;                // the least
     std::optional<uint32_t> max_inline;  // unset takes the INI value, or probes
 };
 
@@ -86,12 +86,18 @@ struct Config {
     size_t max_cached_bytes = 0;  // 0 leaves it to the memory budget
     bool require_pinnable_memory = false;
 
+    uint32_t max_links = 0;             // 0 chooses; the adapter and the memory budget can lower it
+    std::optional<bool> use_datagrams;  // unset: if the job has more peers than links
+    uint32_t promotion_threshold = 64;  // datagrams to and from a peer before it is worth a link
+    std::chrono::milliseconds idle_link_timeout{60'000};
+
     uint32_t max_rails = 4;
     size_t stripe_threshold = size_t{128} << 10;
     size_t max_rdma_size = 0;  // 0 takes the port's largest message
     AtomicsMode atomics = AtomicsMode::kAuto;
 
     bool failover = true;
+    // For these two, and the idle link timeout, 0 is no limit.
     std::chrono::milliseconds link_timeout{8'000};
     std::chrono::milliseconds reconnect_timeout{60'000};
     std::chrono::milliseconds close_timeout{10'000};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 
 #include "btl_openib/base/limits.h"
@@ -35,6 +36,16 @@ struct Counters {
     uint64_t rail1_bytes = 0;
     uint64_t rail2_bytes = 0;
     uint64_t rail3_bytes = 0;
+    uint64_t datagram_messages = 0;
+    uint64_t datagram_bytes = 0;
+    uint64_t retransmissions = 0;
+    uint64_t parkings = 0;
+    uint64_t peers = 0;
+    uint64_t datagram_peers = 0;
+    uint64_t linked_peers = 0;
+    uint64_t rings = 0;
+    uint64_t link_cap = 0;
+    uint64_t queue_bytes = 0;
 
     // A rail is counted by its local port; ports past the fourth share the last counter.
     uint64_t& rail_bytes(unsigned port) {
@@ -45,6 +56,11 @@ struct Counters {
                            : rail3_bytes;
     }
 };
+
+// For the counters that change outside the data lock.
+inline void add_atomically(uint64_t& counter, int64_t amount) {
+    std::atomic_ref(counter).fetch_add(amount, std::memory_order_relaxed);
+}
 
 struct CounterField {
     const char* name;
@@ -93,6 +109,19 @@ inline constexpr std::array kCounterFields = {
                  "Bytes of sends, puts and gets on the third port"},
     CounterField{"rail3_bytes", &Counters::rail3_bytes,
                  "Bytes of sends, puts and gets on further ports"},
+    CounterField{"datagram_messages", &Counters::datagram_messages, "Fragments sent as datagrams"},
+    CounterField{"datagram_bytes", &Counters::datagram_bytes, "Bytes sent as datagrams"},
+    CounterField{"retransmissions", &Counters::retransmissions,
+                 "Datagrams sent again for want of an acknowledgement"},
+    CounterField{"parkings", &Counters::parkings, "Links closed to make room, or as idle"},
+    CounterField{"peers", &Counters::peers, "Other processes known now", true},
+    CounterField{"datagram_peers", &Counters::datagram_peers, "Peers on datagrams now", true},
+    CounterField{"linked_peers", &Counters::linked_peers, "Peers with a link now", true},
+    CounterField{"rings", &Counters::rings, "Peers with a ring in this process now", true},
+    CounterField{"link_cap", &Counters::link_cap, "Most links that this process may have now",
+                 true},
+    CounterField{"queue_bytes", &Counters::queue_bytes,
+                 "Bytes that an adapter would pin for the queues that exist now, estimated", true},
 };
 static_assert(kCounterFields.size() * sizeof(uint64_t) == sizeof(Counters));
 

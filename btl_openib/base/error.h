@@ -10,4 +10,10 @@ public:
     using std::runtime_error::runtime_error;
 };
 
+// A limit of this host was hit: locked memory, or the adapter's queue pairs or regions.
+class LimitError : public Error {
+public:
+    using Error::Error;
+};
+
 }  // namespace openib

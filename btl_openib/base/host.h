@@ -31,15 +31,20 @@ public:
 
     virtual ProcessName self() const = 0;
     virtual uint32_t job_size() const = 0;
+    // The job's processes on this host, which share its adapters.
+    virtual uint32_t local_size() const = 0;
 
     virtual void publish_card(ByteView card) = 0;
-    // May block, so the engine never holds its lock here.
+    // Both may block for a bounded time. The second is for a process that may have closed its
+    // engine and started another.
     virtual std::optional<Bytes> fetch_card(ProcessName process) = 0;
+    virtual std::optional<Bytes> fetch_newest_card(ProcessName process) = 0;
 
-    // Neither blocks. `arrived` runs at most once, on any thread, when `key` has been posted;
-    // that can be after the engine has gone.
+    // Neither blocks. Many processes may post under one key, and a value may be lost or repeated.
+    // `arrived` runs at most once, on any thread, with the values that it has taken away; that can
+    // be after the engine has gone.
     virtual void post(const std::string& key, ByteView value) = 0;
-    virtual void await(const std::string& key, std::function<void(Bytes)> arrived) = 0;
+    virtual void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) = 0;
 };
 
 class ReleaseLog;

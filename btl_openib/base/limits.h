@@ -6,7 +6,7 @@
 namespace openib {
 
 // Changes whenever the card, the handshake or a fragment changes.
-inline constexpr uint16_t kWireVersion = 1;
+inline constexpr uint16_t kWireVersion = 2;
 
 inline constexpr size_t kMaxDevices = 8;
 inline constexpr size_t kMaxPorts = 16;
@@ -16,6 +16,9 @@ inline constexpr size_t kMaxRails = 4;
 
 // Messages with this tag or a higher one are delivered even while the application is outside MPI.
 inline constexpr uint8_t kFirstBackgroundTag = 0xfc;
+
+// One link for a handshake of our own, and one that peers can always ask for.
+inline constexpr uint32_t kFewestLinks = 2;
 
 // Bounds of the payload that one receive buffer holds.
 inline constexpr uint32_t kMinReceivePayload = 512;

@@ -1,4 +1,4 @@
-// What waits for the application's next call of Engine::progress.
+// What waits for the application's next call of Engine::progress, or for a background call.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +19,7 @@ public:
         while (Buffer* message = background_messages.pop()) release(message);
     }
 
-    // Takes a heap buffer, whose owner is the peer that sent it.
+    // Takes a heap buffer, with its sender, tag and size set.
     void post(Buffer* message) {
         wants_attention = true;
         if (message->tag >= kFirstBackgroundTag) return background_messages.push(message);
@@ -27,10 +27,10 @@ public:
         messages_.push(message);
     }
 
-    void post_copy(void* peer, uint8_t tag, ByteView payload) {
+    void post_copy(Peer& sender, uint8_t tag, ByteView payload) {
         Buffer* message = allocate_heap_buffer(payload.size());
         std::ranges::copy(payload, message->data);
-        message->owner = peer;
+        message->sender = &sender;
         message->tag = tag;
         message->size = payload.size();
         post(message);
@@ -50,18 +50,22 @@ public:
 
     Completion* take_completion() { return completions_.pop(); }
     bool has_messages() const { return !messages_.empty(); }
-    bool empty() const { return messages_.empty() && completions_.empty() && !has_background(); }
     bool has_background() const {
         return !background_messages.empty() || !background_completions.empty();
     }
+    bool empty() const { return messages_.empty() && completions_.empty() && !has_background(); }
 
-    // The application is not keeping up, so senders are made to wait.
+    // The application is not keeping up, so senders are paused until it has read half.
     bool overfull() const { return bytes_ > kMostBytes; }
+    bool has_drained() const { return bytes_ <= kMostBytes / 2; }
+    // Datagrams that come out of order are kept only up to a limit for all peers together.
+    bool takes_early() const { return early_bytes < kMostBytes / 2; }
 
     // While set, progress must not take from a ring directly: older messages may be in here.
     bool wants_attention = false;
     Queue<Buffer> background_messages;
     Queue<Completion> background_completions;
+    size_t early_bytes = 0;
 
 private:
     static constexpr size_t kMostBytes = size_t{8} << 20;

@@ -4,115 +4,134 @@ namespace openib {
 
 Slot Receiver::no_ring_{};
 
-bool Receiver::settle() {
-    while (!early_.empty()) {
-        auto found = early_.extract(next_);
-        if (!found) break;
+bool Receiver::catch_up(Inbox inbox) {
+    while (partial_) {
+        auto& early = partial_->early;
+        // The ring can bring a message of which a datagram has come early.
+        const auto repeat = early.extract(next_ - 1);
+        const auto found = early.extract(next_);
+        if (repeat) inbox.mailbox.early_bytes -= repeat.mapped().size();
+        if (!found) {
+            if (early.empty() && !partial_->assembly) partial_.reset();
+            break;
+        }
         const ByteView fragment = found.mapped();
+        inbox.mailbox.early_bytes -= fragment.size();
         advance();
-        malformed_ = malformed_ || !pass_on(*read_plain<FragmentHeader>(fragment),
+        malformed_ = malformed_ || !pass_on(inbox, *read_plain<FragmentHeader>(fragment),
                                             fragment.subspan(sizeof(FragmentHeader)));
     }
-    // Far enough ahead for an acknowledgement to be due, or at once while fragments are waiting.
-    const uint32_t due = owes_ack() ? next_ + ack_interval_ : acknowledged_ + ack_interval_;
-    settle_at_ = early_.empty() ? due : next_ + 1;
+    const uint32_t ack_due = (owes_ack() ? next_ : acknowledged_) + ack_interval_;
+    checkpoint_ = partial_ && !partial_->early.empty() ? next_ + 1 : ack_due;
     return !malformed_;
 }
 
-std::optional<uint32_t> Receiver::absorb_ring() {
+std::optional<uint32_t> Receiver::absorb_ring(Inbox inbox) {
     std::optional<uint32_t> ack;
     for (Slot copy; take_from_ring(copy);) {
-        mailbox_.post_copy(peer_, copy.header.tag,
-                           {copy.payload, copy.header.length - sizeof(SlotHeader)});
+        inbox.mailbox.post_copy(inbox.sender, copy.header.tag,
+                                {copy.payload, copy.header.length - sizeof(SlotHeader)});
         ack = copy.header.ack;
-        settle();
+        catch_up(inbox);
     }
     return ack;
 }
 
-Receiver::Verdict Receiver::accept(const FragmentHeader& header, ByteView payload, bool direct) {
+Receiver::Verdict Receiver::accept(Inbox inbox, const FragmentHeader& header, ByteView payload,
+                                   bool direct) {
     const auto ahead = static_cast<int32_t>(header.sequence - next_);
-    if (std::abs(int64_t{ahead}) > kWindow) return Verdict::kMalformed;
-    if (ahead < 0) return Verdict::kAbsorbed;  // replayed, and we had it
+    if (ahead < 0) return Verdict::kAbsorbed;  // sent again, and we had it
+    if (ahead > int32_t{kWindow}) return Verdict::kMalformed;
     Verdict verdict = Verdict::kAbsorbed;
     if (ahead > 0) {
-        Bytes& kept = early_[header.sequence];
+        Bytes& kept = partial().early[header.sequence];
+        inbox.mailbox.early_bytes += sizeof header + payload.size() - kept.size();
         kept.resize(sizeof header + payload.size());
         std::memcpy(kept.data(), &header, sizeof header);
         std::ranges::copy(payload, kept.begin() + sizeof header);
     } else {
         advance();
-        if (direct && header.kind == Kind::kMessage && !assembly_ && !mailbox_.has_messages() &&
+        if (direct && header.kind == Kind::kMessage && !partial_ && !inbox.mailbox.has_messages() &&
             header.tag < kFirstBackgroundTag) {
             verdict = Verdict::kDeliver;
-        } else if (!pass_on(header, payload)) {
+        } else if (!pass_on(inbox, header, payload)) {
             malformed_ = true;
         }
     }
-    return settle() ? verdict : Verdict::kMalformed;
+    return catch_up(inbox) ? verdict : Verdict::kMalformed;
+}
+
+Receiver::Partial& Receiver::partial() {
+    if (!partial_) partial_ = std::make_unique<Partial>();
+    return *partial_;
 }
 
 void Receiver::advance() {
-    if (!early_.empty()) early_.erase(next_);
     ++next_;
-    if (ring_ && ++slot_ == ring_end_) slot_ = ring_begin_;
+    if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
 }
 
-bool Receiver::pass_on(const FragmentHeader& header, ByteView payload) {
+bool Receiver::pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload) {
     if (malformed_) return false;
-    if (header.kind == Kind::kSegment) return add_segment(header, payload);
-    if (assembly_) return false;
-    if (header.kind == Kind::kBatch) return split_batch(payload);
-    mailbox_.post_copy(peer_, header.tag, payload);
+    if (header.kind == Kind::kSegment) return add_segment(inbox, header, payload);
+    if (partial_ && partial_->assembly) return false;
+    if (header.kind == Kind::kBatch) return split_batch(inbox, payload);
+    inbox.mailbox.post_copy(inbox.sender, header.tag, payload);
     return true;
 }
 
-bool Receiver::add_segment(const FragmentHeader& header, ByteView payload) {
-    if (!assembly_) {
-        if (header.total > kMaxMessageSize) return false;
-        assembly_ = allocate_heap_buffer(header.total);
-        assembly_->owner = peer_;
-        assembly_->tag = header.tag;
-        assembly_->size = header.total;
+bool Receiver::add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload) {
+    Partial& state = partial();
+    if (!state.assembly) {
+        if (header.detail > kMaxMessageSize) return false;
+        state.assembly = allocate_heap_buffer(header.detail);
+        state.assembly->sender = &inbox.sender;
+        state.assembly->tag = header.tag;
+        state.assembly->size = header.detail;
+        state.assembled = 0;
     }
-    if (header.total != assembly_->size || payload.size() > assembly_->size - assembly_->sequence)
-        return false;
-    std::ranges::copy(payload, assembly_->data + assembly_->sequence);
-    assembly_->sequence += payload.size();
-    if (assembly_->sequence == assembly_->size) mailbox_.post(std::exchange(assembly_, nullptr));
+    const uint32_t total = state.assembly->size;
+    if (header.detail != total || payload.size() > total - state.assembled) return false;
+    std::ranges::copy(payload, state.assembly->data + state.assembled);
+    state.assembled += payload.size();
+    if (state.assembled == total) inbox.mailbox.post(std::exchange(state.assembly, nullptr));
     return true;
 }
 
-bool Receiver::split_batch(ByteView payload) {
+bool Receiver::split_batch(Inbox inbox, ByteView payload) {
     while (!payload.empty()) {
         const auto entry = read_plain<BatchEntry>(payload);
         if (!entry || batched_size(entry->size) > payload.size()) return false;
-        mailbox_.post_copy(peer_, entry->tag, payload.subspan(sizeof(BatchEntry), entry->size));
+        inbox.mailbox.post_copy(inbox.sender, entry->tag,
+                                payload.subspan(sizeof(BatchEntry), entry->size));
         payload = payload.subspan(batched_size(entry->size));
     }
     return true;
 }
 
-void Receiver::create_ring(RegistrationCache& cache, uint32_t slots) {
-    seed_ = random_word();
-    ring_ = std::make_unique<Slab>(cache, slots * sizeof(Slot), kRemoteWrite);
-    ring_begin_ = reinterpret_cast<Slot*>(ring_->data());
-    ring_end_ = ring_begin_ + slots;
-    slot_ = ring_begin_ + next_ % slots;
-    ack_interval_ = slots / 2;
-    settle();
+void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
+    seed_ = seed;
+    ring_begin_ = slots.data();
+    ring_end_ = ring_begin_ + slots.size();
+    slot_ = ring_begin_ + next_ % slots.size();
+    ack_interval_ = slots.size() / 2;
+    catch_up(inbox);
 }
 
-RingOffer Receiver::ring_offer() const {
-    return {reinterpret_cast<uintptr_t>(ring_begin_), seed_,
-            static_cast<uint64_t>(ring_end_ - ring_begin_), ring_->remote_keys()};
-}
-
-void Receiver::close() {
+void Receiver::detach_ring() {
     slot_ = &no_ring_;
-    ring_.reset();
-    early_.clear();
-    if (assembly_) release(std::exchange(assembly_, nullptr));
+    ring_begin_ = ring_end_ = nullptr;
+    ack_interval_ = kAckInterval;
+}
+
+void Receiver::restart(Mailbox& mailbox, uint32_t next) {
+    if (partial_) {
+        for (const auto& [sequence, fragment] : partial_->early)
+            mailbox.early_bytes -= fragment.size();
+    }
+    partial_.reset();
+    next_ = checkpoint_ = acknowledged_ = next;
+    malformed_ = false;
 }
 
 }  // namespace openib

@@ -1,20 +1,26 @@
-// Puts one peer's fragments, from its ring and from its sends, back in order, each exactly once.
+// Puts one peer's fragments, from its ring, its sends and its datagrams, back in order, each
+// exactly once.
 #pragma once
 
 #include <map>
 
 #include "btl_openib/base/bytes.h"
-#include "btl_openib/channel/resources.h"
+#include "btl_openib/channel/mailbox.h"
+#include "btl_openib/channel/wire.h"
 
 namespace openib {
 
 class Receiver {
 public:
-    // `peer` marks the messages that go to the mailbox.
-    Receiver(Mailbox& mailbox, void* peer) : mailbox_(mailbox), peer_(peer) {}
+    // Where messages go that are not delivered on the spot.
+    struct Inbox {
+        Mailbox& mailbox;
+        Peer& sender;
+    };
+
+    Receiver() = default;
     Receiver(const Receiver&) = delete;
     Receiver& operator=(const Receiver&) = delete;
-    ~Receiver() { close(); }
 
     // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
     // slot, frees the slot at once and leaves no gap between the check and the use.
@@ -38,59 +44,80 @@ public:
         return true;
     }
 
-    // After take_from_ring: it is time for settle().
-    bool needs_settling() const { return next_ == settle_at_; }
-    // Passes on fragments that came early. False if one of them was malformed.
-    bool settle();
+    // After take_from_ring: an acknowledgement may be due, or early fragments may be next.
+    bool at_checkpoint() const { return next_ == checkpoint_; }
+    // Passes on fragments that came early, and sets the next checkpoint. False if one was
+    // malformed.
+    bool catch_up(Inbox inbox);
 
     // Moves all that the ring holds to the mailbox, and gives the last acknowledgement in it.
-    std::optional<uint32_t> absorb_ring();
+    std::optional<uint32_t> absorb_ring(Inbox inbox);
 
     enum class Verdict { kDeliver, kAbsorbed, kMalformed };
-    // Takes a numbered fragment from a send. With `direct`, the caller can deliver a whole message
-    // from where it lies; otherwise it is copied to the mailbox.
-    Verdict accept(const FragmentHeader& header, ByteView payload, bool direct);
+    // Takes a numbered fragment. With `direct`, the caller can deliver a whole message from where
+    // it lies; otherwise it is copied to the mailbox.
+    Verdict accept(Inbox inbox, const FragmentHeader& header, ByteView payload, bool direct);
 
+    uint32_t next() const { return next_; }
     bool is_early(uint32_t sequence) const { return !reached(next_, sequence); }
     bool is_repeat(uint32_t sequence) const { return !reached(sequence, next_); }
+    bool has_fragments() const { return partial_ != nullptr; }
 
     // For each outgoing fragment.
     uint32_t acknowledge() { return acknowledged_ = next_; }
-    uint32_t last_acknowledged() const { return acknowledged_; }
-    bool owes_ack() const { return next_ - acknowledged_ >= ack_interval_; }
+    void stamp(FragmentHeader& header) {
+        header.ack = acknowledge();
+        header.flags =
+            (header.flags & ~FragmentHeader::kPause) | (pausing ? FragmentHeader::kPause : 0);
+    }
+    uint32_t unacknowledged() const { return next_ - acknowledged_; }
+    bool owes_ack() const { return unacknowledged() >= ack_interval_; }
 
-    bool has_ring() const { return ring_ != nullptr; }
-    // Throws if the memory cannot be registered.
-    void create_ring(RegistrationCache& cache, uint32_t slots);
-    RingOffer ring_offer() const;
-    uint32_t small_messages = 0;  // received by send; enough of them earn a ring
+    // The slots must be zeroed, and last until detach_ring().
+    void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed);
+    void detach_ring();
+    bool has_ring() const { return ring_begin_ != nullptr; }
 
-    // Frees the ring, and forgets partial messages. No link to the peer may be left.
-    void close();
+    // Forgets partial messages, and expects this number next. There must be no ring.
+    void restart(Mailbox& mailbox, uint32_t next);
+
+    bool pausing = false;  // the peer is asked to hold its messages
 
 private:
+    // What waits for other fragments.
+    struct Partial {
+        Partial() = default;
+        Partial(const Partial&) = delete;
+        Partial& operator=(const Partial&) = delete;
+        ~Partial() {
+            if (assembly) release(assembly);
+        }
+
+        std::map<uint32_t, Bytes> early;  // header and payload, by sequence number
+        Buffer* assembly = nullptr;
+        uint32_t assembled = 0;
+    };
+
+    static constexpr uint16_t kAckInterval = kWindow / 4;
+
+    Partial& partial();
     void advance();
-    bool pass_on(const FragmentHeader& header, ByteView payload);
-    bool add_segment(const FragmentHeader& header, ByteView payload);
-    bool split_batch(ByteView payload);
+    bool pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload);
+    bool add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload);
+    static bool split_batch(Inbox inbox, ByteView payload);
 
     static Slot no_ring_;
 
-    Slot* slot_ = &no_ring_;  // of message next_
+    bool malformed_ = false;
+    uint16_t ack_interval_ = kAckInterval;
     uint32_t next_ = kFirstSequence;
-    uint32_t settle_at_ = kFirstSequence;
+    uint32_t checkpoint_ = kFirstSequence;
     uint32_t acknowledged_ = kFirstSequence;
-    uint32_t ack_interval_ = kWindow / 4;
+    Slot* slot_ = &no_ring_;  // of message next_
     uint64_t seed_ = 0;
     Slot* ring_begin_ = nullptr;
     Slot* ring_end_ = nullptr;
-
-    Mailbox& mailbox_;
-    void* peer_;
-    bool malformed_ = false;
-    std::unique_ptr<Slab> ring_;
-    std::map<uint32_t, Bytes> early_;  // header and payload, by sequence number
-    Buffer* assembly_ = nullptr;       // its `sequence` counts the bytes so far
+    std::unique_ptr<Partial> partial_;
 };
 
 }  // namespace openib

@@ -7,41 +7,23 @@ namespace {
 constexpr size_t kKeptBytesPerAck = size_t{256} << 10;
 constexpr size_t kLargestBatched = 1024;
 
-FragmentHeader& header_of(std::byte* fragment) {
-    return *reinterpret_cast<FragmentHeader*>(fragment);
+Buffer* heap_fragment(const FragmentHeader& header, ByteView payload) {
+    Buffer* fragment = allocate_heap_buffer(sizeof header + payload.size());
+    new (fragment->data) FragmentHeader(header);
+    std::ranges::copy(payload, payload_of(*fragment));
+    fragment->size = payload.size();
+    return fragment;
 }
 
 }  // namespace
 
-bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal,
-                   bool wake_peer) {
-    header_of(fragment).granted = link.granted;
-    ibv_sge segment{reinterpret_cast<uintptr_t>(fragment), static_cast<uint32_t>(size), local_key};
-    ibv_send_wr request = make_request(IBV_WR_SEND, segment);
-    if (size <= link.max_inline) request.send_flags |= IBV_SEND_INLINE;
-    // A reserved credit must come back even if the peer is outside MPI.
-    if (wake_peer || link.credits() <= Link::kReservedCredits)
-        request.send_flags |= IBV_SEND_SOLICITED;
-    if (!link.post(request, signal)) return false;
-    ++link.sends;
-    link.advertised = link.granted;
-    return true;
-}
-
-Sender::Ring::Ring(RegistrationCache& cache, const RingOffer& offer)
-    : mask(offer.slots - 1),
-      seed(offer.seed),
-      remote_keys(offer.keys),
-      slab(cache, offer.slots * sizeof(Slot), 0) {
-    mirror = reinterpret_cast<Slot*>(slab.data());
-    to_remote = offer.address - reinterpret_cast<uintptr_t>(mirror);
-    request.opcode = IBV_WR_RDMA_WRITE;
-    request.sg_list = &segment;
-    request.num_sge = 1;
+Sender::~Sender() {
+    while (Buffer* message = backlog_.pop()) release(message);
+    while (Buffer* fragment = kept_.pop()) release(fragment);
 }
 
 Buffer* Sender::allocate(size_t size) {
-    SendPools& pools = resources_.pools;
+    SendPools& pools = context_.pools;
     if (link_ && backlog_.empty() && size <= pools.largest_payload()) {
         // The last quarter of a pool is for fragments that can be posted this moment.
         BufferPool& pool = pools.for_payload(size);
@@ -56,9 +38,10 @@ void Sender::enqueue(Buffer* message) {
 }
 
 bool Sender::post_at_once(Buffer* message) {
-    if (!link_ || blocked() || !message->pool || (ring_ && message->size <= kRingPayload) ||
-        message->size > link_->remote_receive_payload || next_ - released_ >= kWindow ||
-        !link_->has_room() || link_->credits() <= Link::kReservedCredits) {
+    if (!link_ || blocked() || paused_ || !message->pool || ring_takes(message->size) ||
+        message->size > link_->remote().receive_payload || next_ - released_ >= kWindow ||
+        !link_->takes_data() || !link_->has_room() ||
+        link_->credits().left() <= Credits::kReserved) {
         return false;
     }
     keep(message, Kind::kMessage, message->tag, 0);
@@ -76,52 +59,61 @@ void Sender::pump() {
     merge_ack(heard_);
     heard_ = acknowledged_;
     ring_limit_ = 0;
-    if (link_ && link_->ready()) {
+    if (link_ && link_->greeted()) {
         release_acknowledged();
-        while (link_->has_room() && (unposted_ != 0 || admit()) && post_next()) continue;
+        while (link_->has_room() && (unposted_ != 0 || admit_to_link()) && post_next()) continue;
+        if (mirror_ && mirror_->retiring && reached(released_, mirror_->end)) drop_mirror();
         if (!blocked()) open_fast_path();
-        if (blocked() && !stalled_) ++resources_.counters.credit_stalls;
+        if (blocked() && !stalled_) ++context_.counters.credit_stalls;
         stalled_ = blocked();
     }
-    eager_for_acks_ = blocked() || !kept_.empty();
+    eager_for_acks_ = blocked() || !kept_.empty() || (mirror_ && mirror_->retiring);
 }
 
 void Sender::release_acknowledged() {
-    // A replayed fragment can be acknowledged, for its first copy, before the adapter has read it.
-    if (unposted_ != 0 || (replay_ != Replay::kNone && !reached(link_->completed, replay_end_)))
-        return;
-    replay_ = Replay::kNone;
     released_ = acknowledged_;
-    while (!kept_.empty() && !reached(kept_.front()->sequence, released_)) release(kept_.pop());
+    // What is sent again can be acknowledged, for its first copy, before its turn has come.
+    unposted_ = std::min(unposted_, next_ - released_);
+    while (!kept_.empty() && !reached(header_of(*kept_.front()).sequence, released_)) {
+        if (first_unposted_ == kept_.front()) first_unposted_ = first_unposted_->next;
+        release(kept_.pop());
+    }
     if (kept_.empty()) kept_since_asking_ = 0;
 }
 
+bool Sender::ring_takes(size_t size) const {
+    return mirror_ && size <= kRingPayload && !mirror_->retiring;
+}
+
+// The oldest waiting message, if it may have a number now.
+const Buffer* Sender::admissible() const {
+    const Buffer* message = backlog_.front();
+    if (!message || next_ - released_ >= kWindow) return nullptr;
+    return paused_ && message->tag < kFirstBackgroundTag ? nullptr : message;
+}
+
 // Numbers the oldest waiting message, or a part of it, if it can be posted now.
-bool Sender::admit() {
-    Buffer* message = backlog_.front();
-    if (!message || next_ - released_ >= kWindow) return false;
-    const bool has_credit = link_->credits() > Link::kReservedCredits;
+bool Sender::admit_to_link() {
+    const Buffer* message = admissible();
+    if (!message || !link_->takes_data()) return false;
+    const bool has_credit = link_->credits().left() > Credits::kReserved;
     const size_t room =
-        std::min<size_t>(link_->remote_receive_payload, resources_.pools.largest_payload());
+        std::min<size_t>(link_->remote().receive_payload, context_.pools.largest_payload());
     if (has_credit && message->next && admit_batch(room)) return true;
 
-    if (ring_ && message->size <= kRingPayload && next_ - released_ <= ring_->mask) {
-        Slot& slot = ring_->mirror[next_ & ring_->mask];
+    if (segmented_ == 0 && ring_takes(message->size) && next_ - released_ <= mirror_->mask) {
+        Slot& slot = mirror_->slots[next_ & mirror_->mask];
         std::memcpy(slot.payload, payload_of(*message), message->size);
-        seal(*ring_, slot, message->tag, message->size, resources_.counters);
+        seal(*mirror_, slot, message->tag, message->size, context_.counters);
         ++unposted_;
         release(leave_backlog());
         return true;
     }
-    if (!has_credit) return false;
-    if (!message->pool || message->size > room) return admit_copy(room);
-    leave_backlog();
-    keep(message, Kind::kMessage, message->tag, 0);
-    return true;
+    return has_credit && admit_fragment(room);
 }
 
 bool Sender::admit_batch(size_t room) {
-    if (!resources_.config.coalesce || segmented_ != 0) return false;
+    if (!context_.config.coalesce || segmented_ != 0 || paused_) return false;
     size_t size = 0;
     size_t count = 0;
     for (const Buffer* message = backlog_.front();
@@ -130,9 +122,9 @@ bool Sender::admit_batch(size_t room) {
         size += batched_size(message->size);
         ++count;
     }
-    Buffer* batch = count > 1 ? resources_.pools.take(size) : nullptr;
+    Buffer* batch = count > 1 ? new_fragment(size) : nullptr;
     if (!batch) return false;
-    resources_.counters.coalesced_messages += count;
+    context_.counters.coalesced_messages += count;
     std::memset(payload_of(*batch), 0, size);
     for (std::byte* at = payload_of(*batch); count != 0; --count) {
         Buffer* message = leave_backlog();
@@ -147,10 +139,14 @@ bool Sender::admit_batch(size_t room) {
     return true;
 }
 
-bool Sender::admit_copy(size_t room) {
-    const Buffer& message = *backlog_.front();
+bool Sender::admit_fragment(size_t room) {
+    Buffer& message = *backlog_.front();
+    if (segmented_ == 0 && message.size <= room && (message.pool || !link_)) {
+        keep(leave_backlog(), Kind::kMessage, message.tag, 0);
+        return true;
+    }
     const size_t size = std::min<size_t>(message.size - segmented_, room);
-    Buffer* fragment = resources_.pools.take(size);
+    Buffer* fragment = new_fragment(size);
     if (!fragment) return false;
     copy_long(payload_of(*fragment), payload_of(message) + segmented_, size);
     fragment->size = size;
@@ -161,124 +157,209 @@ bool Sender::admit_copy(size_t room) {
     return true;
 }
 
+// A datagram is copied when it is sent, so what is kept for it need not be pinned.
+Buffer* Sender::new_fragment(size_t size) {
+    return link_ ? context_.pools.take(size) : allocate_heap_buffer(sizeof(FragmentHeader) + size);
+}
+
 void Sender::keep(Buffer* fragment, Kind kind, uint8_t tag, uint32_t total) {
     FragmentHeader& header = *new (fragment->data) FragmentHeader;
-    header.sequence = fragment->sequence = next_++;
+    header.sequence = next_++;
     header.kind = kind;
     header.tag = tag;
-    header.total = total;
+    header.detail = total;
+    kept_.push(fragment);
+    first_unposted_ = fragment;
+    ++unposted_;
+    Counters& counters = context_.counters;
+    if (!link_) {
+        ++counters.datagram_messages;
+        counters.datagram_bytes += fragment->size;
+        return;
+    }
     kept_since_asking_ += fragment->pool->buffer_size();
     if (kept_since_asking_ >= kKeptBytesPerAck || fragment->pool->scarce()) {
         header.flags = FragmentHeader::kWantsAck;
         kept_since_asking_ = 0;
     }
-    kept_.push(fragment);
-    first_unposted_ = fragment;
-    ++unposted_;
-    ++resources_.counters.send_messages;
-    resources_.counters.send_bytes += fragment->size;
-    resources_.counters.rail_bytes(link_->path.local_port) += fragment->size;
+    ++counters.send_messages;
+    counters.send_bytes += fragment->size;
+    counters.rail_bytes(link_->path().local_port) += fragment->size;
 }
 
 Buffer* Sender::leave_backlog() {
     Buffer* message = backlog_.pop();
     backlog_bytes_ -= sizeof(Buffer) + message->size;
     segmented_ = 0;
-    if (message->departure)
-        resources_.mailbox.post(*std::exchange(message->departure, nullptr), false);
+    if (message->local_completion)
+        context_.mailbox.post(*std::exchange(message->local_completion, nullptr), false);
     return message;
 }
 
 bool Sender::post_next() {
     const uint32_t sequence = next_ - unposted_;
-    const bool ends_replay = replay_ == Replay::kPosting && unposted_ == 1;
-    if (first_unposted_ && first_unposted_->sequence == sequence) {
-        Buffer& fragment = *first_unposted_;
-        if (link_->credits() <= Link::kReservedCredits) return false;
-        header_of(fragment.data).ack = acks_.acknowledge();
-        if (!post_fragment(*link_, fragment.data, sizeof(FragmentHeader) + fragment.size,
-                           (*fragment.local_keys)[link_->device_index], ends_replay, false)) {
-            return false;
-        }
-        first_unposted_ = fragment.next;
+    if (first_unposted_ && header_of(*first_unposted_).sequence == sequence) {
+        if (!post_fragment(*first_unposted_)) return false;
+        first_unposted_ = first_unposted_->next;
     } else {
-        const Slot& slot = ring_->mirror[sequence & ring_->mask];
-        ring_->aim_at(slot, slot.header.length);
-        if (!link_->post(ring_->request, ends_replay)) return false;
+        const Slot& slot = mirror_->slots[sequence & mirror_->mask];
+        if (!link_->write({&slot, slot.header.length, mirror_->slab->local_keys()[link_->device()]},
+                          {mirror_->remote_address(slot), mirror_->remote_key}, false))
+            return false;
     }
     --unposted_;
-    if (replay_ == Replay::kPosting) ++resources_.counters.replayed_messages;
-    if (ends_replay) {
-        replay_ = Replay::kInFlight;
-        replay_end_ = link_->posted;
-    }
     return true;
 }
 
-void Sender::on_refused_write(int code) {
-    ++unposted_;
-    ring_limit_ = 0;
-    link_->on_refused_post(code);
+// A fragment on the heap is being replayed. It goes as a copy, because an acknowledgement of its
+// first sending could free it before the adapter has read it.
+bool Sender::post_fragment(Buffer& fragment) {
+    const uint16_t credits = link_->credits().left();
+    if (credits <= Credits::kReserved) return false;
+    const uint32_t size = sizeof(FragmentHeader) + fragment.size;
+    const bool replay = !fragment.pool;
+    Buffer* source = replay ? context_.pools.take(fragment.size) : &fragment;
+    if (!source) return false;
+    if (replay) std::memcpy(source->data, fragment.data, size);
+    FragmentHeader& header = header_of(*source);
+    acks_.stamp(header);
+    header.granted = link_->credits().total_granted();
+    if (credits == Credits::kReserved + 1) header.flags |= FragmentHeader::kStarved;
+    const bool posted =
+        link_->send({source->data, size, (*source->local_keys)[link_->device()]}, replay, false);
+    if (replay) {
+        posted ? link_->hold_until_sent(source) : release(source);
+        context_.counters.replayed_messages += posted;
+    }
+    return posted;
 }
 
 void Sender::open_fast_path() {
-    if (!ring_ || next_ - released_ > ring_->mask) return;
-    const uint32_t free_slots = ring_->mask + 1 - (next_ - released_);
-    link_->fast_until = link_->posted + std::min(free_slots, link_->unsignalled_allowance());
+    if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
+    link_->allow_ring_writes(mirror_->mask + 1 - (next_ - released_));
     ring_limit_ = kRingPayload + 1;
 }
 
-bool Sender::accept_ring(const RingOffer& offer) {
-    if (!std::has_single_bit(offer.slots) || offer.slots > kWindow) return false;
-    if (ring_ || resources_.spare_mirror_slots < offer.slots) return true;
-    try {
-        ring_ = std::make_unique<Ring>(resources_.cache, offer);
-        resources_.spare_mirror_slots -= offer.slots;
-        point_ring_at_link();
-    } catch (const std::system_error&) {
-        ring_.reset();  // sends do as well
+Buffer* Sender::next_fragment(size_t room) {
+    if (unposted_ == 0) {
+        const Buffer* message = admissible();
+        if (!message) return nullptr;
+        if (!message->next || !admit_batch(room)) admit_fragment(room);
     }
-    return true;
+    return first_unposted_;
 }
 
-void Sender::point_ring_at_link() {
-    if (!ring_ || !link_) return;
-    ring_->max_inline = link_->max_inline;
-    ring_->segment.lkey = ring_->slab.local_keys()[link_->device_index];
-    ring_->request.wr.rdma.rkey = ring_->remote_keys[link_->remote_device];
-    ring_->request.wr_id = link_->request_id();
+void Sender::note_sent() {
+    first_unposted_ = first_unposted_->next;
+    --unposted_;
 }
 
-void Sender::bind(Link& link) {
-    link_ = &link;
-    point_ring_at_link();
-    replay_ = Replay::kNone;
-    unposted_ = 0;
-    merge_ack(heard_);
+void Sender::rewind() {
     release_acknowledged();
     unposted_ = next_ - released_;
     first_unposted_ = kept_.front();
-    if (unposted_ != 0) replay_ = Replay::kPosting;
 }
 
-void Sender::unbind() {
-    link_ = nullptr;
+size_t Sender::largest_kept() const {
+    size_t largest = 0;
+    for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next)
+        largest = std::max<size_t>(largest, fragment->size);
+    return largest;
+}
+
+bool Sender::can_afford(const RingOffer& offer) const {
+    return !mirror_ && link_ && link_->takes_data() && context_.spare_mirror_slots >= offer.slots &&
+           offer.keys[link_->remote().device] != kNoKey;
+}
+
+void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
+    context_.spare_mirror_slots -= offer.slots;
+    const uint32_t remote_key = offer.keys[link_->remote().device];
+    link_->prepare_ring_writes(slab->local_keys()[link_->device()], remote_key);
+    auto* slots = reinterpret_cast<Slot*>(slab->data());
+    mirror_.reset(new Mirror{slots, static_cast<uint32_t>(offer.slots - 1), offer.seed,
+                             offer.address - reinterpret_cast<uintptr_t>(slots), remote_key, 0,
+                             false, std::move(slab)});
+}
+
+void Sender::retire_ring() {
+    if (!mirror_ || std::exchange(mirror_->retiring, true)) return;
+    mirror_->end = next_;
     ring_limit_ = 0;
 }
 
-void Sender::close(bool failed) {
-    unbind();
+void Sender::drop_mirror() {
+    if (!mirror_) return;
+    returned_ring_ = mirror_->seed;
+    context_.spare_mirror_slots += mirror_->mask + 1;
+    context_.provisioner.dispose(std::move(mirror_->slab));
+    mirror_.reset();
+    ring_limit_ = 0;
+}
+
+// Leaves all that is unacknowledged in kept_, on the heap, which frees the mirror and the pools.
+void Sender::move_to_heap() {
+    merge_ack(heard_);
+    release_acknowledged();
+    Queue<Buffer> old = std::exchange(kept_, {});
+    for (uint32_t sequence = released_; sequence != next_; ++sequence) {
+        if (old.empty() || header_of(*old.front()).sequence != sequence) {
+            const Slot& slot = mirror_->slots[sequence & mirror_->mask];
+            FragmentHeader header = header_for(Kind::kMessage);
+            header.sequence = sequence;
+            header.tag = slot.header.tag;
+            kept_.push(
+                heap_fragment(header, {slot.payload, slot.header.length - sizeof(SlotHeader)}));
+        } else if (Buffer* fragment = old.pop(); fragment->pool) {
+            kept_.push(
+                heap_fragment(header_of(*fragment), {payload_of(*fragment), fragment->size}));
+            release(fragment);
+        } else {
+            kept_.push(fragment);
+        }
+    }
+    first_unposted_ = nullptr;
+    rewind();
+}
+
+void Sender::bind(Link& link) {
+    move_to_heap();
+    link_ = &link;
+}
+
+void Sender::unbind() {
+    move_to_heap();
+    drop_mirror();
+    link_ = nullptr;
+    ring_limit_ = 0;
+    paused_ = false;
+}
+
+void Sender::drop_backlog(bool failed) {
     while (Buffer* message = backlog_.pop()) {
-        if (message->departure)
-            resources_.mailbox.post(*std::exchange(message->departure, nullptr), failed);
+        if (message->local_completion)
+            context_.mailbox.post(*std::exchange(message->local_completion, nullptr), failed);
         release(message);
     }
-    while (Buffer* fragment = kept_.pop()) release(fragment);
-    if (ring_) resources_.spare_mirror_slots += ring_->mask + 1;
-    ring_.reset();
-    first_unposted_ = nullptr;
-    backlog_bytes_ = unposted_ = segmented_ = 0;
-    heard_ = acknowledged_ = released_ = next_;
+    backlog_bytes_ = segmented_ = 0;
+}
+
+void Sender::drop_numbered() {
+    heard_ = acknowledged_ = next_;
+    release_acknowledged();
+}
+
+bool Sender::restart(uint32_t next) {
+    rewind();
+    bool whole = segmented_ == 0;
+    released_ = acknowledged_ = heard_ = next_ = next;
+    for (Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
+        header_of(*fragment).sequence = next_++;
+        whole = whole && header_of(*fragment).kind != Kind::kSegment;
+    }
+    paused_ = false;
+    allow_soliciting();
+    return whole;
 }
 
 }  // namespace openib

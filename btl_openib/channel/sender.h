@@ -1,83 +1,106 @@
 // Numbers one peer's outgoing messages, posts them, and keeps each until it is acknowledged.
 //
 // A message waits in the backlog until it can be posted. It then gets its number and moves to our
-// mirror of the peer's ring, or to the list of kept fragments; replay posts from those again.
+// mirror of the peer's ring, or to the list of kept fragments. When the sender changes from one
+// link to another, or from datagrams to a link, it posts copies of all that is unacknowledged.
 #pragma once
 
+#include "btl_openib/channel/channel_context.h"
 #include "btl_openib/channel/receiver.h"
-#include "btl_openib/connect/link.h"
 
 namespace openib {
-
-// Stamps a fragment with the link's credits and posts it. `local_key` is needed unless it fits
-// inline.
-bool post_fragment(Link& link, std::byte* fragment, size_t size, uint32_t local_key, bool signal,
-                   bool wake_peer);
 
 class Sender {
 public:
     // `acks` is the other direction, whose acknowledgements ride with our fragments.
-    Sender(Resources& resources, Receiver& acks) : acks_(acks), resources_(resources) {}
+    Sender(ChannelContext& context, Receiver& acks) : acks_(acks), context_(context) {}
     Sender(const Sender&) = delete;
     Sender& operator=(const Sender&) = delete;
-    ~Sender() { close(false); }
+    ~Sender();
 
     // The fast path: true if send_in_ring may be called for a message of this size.
-    bool ring_is_open(size_t size) const {
-        return size < ring_limit_ && link_->posted != link_->fast_until;
-    }
+    bool ring_is_open(size_t size) const { return size < ring_limit_ && link_->may_write_ring(); }
 
     // False if the message was numbered but not posted, and pump() must see to it.
     template <class Fill>
     [[gnu::always_inline]] bool send_in_ring(uint8_t tag, size_t size, Counters& counters,
                                              Fill&& fill) {
-        Ring& ring = *ring_;
-        Slot& slot = ring.mirror[next_ & ring.mask];
+        const Mirror& mirror = *mirror_;
+        Slot& slot = mirror.slots[next_ & mirror.mask];
         fill(slot.payload);
-        seal(ring, slot, tag, size, counters);
-        ring.aim_at(slot, size + sizeof(SlotHeader));
-        Link& link = *link_;
-        if (const int code = ibv_post_send(link.qp, &ring.request, &ring.refused)) [[unlikely]] {
-            on_refused_write(code);
-            return false;
-        }
-        ++link.posted;
-        return true;
+        seal(mirror, slot, tag, size, counters);
+        if (link_->write_ring(&slot, size + sizeof(SlotHeader), mirror.remote_address(slot)))
+            [[likely]]
+            return true;
+        ++unposted_;
+        ring_limit_ = 0;
+        return false;
     }
 
     // A buffer whose payload_of() holds `size` bytes: a registered one if it may leave soon.
     Buffer* allocate(size_t size);
-    // Takes a buffer with its size, tag and departure set. Call pump() next.
+    // Takes a buffer with its size, tag and local completion set. Call pump() next.
     void enqueue(Buffer* message);
     // The same for a message that can go in one send now, which it posts; false for any other.
     // Call pump() next only if blocked().
     bool post_at_once(Buffer* message);
+    // Posts what the link can take.
     void pump();
+    // The next message then takes the slow path, which has the service thread watch the link again.
+    void close_fast_path() { ring_limit_ = 0; }
 
     // `ack` comes from the wire; pump() checks it.
     void hear(uint32_t ack) { heard_ = ack; }
     void merge_ack(uint32_t ack);
+    // While paused, only background messages are numbered.
+    void set_paused(bool paused) {
+        paused_ = paused;
+        if (paused) ring_limit_ = 0;
+    }
+    bool paused() const { return paused_; }
     // An acknowledgement would free buffers or let messages go, so it is worth a pump().
     bool eager_for_acks() const { return eager_for_acks_; }
 
-    // False for a malformed offer.
-    bool accept_ring(const RingOffer& offer);
+    // For datagrams, while there is no link. next_fragment() gives the next to send, of at most
+    // `room` bytes unless it was numbered earlier, and note_sent() moves past it.
+    Buffer* next_fragment(size_t room);
+    void note_sent();
+    void release_acknowledged();
+    void rewind();
+    uint32_t in_flight() const { return next_ - unposted_ - released_; }
+    size_t largest_kept() const;
+
+    bool can_afford(const RingOffer& offer) const;
+    void attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab);
+    uint64_t ring_seed() const { return mirror_ ? mirror_->seed : 0; }
+    // No more is written to the ring, and it is given up once all in it is acknowledged.
+    void retire_ring();
+    // The seed of a ring that has been given up, once; otherwise 0.
+    uint64_t take_returned_ring() { return std::exchange(returned_ring_, 0); }
 
     Link* link() const { return link_; }
-    // Posts all that is unacknowledged again. The old link must be fenced at both ends.
     void bind(Link& link);
+    // The link must be fenced at both ends, or have nothing of ours in flight.
     void unbind();
-    // Drops everything. Waiting messages depart as failed, or as sent.
-    void close(bool failed);
+    // Drops everything. Messages that were held back complete as failed, or as sent.
+    void drop_backlog(bool failed);
+    void drop_numbered();
+    // Starts from this number, with what was never acknowledged numbered anew. False if that
+    // cannot be done because a part of a message may have gone. There must be no link.
+    bool restart(uint32_t next);
 
     bool blocked() const { return !backlog_.empty() || unposted_ != 0; }
     bool congested() const { return backlog_bytes_ > kMostQuietBacklog; }
-    bool idle() const { return backlog_.empty() && acknowledged_ == next_; }
+    bool all_acknowledged() const { return acknowledged_ == next_; }
+    bool idle() const { return backlog_.empty() && all_acknowledged(); }
     bool keeps_buffers() const { return !kept_.empty(); }
     uint32_t acknowledged() const { return acknowledged_; }
-    // True once for each point that the acknowledgements have got to, so that we ask only once.
-    bool first_wait() { return std::exchange(waited_at_, acknowledged_) != acknowledged_; }
-    void forget_waiting() { waited_at_ = acknowledged_ - 1; }
+    uint32_t next() const { return next_; }
+    // Whether to ask for an acknowledgement: true once, until another has come.
+    bool take_turn_to_solicit() {
+        return std::exchange(solicited_at_, acknowledged_) != acknowledged_;
+    }
+    void allow_soliciting() { solicited_at_ = acknowledged_ - 1; }
     // So much is unacknowledged that an acknowledgement may well be lying unread.
     bool far_ahead() const { return next_ - acknowledged_ >= kWindow / 8; }
 
@@ -85,70 +108,65 @@ private:
     // Up to this much is taken from the application without holding it back.
     static constexpr size_t kMostQuietBacklog = size_t{256} << 10;
 
-    struct Ring {
-        Ring(RegistrationCache& cache, const RingOffer& offer);
-
-        void aim_at(const Slot& slot, size_t length) {
-            segment.addr = reinterpret_cast<uintptr_t>(&slot);
-            segment.length = length;
-            request.wr.rdma.remote_addr = segment.addr + to_remote;
-            request.send_flags = length <= max_inline ? IBV_SEND_INLINE : 0;
+    struct Mirror {
+        uint64_t remote_address(const Slot& slot) const {
+            return reinterpret_cast<uintptr_t>(&slot) + to_remote;
         }
 
-        Slot* mirror = nullptr;
-        uint32_t mask = 0;
-        uint32_t max_inline = 0;
-        uint64_t seed = 0;
-        uint64_t to_remote = 0;
-        ibv_sge segment{};
-        ibv_send_wr* refused = nullptr;
-        ibv_send_wr request{};
-        KeyPerDevice remote_keys{};
-        Slab slab;
+        Slot* slots;
+        uint32_t mask;
+        uint64_t seed;
+        uint64_t to_remote;
+        uint32_t remote_key;
+        uint32_t end;  // once it is retiring, the first number that does not go through it
+        bool retiring;
+        std::unique_ptr<Slab> slab;
     };
 
-    [[gnu::always_inline]] void seal(const Ring& ring, Slot& slot, uint8_t tag, size_t size,
+    [[gnu::always_inline]] void seal(const Mirror& mirror, Slot& slot, uint8_t tag, size_t size,
                                      Counters& counters) {
         slot.header.ack = acks_.acknowledge();
         slot.header.length = size + sizeof(SlotHeader);
         slot.header.tag = tag;
-        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), ring.seed, next_++);
+        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_++);
         ++counters.ring_messages;
         counters.ring_bytes += size;
     }
 
-    void on_refused_write(int code);
-    void release_acknowledged();
-    bool admit();
+    bool ring_takes(size_t size) const;
+    const Buffer* admissible() const;
+    bool admit_to_link();
     bool admit_batch(size_t room);
-    bool admit_copy(size_t room);
+    bool admit_fragment(size_t room);
+    Buffer* new_fragment(size_t size);
     void keep(Buffer* fragment, Kind kind, uint8_t tag, uint32_t total);
     Buffer* leave_backlog();
     bool post_next();
-    void point_ring_at_link();
+    bool post_fragment(Buffer& fragment);
     void open_fast_path();
+    void move_to_heap();
+    void drop_mirror();
 
     // Hot fields first.
     size_t ring_limit_ = 0;  // one more than the largest message for the fast path; 0 closes it
     Link* link_ = nullptr;
-    std::unique_ptr<Ring> ring_;
+    std::unique_ptr<Mirror> mirror_;
     Receiver& acks_;
     uint32_t next_ = kFirstSequence;
     uint32_t heard_ = kFirstSequence;
     bool eager_for_acks_ = false;
 
-    enum class Replay : uint8_t { kNone, kPosting, kInFlight };
-    Replay replay_ = Replay::kNone;
     bool stalled_ = false;
+    bool paused_ = false;
     uint32_t acknowledged_ = kFirstSequence;
-    uint32_t waited_at_ = kFirstSequence - 1;
+    uint32_t solicited_at_ = kFirstSequence - 1;
     uint32_t released_ = kFirstSequence;  // copies before this number are gone
-    uint32_t unposted_ = 0;               // the last so many numbers are not on the link yet
-    uint32_t replay_end_ = 0;             // the link's request that ends the replay
+    uint32_t unposted_ = 0;               // the last so many numbers have yet to be posted
     uint32_t segmented_ = 0;              // bytes of the oldest waiting message that have left
-    size_t kept_since_asking_ = 0;
+    uint32_t kept_since_asking_ = 0;
     size_t backlog_bytes_ = 0;
-    Resources& resources_;
+    uint64_t returned_ring_ = 0;
+    ChannelContext& context_;
     Queue<Buffer> backlog_;
     Queue<Buffer> kept_;
     Buffer* first_unposted_ = nullptr;  // in kept_

@@ -1,4 +1,4 @@
-// What travels on a link. docs/wire.md is the specification.
+// What travels on a link or as a datagram. docs/wire.md is the specification.
 #pragma once
 
 #include <xxhash.h>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "btl_openib/fabric/card.h"
 #include "btl_openib/memory/registration.h"
 
 namespace openib {
@@ -16,31 +17,75 @@ enum class Kind : uint8_t {
     kMessage = 1,
     kSegment,  // part of a message that is larger than a receive buffer
     kBatch,    // several messages that had been waiting
-    // Control: not numbered, and harmless when repeated.
+    // Notices: not numbered, and harmless when repeated.
     kAck,
+    kGoodbye,
+    // On a link only.
     kHello,
     kRingOffer,
+    kRingRecall,
+    kRingReturn,
     kFence,
     kFenced,
     kAtomicRequest,
     kAtomicReply,
-    kGoodbye,
+    kPark,
+    kStay,
+    kCreditRecall,
+    kCreditSurrender,
+    kPort,
+    // As a datagram only.
+    kPing,
+    kPong,
+    kInvitation,  // to ask for a link
 };
+
+constexpr bool is_numbered(Kind kind) { return kind >= Kind::kMessage && kind <= Kind::kBatch; }
 
 // Starts every send.
 struct FragmentHeader {
     static constexpr uint8_t kWantsAck = 1;
+    static constexpr uint8_t kStarved = 2;  // the sender has no credit left for data
+    static constexpr uint8_t kPause = 4;    // the sender's mailbox is full
+
+    // In `detail` of a kAck.
+    static constexpr uint32_t kClosing = 1;
+    static constexpr uint32_t kGap = 2;  // later fragments have come, and this one has not
 
     uint32_t sequence = 0;
     uint32_t ack = 0;      // all before this number has arrived
-    uint16_t granted = 0;  // receives posted on this link so far
-    Kind kind : 7 = Kind::kAck;
-    uint8_t flags : 1 = 0;
+    uint16_t granted = 0;  // credits granted on this link so far
+    Kind kind : 5 = Kind::kAck;
+    uint8_t flags : 3 = 0;
     uint8_t tag = 0;
-    uint32_t total =
-        0;  // kSegment: the size of the whole message; kAck: 1 when the sender is closing
+    // kSegment: the size of the whole message. kPark: 1 if urgent. kCreditSurrender: how many.
+    // kPort: the port's index. kRingReturn: 1 if it could not be afforded. kGoodbye as a datagram:
+    // 1 for an answer.
+    uint32_t detail = 0;
 };
 static_assert(sizeof(FragmentHeader) == 16);
+
+inline FragmentHeader header_for(Kind kind, uint32_t detail = 0) {
+    FragmentHeader header;
+    header.kind = kind;
+    header.detail = detail;
+    return header;
+}
+
+// Precedes the fragment header in a datagram. It says all that an answer needs.
+struct DatagramHeader {
+    uint64_t secret;        // from the receiver's card
+    uint64_t reply_secret;  // from the sender's
+    ProcessName from;
+    Gid from_gid;
+    uint16_t lid;
+    uint16_t version;
+    uint8_t from_port;
+    AddressKind kind;
+    uint8_t global;
+    uint8_t mtu;  // the largest datagram for both ends
+};
+static_assert(sizeof(DatagramHeader) == 48);
 
 // Precedes each message of a batch, at a multiple of 8.
 struct BatchEntry {
@@ -59,7 +104,8 @@ struct Hello {
     uint32_t receive_payload;
     uint32_t max_transfer;
     uint32_t megabits;
-    uint64_t device;
+    uint32_t device;
+    uint32_t may_lack_receives;  // 1 if its credits exceed its shared receives
 };
 
 struct RingOffer {
@@ -69,8 +115,9 @@ struct RingOffer {
     KeyPerDevice keys;
 };
 
-struct Fence {
-    uint64_t link_id;
+// kFence and kFenced name a link by its id, and kRingRecall and kRingReturn a ring by its seed.
+struct Subject {
+    uint64_t id;
 };
 
 enum class AtomicOp : uint32_t { kFetchAdd = 1, kCompareSwap };
@@ -130,6 +177,7 @@ static_assert(sizeof(Slot) == kRingSlotSize);
     return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
+// From 17 to 32 hashed bytes; fewer wrap round to a large number.
 constexpr bool is_short(size_t length) { return length - sizeof(SlotHeader::hash) - 17 <= 32 - 17; }
 
 // The bytes of a write can land in any order, so only a matching hash shows that all have.

@@ -1,149 +1,552 @@
-// The connector's carriers. Its two roles are in connector_initiate.cc and connector_accept.cc.
 #include "btl_openib/connect/connector.h"
 
 #include <algorithm>
 
-#include "btl_openib/base/pace.h"
-
 namespace openib {
 namespace {
+
+using namespace std::chrono_literals;
+using Step = Handshake::Step;
+using DialNews = LinkOwner::DialNews;
+
+constexpr Duration kFirstResend = 20ms;
+// Enough to keep a port's adapter busy. A dial that waits here can still merge with a request.
+constexpr unsigned kMostCommands = 2;
+// Requests of ours that are out and recent.
+constexpr unsigned kMostAsking = 16;
 
 bool has_own_carrier(const CardPort& port) {
     return port.datagram_qpn != 0 ||
            std::ranges::any_of(port.addresses, &PortAddress::listening_port);
 }
 
-}  // namespace
+Path path_back(const Handshake& message, const Port& port, CarrierKind carrier) {
+    Path path;
+    path.local_port = message.to_port;
+    path.remote_port = message.from_port;
+    path.kind = message.kind;
+    path.local_gid = message.to_gid;
+    path.remote_gid = message.from_gid;
+    path.remote_lid = message.lid;
+    path.pkey = message.pkey;
+    path.mtu = std::min(message.mtu, port.card.mtu);
+    path.global = message.global != 0;
+    path.remote_datagram_qpn = message.datagram_qpn;
+    path.carrier = carrier;
+    // The name service also reaches a process whose address has changed.
+    if (carrier == CarrierKind::kNameService && !port.gid_index(path.local_gid, path.kind)) {
+        const auto present = std::ranges::find(port.card.addresses, path.kind, &PortAddress::kind);
+        if (present != port.card.addresses.end()) path.local_gid = present->gid;
+    }
+    return path;
+}
 
-Connector::Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues,
-                     LinkCommons& commons, RegistrationCache& cache, Directory& directory,
-                     Card& card, Lookup lookup)
-    : config_(config),
-      fabric_(fabric),
-      queues_(queues),
-      commons_(commons),
-      card_(card),
-      self_(directory.self()),
-      lookup_(std::move(lookup)) {
-    open_carriers(cache);
-    for (const Port& port : fabric.ports) card.ports.push_back(port.card);
-    card.datagram_priority = config.carriers.datagram_priority;
-    card.rdmacm_priority = config.carriers.rdmacm_priority;
-    card.name_service_priority = config.carriers.name_service_priority;
-    if (card.name_service_priority != 0) {
-        name_service_.emplace(directory, card.secret);
-        card.watches_name_service =
-            !std::ranges::all_of(card.ports, has_own_carrier) ||
-            card.name_service_priority > std::max(card.datagram_priority, card.rdmacm_priority);
+template <class Call>
+std::optional<Failure> failure_of(Call call) {
+    try {
+        call();
+        return std::nullopt;
+    } catch (const LimitError& error) {
+        return Failure{Cause::kLimit, error.what()};
+    } catch (const std::runtime_error& error) {
+        return Failure{Cause::kBroken, error.what()};
     }
 }
 
-// A carrier that cannot be opened is not on the card, and peers choose another.
-void Connector::open_carriers(RegistrationCache& cache) {
-    datagrams_.resize(fabric_.ports.size());
-    for (Port& port : fabric_.ports) {
-        if (config_.carriers.datagram_priority == 0 || !port.device->limits.datagrams) continue;
-        try {
-            datagrams_[port.index] = std::make_unique<DatagramCarrier>(
-                port, cache, config_.queue_pair, commons_.budget.datagram_receives);
-            port.card.datagram_qpn = datagrams_[port.index]->qpn();
-        } catch (const std::system_error&) {
-            port.card.datagram_qpn = 0;
-        }
-    }
+}  // namespace
+
+Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const Adapters& adapters,
+                     Directory& directory, Log& log, uint64_t secret, LinkOwner& owner)
+    : context_(context),
+      ports_(ports),
+      adapters_(adapters),
+      self_(directory.self()),
+      secret_(secret),
+      owner_(owner) {
+    const CarrierConfig& config = context.config.carriers;
     const auto on_ethernet = [](const Port& port) {
         return port.card.link_layer != LinkLayer::kInfiniBand;
     };
-    if (config_.carriers.rdmacm_priority == 0 || std::ranges::none_of(fabric_.ports, on_ethernet))
-        return;
-    try {
-        rdmacm_.emplace(config_);
-        for (Port& port : fabric_.ports) rdmacm_->listen(port);
-    } catch (const std::system_error&) {
-        return;
+    if (config.rdmacm_priority != 0 && std::ranges::any_of(ports, on_ethernet)) {
+        failure_of([&] {
+            rdmacm_.emplace(context.config, context.control, log,
+                            [this](const RdmacmCarrier::Event& event) { on_cm_event(event); });
+        });
     }
+    if (config.name_service_priority != 0) {
+        name_service_.emplace(directory, context.control, secret, [this](const Handshake& message) {
+            on_message(message, CarrierKind::kNameService);
+        });
+    }
+    context.control.on_each_round([this](Time now) { return tick(now); });
 }
 
-std::vector<Connector::Source> Connector::sources() {
-    std::vector<Source> sources;
-    const auto add = [&](auto& carrier) {
-        if (carrier)
-            sources.push_back({carrier->fd(), [this, &carrier] { carrier->receive(*this); }});
-    };
-    std::ranges::for_each(datagrams_, add);
-    add(rdmacm_);
-    add(name_service_);
-    return sources;
+void Connector::listen(Port& port) {
+    if (rdmacm_) failure_of([&] { rdmacm_->listen(port); });
+    if (!name_service_ || port.device->iwarp) return;
+    const CarrierConfig& config = context_.config.carriers;
+    const bool first_choice =
+        !has_own_carrier(port.card) ||
+        config.name_service_priority > std::max(config.datagram_priority, config.rdmacm_priority);
+    // As a fallback it is not needed sooner, and short jobs never pay for the look-up.
+    listen_at_ =
+        std::min(listen_at_, Clock::now() + (first_choice ? 0s : context_.timeouts.attempt));
 }
 
-void Connector::start_listening(Duration running_for) {
-    if (listening_ || !name_service_) return;
-    if (card_.watches_name_service) {
-        name_service_->listen_to_everyone();
-    } else if (running_for >= head_start(config_)) {  // short jobs never pay for this lookup
-        name_service_->listen_for_bell();
+void Connector::close() {
+    closed_ = true;
+    listen_at_ = kNever;
+    if (name_service_) name_service_->close();
+    while (!exchanges_.empty()) drop(ExchangeRef(exchanges_.begin()->second));
+    if (rdmacm_) rdmacm_->close();
+}
+
+void Connector::dial(Dial dial) {
+    auto exchange = std::make_shared<Exchange>();
+    exchange->peer = dial.peer;
+    exchange->secret = dial.secret;
+    exchange->terms = {dial.path, dial.id, true};
+    exchange->dial_id = dial.id;
+    exchange->optional = dial.optional;
+    exchange->admitted = true;
+    exchange->slot = std::move(dial.slot);
+    context_.control.post([this, exchange = std::move(exchange)] {
+        if (closed_) return;
+        // The peer's request has come first, and its link will serve.
+        const auto serves = [&](const auto& entry) {
+            const Exchange& other = *entry.second;
+            return !other.terms.initiator && other.dial_id == 0 && other.peer == exchange->peer &&
+                   other.peer != self_ && other.stage != Exchange::Stage::kAccepted &&
+                   same_addresses(other.terms.path, exchange->terms.path);
+        };
+        if (const auto found = std::ranges::find_if(exchanges_, serves);
+            found != exchanges_.end()) {
+            Exchange& request = *found->second;
+            request.dial_id = exchange->dial_id;
+            if (!request.admitted) request.slot = std::move(exchange->slot);
+            return;
+        }
+        exchanges_[{exchange->dial_id, true}] = queued_.emplace_back(exchange);
+    });
+}
+
+void Connector::forget(uint64_t id, bool initiator) {
+    context_.control.post([this, key = Key(id, initiator)] {
+        if (const ExchangeRef exchange = find(key)) drop(exchange);
+    });
+}
+
+void Connector::reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
+                      bool goodbye) {
+    context_.control.post([=, this] {
+        transmit(compose(goodbye ? Step::kGoodbye : Step::kReset, peer, secret, path, id), path);
+    });
+}
+
+void Connector::receive(const Handshake& message, CarrierKind carrier) {
+    context_.control.post([=, this] { on_message(message, carrier); });
+}
+
+Time Connector::tick(Time now) {
+    if (now >= listen_at_) {
+        listen_at_ = kNever;
+        name_service_->listen();
+    }
+    start_queued(now);
+    Time next = listen_at_;
+    for (const auto& [key, exchange] : exchanges_) {
+        if (exchange->stage != Exchange::Stage::kAsking || exchange->cm_id) continue;
+        if (now >= exchange->resend_at) send_request(*exchange, now);
+        next = std::min(next, exchange->resend_at);
+    }
+    return queued_.empty() ? next : std::min(next, now + context_.timeouts.ping);
+}
+
+// Requests go before our own dials, because their senders have paid for a queue pair already.
+void Connector::start_queued(Time now) {
+    const Timeouts& timeouts = context_.timeouts;
+    const Duration stale =
+        4 * std::max<Duration>(context_.config.carriers.datagram_resend, 4 * timeouts.attempt);
+    size_t asking = std::ranges::count_if(exchanges_, [&](const auto& entry) {
+        const Exchange& exchange = *entry.second;
+        return exchange.terms.initiator && exchange.stage != Exchange::Stage::kQueued &&
+               (exchange.stage != Exchange::Stage::kAsking ||
+                now - std::max(exchange.asked_at, exchange.heard_at) < timeouts.attempt);
+    });
+    uint32_t waiting = 0;
+    for (const bool dials : {false, true}) {
+        for (const ExchangeRef& exchange : std::vector(queued_.begin(), queued_.end())) {
+            if (exchange->terms.initiator != dials) continue;
+            if (!dials && !exchange->cm_id && now - exchange->heard_at > stale) {
+                fail(exchange, {Cause::kNoAnswer});
+            } else if (commands_[exchange->terms.path.local_port] >= kMostCommands) {
+                continue;
+            } else if (dials) {
+                if (asking++ < kMostAsking) create(exchange);
+            } else if ((waiting == 0 || exchange->slot) && admit(exchange)) {
+                create(exchange);
+            } else {
+                waiting += !exchange->dropped;
+            }
+        }
+    }
+    if (waiting_requests_.exchange(waiting) != waiting) context_.work.bell().ring();
+}
+
+bool Connector::admit(const ExchangeRef& exchange) {
+    using Verdict = LinkOwner::Verdict;
+    if (exchange->admitted) return true;
+    const Path& path = exchange->terms.path;
+    const bool has_slot = exchange->slot || exchange->dial_id != 0;
+    const Verdict verdict =
+        owner_.admit(exchange->heard, path, has_slot ? nullptr : &exchange->slot);
+    if (verdict == Verdict::kNoRoom) answer(exchange->heard, path, Step::kNoRoom);
+    if (verdict == Verdict::kNoRoom || verdict == Verdict::kIgnored)
+        fail(exchange, {Cause::kPeerClosed});
+    return exchange->admitted = verdict == Verdict::kAdmitted;
+}
+
+void Connector::create(const ExchangeRef& exchange) {
+    queued_.remove(exchange);
+    exchange->stage = Exchange::Stage::kCreating;
+    const Port& port = ports_[exchange->terms.path.local_port];
+    const auto pkey_index = port.pkey_index(exchange->terms.path.pkey);
+    if (!pkey_index && !port.device->iwarp)
+        return fail(exchange, {Cause::kBroken, "the port does not hold the path's partition key"});
+    const auto made = std::make_shared<std::shared_ptr<QueuePair>>();
+    command(
+        exchange,
+        [this, made, &adapter = *adapters_[port.device->index], number = port.number, pkey_index,
+         slot = std::move(exchange->slot)] {
+            *made = std::make_shared<QueuePair>(context_, adapter, number, pkey_index.value_or(0),
+                                                slot);
+        },
+        [this, made, exchange] {
+            exchange->queue_pair = std::move(*made);
+            on_created(exchange);
+        });
+}
+
+void Connector::on_created(const ExchangeRef& exchange) {
+    if (!exchange->terms.initiator) return connect(exchange);
+    exchange->stage = Exchange::Stage::kAsking;
+    exchange->asked_at = Clock::now();
+    owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAsked);
+    if (exchange->terms.path.carrier == CarrierKind::kRdmacm) {
+        exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms);
     } else {
+        send_request(*exchange, exchange->asked_at);
+    }
+}
+
+void Connector::send_request(Exchange& exchange, Time now) {
+    const Duration attempt = context_.timeouts.attempt;
+    transmit(compose(Step::kRequest, exchange), exchange.terms.path);
+    exchange.resend_at = now + (exchange.terms.path.carrier == CarrierKind::kDatagram
+                                    ? doubled(kFirstResend, exchange.requests_sent,
+                                              context_.config.carriers.datagram_resend)
+                                    : doubled(attempt / 4, exchange.requests_sent, 4 * attempt));
+    ++exchange.requests_sent;
+}
+
+void Connector::connect(const ExchangeRef& exchange) {
+    exchange->stage = Exchange::Stage::kConnecting;
+    const Path& path = exchange->terms.path;
+    const Handshake& heard = exchange->heard;
+    const auto queue_pair = exchange->queue_pair;
+    const uint8_t reads = std::min(queue_pair->reads_in_flight, heard.reads_in_flight);
+    std::function<void()> call;
+    if (exchange->cm_id) {
+        call = [=, this, id = exchange->cm_id, mtu = path.mtu] {
+            rdmacm_->make_ready(*id, *queue_pair, mtu, reads);
+        };
+    } else {
+        const QueuePair::Remote remote{
+            address_vector(ports_[path.local_port], path, context_.config.queue_pair), path.mtu,
+            reads, heard.qpn, heard.psn};
+        call = [queue_pair, remote] { queue_pair->connect(remote); };
+    }
+    command(exchange, std::move(call), [this, exchange] { hand_over(exchange); });
+}
+
+// The data plane must know an acceptor's queue pair before the reply leaves, or it would drop the
+// hello that follows.
+void Connector::hand_over(const ExchangeRef& exchange) {
+    const LinkTerms& terms = exchange->terms;
+    exchange->reply = compose(Step::kReply, *exchange);
+    const auto queue_pair = exchange->queue_pair;
+    queue_pair->set_carrier_state(exchange->cm_id);
+    if (!owner_.adopt(exchange->heard, terms, std::exchange(exchange->dial_id, 0), queue_pair)) {
+        answer(exchange->heard, terms.path, Step::kReset);
+        return drop(exchange);
+    }
+    exchange->stage = Exchange::Stage::kAccepted;
+    if (terms.initiator) return drop(exchange);
+    if (exchange->cm_id) {
+        command(
+            exchange,
+            [this, queue_pair, id = exchange->cm_id, reply = exchange->reply] {
+                rdmacm_->accept(*id, *queue_pair, reply);
+            },
+            [] {});
+    } else {
+        transmit(exchange->reply, terms.path);
+    }
+    discard(*exchange);
+}
+
+void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
+                        std::function<void()> then) {
+    const uint8_t port = exchange->terms.path.local_port;
+    ++commands_[port];
+    // Each stage hands on what it holds, so that no queue pair is destroyed on the control thread.
+    const auto finish = [this, exchange, port](std::function<void()> next,
+                                               const std::optional<Failure>& failure) {
+        --commands_[port];
+        if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
+        if (exchange->dropped) {
+            context_.control.offload({CallQueue::Kind::kDestroy, ports_[port].device->index},
+                                     [next = std::move(next)] {});
+        } else if (failure) {
+            fail(exchange, *failure);
+        } else {
+            guarded(exchange, next);
+        }
+    };
+    context_.control.offload(
+        {CallQueue::Kind::kCommands, port},
+        [this, finish, call = std::move(call), then = std::move(then)]() mutable {
+            const auto failure = failure_of(std::exchange(call, {}));
+            context_.control.post([finish, failure, then = std::move(then)]() mutable {
+                finish(std::move(then), failure);
+            });
+        });
+}
+
+template <class Action>
+void Connector::guarded(const ExchangeRef& exchange, Action action) {
+    if (const auto failure = failure_of(action)) fail(exchange, *failure);
+}
+
+void Connector::fail(const ExchangeRef& exchange, const Failure& failure) {
+    const bool has_link = exchange->stage == Exchange::Stage::kAccepted;
+    if (has_link || exchange->dial_id != 0)
+        owner_.on_failure(exchange->peer, has_link ? exchange->terms.id : exchange->dial_id,
+                          failure);
+    // A request that failed for another reason is simply sent again.
+    if (!exchange->terms.initiator && failure.cause == Cause::kLimit)
+        answer(exchange->heard, exchange->terms.path, Step::kLimit);
+    drop(exchange);
+}
+
+void Connector::drop(const ExchangeRef& exchange) {
+    if (std::exchange(exchange->dropped, true)) return;
+    if (exchange->cm_id && !exchange->terms.initiator &&
+        exchange->stage != Exchange::Stage::kAccepted)
+        rdma_reject(exchange->cm_id->get(), nullptr, 0);
+    if (exchange->stage == Exchange::Stage::kQueued) queued_.remove(exchange);
+    exchange->slot.reset();
+    discard(*exchange);
+    exchanges_.erase({exchange->terms.id, exchange->terms.initiator});
+}
+
+void Connector::discard(Exchange& exchange) {
+    if (!exchange.queue_pair && !exchange.cm_id) return;
+    // A queue pair goes before its id: a pair destroys its second member first.
+    context_.control.offload(
+        {CallQueue::Kind::kDestroy, ports_[exchange.terms.path.local_port].device->index},
+        [held = std::pair(std::move(exchange.cm_id), std::move(exchange.queue_pair))] {});
+}
+
+void Connector::on_message(const Handshake& message, CarrierKind carrier,
+                           std::shared_ptr<CmId> id) {
+    if (closed_ || message.secret != secret_ || message.to != self_ ||
+        message.to_port >= ports_.size()) {
+        if (id) rdma_reject(id->get(), nullptr, 0);
         return;
     }
-    listening_ = true;
+    const Path path = path_back(message, ports_[message.to_port], carrier);
+    if (message.step == Step::kRequest) return on_request(message, path, std::move(id));
+    if (!id) on_answer(message, path);
 }
 
-void Connector::introduce(ProcessName process) {
-    if (name_service_ && process.job != self_.job) name_service_->introduce(process);
-}
-
-void Connector::on_port_changed(Port& port) {
-    ++generation_;
-    if (datagrams_[port.index]) datagrams_[port.index]->restart_soon();
-    if (!port.active) return;
-    if (rdmacm_) rdmacm_->listen(port);
-    card_.ports[port.index] = port.card;
-}
-
-void Connector::flush() {
-    for (const auto& carrier : datagrams_) {
-        if (carrier) carrier->flush();
+void Connector::on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id) {
+    const Time now = Clock::now();
+    ExchangeRef exchange = find({request.link_id, false});
+    if (exchange && !id) {  // our answer is late, or was lost
+        exchange->heard_at = now;
+        if (exchange->stage == Exchange::Stage::kAccepted) return transmit(exchange->reply, path);
+        return answer(request, path, Step::kBusy);
     }
+    const Port& port = ports_[request.to_port];
+    ExchangeRef own = crossing_dial(request.from, path);
+    // When both ends have asked, the request of the lower name stands. One of ours from before an
+    // outage may be far into its back-off; librdmacm's cannot be hurried, so it races the peer's.
+    bool ours_stands = own && own->stage >= Exchange::Stage::kAsking &&
+                       (self_.key() < request.from.key() || own->stage != Exchange::Stage::kAsking);
+    if (ours_stands && id && now - own->asked_at > context_.timeouts.attempt) {
+        ours_stands = false;
+        own = nullptr;
+    }
+    if (ours_stands && !id && own->stage == Exchange::Stage::kAsking) {
+        own->resend_at = std::min(own->resend_at, now + kFirstResend);
+        owner_.on_dial_news(own->peer, own->dial_id, DialNews::kBusy);
+    }
+    const bool repeated = request.from != self_ && owner_.has_link(request.from, request.link_id);
+    if (exchange || ours_stands || repeated || !port.active || !adapters_[port.device->index]) {
+        if (id) rdma_reject(id->get(), nullptr, 0);
+        return;
+    }
+
+    // Our dial becomes the answer, with its queue pair, unless iWARP has tied that to a socket.
+    if (own && own->cm_is_connecting && port.device->iwarp) {
+        fail(own, {Cause::kClosed});
+        own = nullptr;
+    }
+    exchange = own ? own : queued_.emplace_back(std::make_shared<Exchange>());
+    if (own) exchanges_.erase({own->terms.id, true});
+    exchanges_[{request.link_id, false}] = exchange;
+    exchange->peer = request.from;
+    exchange->secret = request.reply_secret;
+    exchange->terms = {path, request.link_id, false};
+    exchange->heard = request;
+    exchange->heard_at = now;
+    exchange->cm_id = std::move(id);
+    if (path.carrier == CarrierKind::kDatagram) answer(request, path, Step::kBusy);
+    if (!own) return;
+    owner_.on_dial_news(own->peer, own->dial_id, DialNews::kAnswered);
+    if (own->stage == Exchange::Stage::kAsking) guarded(own, [&] { connect(own); });
 }
 
-Handshake Connector::handshake_for(const Link& link, ProcessName to, uint64_t secret) const {
-    Handshake message;
-    message.step = link.initiator ? Handshake::Step::kRequest : Handshake::Step::kReply;
-    message.kind = link.path.kind;
-    message.from = self_;
-    message.to = to;
-    message.secret = secret;
-    message.reply_secret = card_.secret;
-    message.link_id = link.id;
-    message.from_port = link.path.local_port;
-    message.to_port = link.path.remote_port;
-    message.mtu = link.path.mtu;
-    message.reads_in_flight = link.reads_in_flight;
-    message.pkey = link.path.pkey;
-    message.global = link.path.global;
-    message.from_gid = link.path.local_gid;
-    message.to_gid = link.path.remote_gid;
-    message.qpn = link.qp->qp_num;
-    message.psn = link.psn;
-    message.datagram_qpn = link.port.card.datagram_qpn;
-    message.lid = link.port.card.lid;
+void Connector::on_answer(const Handshake& message, const Path& path) {
+    if (message.step == Step::kGoodbye) owner_.on_goodbye(message.from, message.reply_secret);
+    if (message.step == Step::kReset || message.step == Step::kGoodbye) {
+        if (const ExchangeRef request = find({message.link_id, false}))
+            fail(request, {Cause::kPeerClosed});
+        return owner_.on_failure(message.from, message.link_id, {Cause::kPeerClosed});
+    }
+    const ExchangeRef exchange = find({message.link_id, true});
+    if (!exchange) {
+        // The peer has made a queue pair for a request that we have given up.
+        if (message.step == Step::kReply && !owner_.has_link(message.from, message.link_id))
+            answer(message, path, Step::kReset);
+        return;
+    }
+    if (exchange->peer != message.from || exchange->stage != Exchange::Stage::kAsking ||
+        exchange->cm_id)
+        return;
+    exchange->heard_at = Clock::now();
+    if (message.step == Step::kNoRoom) return fail(exchange, {Cause::kPeerClosed});
+    if (message.step == Step::kLimit) return fail(exchange, {Cause::kPeerLimit});
+    if (message.step == Step::kBusy) {
+        exchange->resend_at =
+            std::max(exchange->resend_at, exchange->heard_at + context_.timeouts.ping);
+        return owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kBusy);
+    }
+    owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAnswered);
+    exchange->heard = message;
+    Path& agreed = exchange->terms.path;
+    agreed.remote_gid = message.from_gid;
+    agreed.remote_lid = message.lid;
+    agreed.mtu = std::min(agreed.mtu, message.mtu);
+    guarded(exchange, [&] { connect(exchange); });
+}
+
+void Connector::on_cm_event(const RdmacmCarrier::Event& event) {
+    using EventKind = RdmacmCarrier::Event::Kind;
+    if (event.kind == EventKind::kRequest)
+        return on_message(*event.message, CarrierKind::kRdmacm, event.id);
+    const ExchangeRef exchange = find({event.link_id, event.initiator});
+    if (event.kind == EventKind::kError) {
+        const Failure failure{Cause::kBroken, event.error};
+        return exchange ? fail(exchange, failure)
+                        : owner_.on_failure(event.peer, event.link_id, failure);
+    }
+    if (!exchange || exchange->stage != Exchange::Stage::kAsking) return;
+    guarded(exchange, [&] {
+        Path& path = exchange->terms.path;
+        if (event.kind == EventKind::kAddressResolved)
+            return rdmacm_->resolve_route(*exchange->cm_id, ports_[path.local_port]);
+        if (event.kind == EventKind::kRouteResolved) {
+            exchange->cm_is_connecting = true;
+            return rdmacm_->connect(exchange->cm_id, exchange->queue_pair,
+                                    compose(Step::kRequest, *exchange));
+        }
+        owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAnswered);
+        if (event.kind ==
+            EventKind::kEstablished) {  // whose private data not every driver passes on
+            exchange->heard.from = exchange->peer;
+            exchange->heard.reply_secret = exchange->secret;
+            return hand_over(exchange);
+        }
+        if (!event.message || event.message->link_id != event.link_id ||
+            event.message->from != exchange->peer)
+            throw Error("a stranger answered");
+        exchange->heard = *event.message;
+        path.mtu = std::min(path.mtu, event.message->mtu);
+        connect(exchange);
+    });
+}
+
+Connector::ExchangeRef Connector::find(Key key) const {
+    const auto found = exchanges_.find(key);
+    return found == exchanges_.end() ? nullptr : found->second;
+}
+
+Connector::ExchangeRef Connector::crossing_dial(ProcessName peer, const Path& path) const {
+    if (peer == self_) return nullptr;
+    for (const auto& [key, own] : exchanges_) {
+        const Path& ours = own->terms.path;
+        if (own->terms.initiator && own->peer == peer && ours.carrier == path.carrier &&
+            ours.pkey == path.pkey && same_addresses(ours, path))
+            return own;
+    }
+    return nullptr;
+}
+
+Handshake Connector::compose(Step step, ProcessName to, uint64_t secret, const Path& path,
+                             uint64_t id) const {
+    const CardPort& port = ports_[path.local_port].card;
+    return {.step = step,
+            .kind = path.kind,
+            .from = self_,
+            .to = to,
+            .secret = secret,
+            .reply_secret = secret_,
+            .link_id = id,
+            .from_port = path.local_port,
+            .to_port = path.remote_port,
+            .mtu = path.mtu,
+            .reads_in_flight = 1,
+            .pkey = path.pkey,
+            .global = path.global,
+            .from_gid = path.local_gid,
+            .to_gid = path.remote_gid,
+            .datagram_qpn = port.datagram_qpn,
+            .lid = port.lid};
+}
+
+Handshake Connector::compose(Step step, const Exchange& exchange) const {
+    const QueuePair& queue_pair = *exchange.queue_pair;
+    Handshake message =
+        compose(step, exchange.peer, exchange.secret, exchange.terms.path, exchange.terms.id);
+    message.optional = exchange.optional;
+    message.reads_in_flight = queue_pair.reads_in_flight;
+    if (!exchange.terms.initiator)
+        message.reads_in_flight = std::min(message.reads_in_flight, exchange.heard.reads_in_flight);
+    message.qpn = queue_pair.qpn;
+    message.psn = queue_pair.psn;
     return message;
 }
 
-void Connector::transmit(const Handshake& message, const Link& link, bool ring_first) {
-    if (link.path.carrier == CarrierKind::kNameService) {
-        name_service_->send(message, ring_first);
-    } else {
-        datagrams_[link.path.local_port]->send(message, link.path);
-    }
+// librdmacm has rejections and disconnections of its own.
+void Connector::transmit(const Handshake& message, const Path& path) {
+    if (path.carrier == CarrierKind::kDatagram) owner_.send_datagram(path, bytes_of(message));
+    if (path.carrier == CarrierKind::kNameService && name_service_) name_service_->send(message);
 }
 
-Link& Connector::add_link(Connection& connection, const Path& path, uint64_t id, bool initiator) {
-    Port& port = fabric_.ports[path.local_port];
-    connection.links.push_back(std::make_unique<Link>(
-        commons_, connection, port, queues_[port.device->index], path, id, initiator));
-    commons_.agenda.add(connection);
-    return *connection.links.back();
+void Connector::answer(const Handshake& message, const Path& path, Step step) {
+    transmit(compose(step, message.from, message.reply_secret, path, message.link_id), path);
 }
 
 }  // namespace openib

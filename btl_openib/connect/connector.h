@@ -1,82 +1,108 @@
-// The handshake state machine: chooses routes, opens links on them and answers peers' requests.
-// It runs on the service thread, under the engine's lock.
+// The handshake state machine. It runs on the control thread, leaves the adapter's commands to
+// helper threads, and hands the data plane queue pairs that are connected.
 #pragma once
 
-#include <functional>
-
-#include "btl_openib/connect/connection.h"
-#include "btl_openib/connect/datagram_carrier.h"
+#include "btl_openib/connect/link_owner.h"
 #include "btl_openib/connect/name_service_carrier.h"
 #include "btl_openib/connect/rdmacm_carrier.h"
-#include "btl_openib/fabric/fabric.h"
 
 namespace openib {
 
-class Connector : private HandshakeSink {
+using Adapters = std::array<std::unique_ptr<Adapter>, kMaxDevices>;  // by Device::index
+
+class Connector {
 public:
-    // Gives the connection to a process, or null if that process is not to be spoken to.
-    using Lookup = std::function<Connection*(ProcessName)>;
+    // Opens the carriers; one that cannot be opened is not offered. Only the control thread may
+    // change `ports` and `adapters`.
+    Connector(LinkContext& context, const std::vector<Port>& ports, const Adapters& adapters,
+              Directory& directory, Log& log, uint64_t secret, LinkOwner& owner);
 
-    struct Source {
-        int fd;
-        std::function<void()> on_readable;
-    };
+    // Any thread may call these, with or without the data lock.
+    void dial(Dial dial);
+    // Ends the handshake with this id, because its link is ready or is no longer wanted.
+    void forget(uint64_t id, bool initiator);
+    // Tells the peer, as far as the path's carrier can, that our end of a link has gone.
+    void reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id, bool goodbye);
+    void receive(const Handshake& message, CarrierKind carrier);
+    // Requests that wait for a link slot.
+    uint32_t waiting_requests() const { return waiting_requests_; }
 
-    // Opens the carriers, and completes `card` with the ports and how to reach them.
-    Connector(const Config& config, Fabric& fabric, std::deque<DeviceQueues>& queues,
-              LinkCommons& commons, RegistrationCache& cache, Directory& directory, Card& card,
-              Lookup lookup);
-
-    std::vector<Source> sources();
-
-    // Brings the routes up to date. The connection must have its card.
-    void plan_routes(Connection& connection);
-    void introduce(ProcessName process);
-
-    // Resends and times out handshakes. True while one is under way.
-    bool mind_attempts(Connection& connection, Time now);
-    // Works towards `wanted` rails. True unless they are there, or nothing more can be tried now.
-    bool seek(Connection& connection, size_t wanted, Time now);
-    void note_success(Connection& connection, const Link& link);
-    void note_failure(Connection& connection, const Link& link, Time now);
-    // Blames the attempts under way, if nothing has failed yet.
-    static void note_silence(Connection& connection);
-
-    // After Port::refresh.
-    void on_port_changed(Port& port);
-    void start_listening(Duration running_for);
-    // Call without the lock.
-    void flush();
+    // These are for the control thread, or before it starts.
+    void listen(Port& port);
+    void close();
 
 private:
-    void on_message(const Handshake& message, CarrierKind carrier) override;
-    Link* admit(const Handshake& request, CarrierKind carrier) override;
-    Handshake reply_to(const Handshake& request, const Link& link) const override;
+    using Key = std::pair<uint64_t, bool>;  // the link's id, and whether we ask
 
-    void open_carriers(RegistrationCache& cache);
-    void attempt(Connection& connection, Route& route, Time now);
-    void send_request(Connection& connection, Link& link, Time now);
-    void transmit(const Handshake& message, const Link& link, bool ring_first);
-    Handshake handshake_for(const Link& link, ProcessName to, uint64_t secret) const;
-    Connection* authenticate(const Handshake& message);
-    void on_request(Connection& connection, const Handshake& request, CarrierKind carrier);
-    void on_reply(Connection& connection, const Handshake& reply);
-    Link& add_link(Connection& connection, const Path& path, uint64_t id, bool initiator);
-    Route* next_route(Connection& connection, const std::vector<Link*>& rails, Time now);
-    Duration lifetime_of_attempt(CarrierKind carrier) const;
+    struct Exchange {
+        enum class Stage : uint8_t { kQueued, kCreating, kAsking, kConnecting, kAccepted };
 
-    const Config& config_;
-    Fabric& fabric_;
-    std::deque<DeviceQueues>& queues_;
-    LinkCommons& commons_;
-    Card& card_;
-    ProcessName self_;
-    Lookup lookup_;
-    uint32_t generation_ = 1;
-    bool listening_ = false;
-    std::vector<std::unique_ptr<DatagramCarrier>> datagrams_;  // by port; null where there is none
+        Stage stage = Stage::kQueued;
+        ProcessName peer;
+        uint64_t secret = 0;
+        LinkTerms terms;
+        uint64_t dial_id = 0;  // also after a crossing request has taken our dial over
+        bool optional = false;
+        bool admitted = false;
+        bool dropped = false;
+        LinkSlot slot;
+        std::shared_ptr<QueuePair> queue_pair;
+        std::shared_ptr<CmId> cm_id;
+        bool cm_is_connecting = false;
+        Handshake heard;  // the peer's request or reply
+        Handshake reply;
+        Time heard_at{};
+        Time asked_at{};
+        Time resend_at{};
+        unsigned requests_sent = 0;
+    };
+    using ExchangeRef = std::shared_ptr<Exchange>;
+
+    Time tick(Time now);
+    void start_queued(Time now);
+    bool admit(const ExchangeRef& exchange);
+    void create(const ExchangeRef& exchange);
+    void on_created(const ExchangeRef& exchange);
+    void send_request(Exchange& exchange, Time now);
+    void connect(const ExchangeRef& exchange);
+    void hand_over(const ExchangeRef& exchange);
+    // Runs `call` among the port's commands and then, unless the exchange has ended, `then`.
+    void command(const ExchangeRef& exchange, std::function<void()> call,
+                 std::function<void()> then);
+    template <class Action>
+    void guarded(const ExchangeRef& exchange, Action action);
+    void fail(const ExchangeRef& exchange, const Failure& failure);
+    void drop(const ExchangeRef& exchange);
+    void discard(Exchange& exchange);
+
+    void on_message(const Handshake& message, CarrierKind carrier, std::shared_ptr<CmId> id = {});
+    void on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id);
+    void on_answer(const Handshake& answer, const Path& path);
+    void on_cm_event(const RdmacmCarrier::Event& event);
+    ExchangeRef find(Key key) const;
+    ExchangeRef crossing_dial(ProcessName peer, const Path& path) const;
+
+    Handshake compose(Handshake::Step step, ProcessName to, uint64_t secret, const Path& path,
+                      uint64_t id) const;
+    Handshake compose(Handshake::Step step, const Exchange& exchange) const;
+    void transmit(const Handshake& message, const Path& path);
+    void answer(const Handshake& message, const Path& path, Handshake::Step step);
+
+    LinkContext& context_;
+    const std::vector<Port>& ports_;
+    const Adapters& adapters_;
+    const ProcessName self_;
+    const uint64_t secret_;
+    LinkOwner& owner_;
     std::optional<RdmacmCarrier> rdmacm_;
     std::optional<NameServiceCarrier> name_service_;
+    Time listen_at_ = kNever;  // to the name service
+    bool closed_ = false;
+
+    std::map<Key, ExchangeRef> exchanges_;
+    std::list<ExchangeRef> queued_;               // oldest first
+    std::array<unsigned, kMaxPorts> commands_{};  // under way or queued
+    std::atomic<uint32_t> waiting_requests_{0};
 };
 
 }  // namespace openib

@@ -1,4 +1,4 @@
-// The two messages that set up a queue pair, whatever carries them. See docs/wire.md.
+// The messages that set up and end a queue pair, whatever carries them. See docs/wire.md.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,15 @@
 namespace openib {
 
 struct Handshake {
-    enum class Step : uint8_t { kRequest = 1, kReply = 2 };
+    enum class Step : uint8_t {
+        kRequest = 1,
+        kReply,
+        kBusy,     // the request is queued
+        kNoRoom,   // for an optional request
+        kLimit,    // the host refuses a queue pair
+        kReset,    // our end of this link, or of this handshake, has gone
+        kGoodbye,  // and so has our engine
+    };
     static constexpr uint32_t kMagic = 0x6862696f;  // "oibh"
 
     uint32_t magic = kMagic;
@@ -28,7 +36,7 @@ struct Handshake {
     uint8_t reads_in_flight = 0;
     uint16_t pkey = 0;
     uint8_t global = 0;
-    uint8_t unused = 0;
+    uint8_t optional = 0;  // 1: not worth parking a busy link for
 
     // librdmacm exchanges the rest itself, and has no room for it.
     Gid from_gid{};

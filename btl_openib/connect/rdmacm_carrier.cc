@@ -4,15 +4,15 @@
 #include <netinet/in.h>
 
 #include <algorithm>
-#include <future>
 
 #include "btl_openib/base/error.h"
+#include "btl_openib/fabric/address.h"
 
 namespace openib {
 namespace {
 
 constexpr int kListenBacklog = 4096;
-constexpr size_t kIpv4Offset = 12;
+constexpr auto kLastWaitForConnect = std::chrono::milliseconds(200);
 
 union SocketAddress {
     sockaddr_in6 ipv6;
@@ -25,28 +25,17 @@ SocketAddress socket_address(const Gid& gid, uint16_t port) {
     SocketAddress address{};
     if (IN6_IS_ADDR_V4MAPPED(&ip)) {
         address.ipv4 = {AF_INET, htons(port), {}, {}};
-        std::memcpy(&address.ipv4.sin_addr, &gid[kIpv4Offset], sizeof(in_addr));
+        std::memcpy(&address.ipv4.sin_addr, &gid[kIpv4MappedBits / 8], sizeof(in_addr));
     } else {
         address.ipv6 = {AF_INET6, htons(port), 0, ip, 0};
     }
     return address;
 }
 
-Gid gid_of(const sockaddr_storage& address) {
-    Gid gid{};
-    if (address.ss_family == AF_INET6)
-        return std::bit_cast<Gid>(reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
-    gid[kIpv4Offset - 2] = gid[kIpv4Offset - 1] = 0xff;
-    std::memcpy(&gid[kIpv4Offset], &reinterpret_cast<const sockaddr_in&>(address).sin_addr,
-                sizeof(in_addr));
-    return gid;
-}
-
 // A link-local address would need a scope, which means nothing on another host.
 bool can_listen_on(const PortAddress& address) {
-    const auto ip = std::bit_cast<in6_addr>(address.gid);
     return (address.kind == AddressKind::kRoceV2 || address.kind == AddressKind::kIwarp) &&
-           !IN6_IS_ADDR_LINKLOCAL(&ip);
+           !is_link_local(address.gid);
 }
 
 bool runs_on(const rdma_cm_id& id, const Port& port) {
@@ -54,45 +43,38 @@ bool runs_on(const rdma_cm_id& id, const Port& port) {
            id.port_num == port.number;
 }
 
+RdmacmCarrier::Event::Kind kind_of(rdma_cm_event_type type) {
+    using EventKind = RdmacmCarrier::Event::Kind;
+    switch (type) {
+        case RDMA_CM_EVENT_ADDR_RESOLVED:
+            return EventKind::kAddressResolved;
+        case RDMA_CM_EVENT_ROUTE_RESOLVED:
+            return EventKind::kRouteResolved;
+        case RDMA_CM_EVENT_CONNECT_RESPONSE:  // iWARP skips this step
+            return EventKind::kResponse;
+        case RDMA_CM_EVENT_ESTABLISHED:
+            return EventKind::kEstablished;
+        default:
+            return EventKind::kError;
+    }
+}
+
 }  // namespace
 
-// A copy, because an id cannot be destroyed while one of its events is unacknowledged.
-struct RdmacmCarrier::Event {
-    rdma_cm_event_type type;
-    int status;
-    rdma_cm_id* id;
-    rdma_cm_id* listener;
-    std::optional<Handshake> message;
-};
+CmId::CmId(CmIdHandle handle, ProcessName peer, uint64_t link_id, bool initiator)
+    : peer(peer), link_id(link_id), initiator(initiator), handle_(std::move(handle)) {
+    handle_->context = this;
+}
 
-class RdmacmCarrier::Attempt : public CarrierState {
-public:
-    Attempt(CmIdHandle owned, Link& link, const Handshake& message)
-        : id(std::move(owned)), link(link), message(message) {
-        id->context = this;
-    }
-
-    bool busy() const override {
-        return connecting.valid() &&
-               connecting.wait_for(Duration::zero()) != std::future_status::ready;
-    }
-
-    void disconnect() override { rdma_disconnect(id.get()); }
-
-    std::optional<std::string> refusal() const override {
-        if (!connecting.valid() || busy() || connecting.get() == 0) return std::nullopt;
-        return "rdma_connect: " + std::generic_category().message(connecting.get());
-    }
-
-    CmIdHandle id;
-    Link& link;
-    Handshake message;
-    std::shared_future<int> connecting;  // gives an errno value
-};
-
-RdmacmCarrier::RdmacmCarrier(const Config& config)
-    : config_(config), channel_(created(rdma_create_event_channel(), "rdma_create_event_channel")) {
+RdmacmCarrier::RdmacmCarrier(const Config& config, ControlPlane& control, Log& log,
+                             std::function<void(const Event&)> on_event)
+    : config_(config),
+      control_(control),
+      log_(log),
+      on_event_(std::move(on_event)),
+      channel_(created(rdma_create_event_channel(), "rdma_create_event_channel")) {
     set_nonblocking(channel_->fd);
+    control.watch(channel_->fd, [this] { receive(); });
 }
 
 CmIdHandle RdmacmCarrier::create_id() {
@@ -120,155 +102,158 @@ void RdmacmCarrier::listen(Port& port) {
     }
 }
 
-void RdmacmCarrier::request(Link& link, const Handshake& request) {
-    try {
-        auto attempt = std::make_unique<Attempt>(create_id(), link, request);
-        rdma_cm_id* id = attempt->id.get();
-        link.carrier_state = std::move(attempt);
-        if (uint8_t traffic_class = config_.queue_pair.traffic_class) {
-            succeeded(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
-                                      sizeof traffic_class),
-                      "rdma_set_option");
-        }
-        SocketAddress local = socket_address(link.path.local_gid, 0);
-        SocketAddress remote =
-            socket_address(link.path.remote_gid, link.path.remote_listening_port);
-        succeeded(
-            rdma_resolve_addr(id, &local.any, &remote.any,
-                              static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
-            "rdma_resolve_addr");
-    } catch (const std::exception& error) {
-        link.fail(error.what());
+void RdmacmCarrier::close() {
+    listeners_.clear();
+    const Time deadline = Clock::now() + kLastWaitForConnect;
+    for (const auto& call : std::exchange(calls_, {})) {
+        std::unique_lock hold(call->mutex);
+        if (call->ended.wait_until(hold, deadline, [&] { return !call->id; })) continue;
+        // The process is better off without them than waiting for TCP to give up.
+        std::exchange(call->id, nullptr)->leak();
+        std::exchange(call->queue_pair, nullptr)->leak();
     }
 }
 
-void RdmacmCarrier::receive(HandshakeSink& sink) {
+std::shared_ptr<CmId> RdmacmCarrier::resolve_address(ProcessName peer, const LinkTerms& terms) {
+    auto id = std::make_shared<CmId>(create_id(), peer, terms.id, true);
+    if (uint8_t traffic_class = config_.queue_pair.traffic_class) {
+        succeeded(rdma_set_option(id->get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
+                                  sizeof traffic_class),
+                  "rdma_set_option");
+    }
+    SocketAddress local = socket_address(terms.path.local_gid, 0);
+    SocketAddress remote = socket_address(terms.path.remote_gid, terms.path.remote_listening_port);
+    succeeded(rdma_resolve_addr(id->get(), &local.any, &remote.any,
+                                static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
+              "rdma_resolve_addr");
+    return id;
+}
+
+void RdmacmCarrier::resolve_route(const CmId& id, const Port& port) {
+    if (!runs_on(*id.get(), port))
+        throw Error("the kernel routes this address through another port; see `ip route get`");
+    succeeded(rdma_resolve_route(id.get(),
+                                 static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
+              "rdma_resolve_route");
+}
+
+void RdmacmCarrier::connect(const std::shared_ptr<CmId>& id,
+                            const std::shared_ptr<QueuePair>& queue_pair,
+                            const Handshake& request) {
+    rdma_conn_param offer = parameters(*queue_pair, request);
+    if (!queue_pair->adapter.device.iwarp)
+        return succeeded(rdma_connect(id->get(), &offer), "rdma_connect");
+
+    // Soft iWARP waits inside the call for TCP, which takes minutes to give up.
+    calls_.remove_if([](const auto& call) { return call.use_count() == 1; });
+    const auto call = calls_.emplace_back(std::make_shared<Call>());
+    call->id = id;
+    call->queue_pair = queue_pair;
+    start_thread("openib-connect", log_, [this, call, raw = id->get(), request, offer]() mutable {
+        offer.private_data = &request;
+        const int code = rdma_connect(raw, &offer) == 0 ? 0 : errno;
+        const std::lock_guard hold(call->mutex);
+        if (!call->id) return;
+        if (code != 0) {
+            const Event refusal{Event::Kind::kError,
+                                call->id->peer,
+                                call->id->link_id,
+                                true,
+                                {},
+                                {},
+                                "rdma_connect: " + std::generic_category().message(code)};
+            control_.post([this, refusal] { on_event_(refusal); });
+        }
+        const CallQueue queue{CallQueue::Kind::kDestroy, call->queue_pair->adapter.device.index};
+        control_.offload(queue,
+                         [used = std::pair(std::move(call->id), std::move(call->queue_pair))] {});
+        call->ended.notify_all();
+    }).detach();
+}
+
+// Each event is copied and acknowledged first, because an id cannot be destroyed before that.
+void RdmacmCarrier::receive() {
     for (rdma_cm_event* raw = nullptr; rdma_get_cm_event(channel_.get(), &raw) == 0;) {
         const ByteView data(static_cast<const std::byte*>(raw->param.conn.private_data),
                             raw->param.conn.private_data ? raw->param.conn.private_data_len : 0);
-        const Event event{raw->event, raw->status, raw->id, raw->listen_id,
-                          decode_handshake(data, kShortHandshakeSize)};
+        const auto message = decode_handshake(data, kShortHandshakeSize);
+        const rdma_cm_event copy = *raw;
+        std::optional<Event> event;
+        if (const auto* id = static_cast<const CmId*>(raw->id->context))
+            event =
+                Event{Event::Kind::kError, id->peer, id->link_id, id->initiator, message, {}, {}};
         rdma_ack_cm_event(raw);
-        if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST) {
-            on_request(event, sink);
-        } else if (auto* attempt = static_cast<Attempt*>(event.id->context)) {
-            try {
-                if (attempt->link.alive()) advance(*attempt, event);
-            } catch (const std::exception& error) {
-                attempt->link.fail(error.what());
-            }
-        } else if (event.type == RDMA_CM_EVENT_DEVICE_REMOVAL) {
-            listeners_.remove_if(
-                [&](const Listener& listener) { return listener.id.get() == event.id; });
+
+        if (copy.event == RDMA_CM_EVENT_CONNECT_REQUEST) {
+            on_request(CmIdHandle(copy.id), copy.listen_id, message);
+        } else if (!event) {
+            if (copy.event != RDMA_CM_EVENT_DEVICE_REMOVAL) continue;
+            listeners_.remove_if([&](const Listener& each) { return each.id.get() == copy.id; });
+        } else if (copy.event != RDMA_CM_EVENT_TIMEWAIT_EXIT &&
+                   copy.event != RDMA_CM_EVENT_ADDR_CHANGE) {
+            event->kind = kind_of(copy.event);
+            event->error = fmt::format("{} (status {})", rdma_event_str(copy.event), copy.status);
+            on_event_(*event);
         }
     }
 }
 
-void RdmacmCarrier::on_request(const Event& event, HandshakeSink& sink) {
-    CmIdHandle id(event.id);
-    const auto listener = std::ranges::find_if(
-        listeners_, [&](const Listener& known) { return known.id.get() == event.listener; });
-    std::optional<Handshake> request = event.message;
-    Link* link = nullptr;
-    if (request && listener != listeners_.end() && request->to_port == listener->port) {
-        request->to_gid = listener->address;
-        request->from_gid = gid_of(id->route.addr.dst_storage);
-        link = sink.admit(*request, CarrierKind::kRdmacm);
-    }
-    if (!link) {
+void RdmacmCarrier::on_request(CmIdHandle id, const rdma_cm_id* listener,
+                               std::optional<Handshake> request) {
+    const auto known = std::ranges::find_if(
+        listeners_, [&](const Listener& each) { return each.id.get() == listener; });
+    if (!request || known == listeners_.end() || request->to_port != known->port) {
         rdma_reject(id.get(), nullptr, 0);
         return;
     }
-    const Handshake reply = sink.reply_to(*request, *link);
-    link->carrier_state = std::make_unique<Attempt>(std::move(id), *link, reply);
-    try {
-        ready_queue_pair(event.id, *link);
-        rdma_conn_param accepted = parameters(*link, reply);
-        succeeded(rdma_accept(event.id, &accepted), "rdma_accept");
-        link->enter_greeting();
-    } catch (const std::exception& error) {
-        rdma_reject(event.id, nullptr, 0);
-        link->fail(error.what());
-    }
+    request->to_gid = known->address;
+    request->from_gid = gid_of(id->route.addr.dst_addr);
+    on_event_({Event::Kind::kRequest,
+               request->from,
+               request->link_id,
+               false,
+               request,
+               std::make_shared<CmId>(std::move(id), request->from, request->link_id, false),
+               {}});
 }
 
-void RdmacmCarrier::advance(Attempt& attempt, const Event& event) {
-    Link& link = attempt.link;
-    switch (event.type) {
-        case RDMA_CM_EVENT_ADDR_RESOLVED:
-            if (!runs_on(*event.id, link.port))
-                throw Error(
-                    "the kernel routes this address through another port; see `ip route get`");
-            succeeded(
-                rdma_resolve_route(
-                    event.id, static_cast<int>(config_.carriers.rdmacm_resolve_timeout.count())),
-                "rdma_resolve_route");
-            break;
-        case RDMA_CM_EVENT_ROUTE_RESOLVED:
-            connect(attempt);
-            break;
-        case RDMA_CM_EVENT_CONNECT_RESPONSE:  // iWARP skips this step
-            if (!event.message || event.message->link_id != link.id)
-                throw Error("a stranger answered");
-            link.reads_in_flight = std::min(link.reads_in_flight, event.message->reads_in_flight);
-            link.path.mtu = std::min(link.path.mtu, event.message->mtu);
-            ready_queue_pair(event.id, link);
-            succeeded(rdma_establish(event.id), "rdma_establish");
-            link.enter_greeting();
-            break;
-        case RDMA_CM_EVENT_ESTABLISHED:
-            if (link.state == Link::State::kRequesting) link.enter_greeting();
-            break;
-        case RDMA_CM_EVENT_TIMEWAIT_EXIT:
-        case RDMA_CM_EVENT_ADDR_CHANGE:
-            break;
-        default:
-            throw Error(fmt::format("{} (status {})", rdma_event_str(event.type), event.status));
-    }
-}
-
-void RdmacmCarrier::connect(Attempt& attempt) {
-    auto call = [id = attempt.id.get(),
-                 offer = parameters(attempt.link, attempt.message)]() mutable {
-        return rdma_connect(id, &offer) == 0 ? 0 : errno;
-    };
-    if (attempt.link.port.device->iwarp) {
-        // Soft iWARP waits inside the call for TCP, which takes minutes to give up.
-        attempt.connecting = std::async(std::launch::async, call);
-    } else {
-        succeeded(call(), "rdma_connect");
-    }
-}
-
-void RdmacmCarrier::ready_queue_pair(rdma_cm_id* id, const Link& link) const {
+void RdmacmCarrier::make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mtu,
+                               uint8_t reads) const {
     const QueuePairConfig& config = config_.queue_pair;
     for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
         ibv_qp_attr attributes{};
         int fields = 0;
         attributes.qp_state = state;
-        succeeded(rdma_init_qp_attr(id, &attributes, &fields), "rdma_init_qp_attr");
+        succeeded(rdma_init_qp_attr(id.get(), &attributes, &fields), "rdma_init_qp_attr");
         if (!(fields & IBV_QP_STATE)) continue;  // iWARP reaches RTS by itself
         // Of these, only the ones that librdmacm has named in `fields` take effect.
-        attributes.path_mtu = std::min(attributes.path_mtu, static_cast<ibv_mtu>(link.path.mtu));
-        attributes.max_rd_atomic = attributes.max_dest_rd_atomic = link.reads_in_flight;
+        attributes.path_mtu = std::min(attributes.path_mtu, static_cast<ibv_mtu>(mtu));
+        attributes.max_rd_atomic = attributes.max_dest_rd_atomic = reads;
         attributes.min_rnr_timer = config.min_rnr_timer;
         attributes.timeout = config.ack_timeout;
         if (config.service_level != 0) attributes.ah_attr.sl = config.service_level;
-        if (!link.port.device->limits.atomics)
+        if (!queue_pair.adapter.device.limits.atomics)
             attributes.qp_access_flags &= ~IBV_ACCESS_REMOTE_ATOMIC;
-        succeeded(ibv_modify_qp(link.qp, &attributes, fields), "ibv_modify_qp");
+        succeeded(ibv_modify_qp(queue_pair.qp, &attributes, fields), "ibv_modify_qp");
     }
+    if (id.initiator) succeeded(rdma_establish(id.get()), "rdma_establish");
 }
 
-rdma_conn_param RdmacmCarrier::parameters(const Link& link, const Handshake& message) const {
+void RdmacmCarrier::accept(const CmId& id, QueuePair& queue_pair, const Handshake& reply) const {
+    rdma_conn_param accepted = parameters(queue_pair, reply);
+    queue_pair.use([&](ibv_qp*) { succeeded(rdma_accept(id.get(), &accepted), "rdma_accept"); });
+}
+
+rdma_conn_param RdmacmCarrier::parameters(const QueuePair& queue_pair,
+                                          const Handshake& message) const {
     rdma_conn_param parameters{};
     parameters.private_data = &message;
     parameters.private_data_len = kShortHandshakeSize;
-    parameters.responder_resources = parameters.initiator_depth = link.reads_in_flight;
+    parameters.responder_resources = parameters.initiator_depth = message.reads_in_flight;
     parameters.retry_count = config_.queue_pair.retry_count;
     parameters.rnr_retry_count = config_.queue_pair.rnr_retry;
-    parameters.srq = link.queues.shared_queue() != nullptr;
-    parameters.qp_num = link.qp->qp_num;
+    parameters.srq = queue_pair.adapter.shared_receives() != nullptr;
+    parameters.qp_num = queue_pair.qpn;
     return parameters;
 }
 

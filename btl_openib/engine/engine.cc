@@ -2,7 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <thread>
+
 #include "btl_openib/base/error.h"
+#include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/service.h"
 
 namespace openib {
@@ -14,22 +17,32 @@ constexpr int kMostEventsPerCall = 256;
 }  // namespace
 
 Engine::Engine(const Config& config, Fabric fabric, Host host)
-    : core_(config, std::move(fabric), std::move(host)), published_card_(core_.card) {
-    core_.peer_named(core_.host.directory.self()).card = core_.card;
-    core_.host.directory.publish_card(encode_card(published_card_));
-    service_ = std::make_unique<Service>(core_, inbound_);
+    : process_(config, std::move(fabric), std::move(host)), worker_(process_) {
+    process_.host.directory.publish_card(encode_card(process_.card));
+    process_.control.start();
+    try {
+        service_ = std::make_unique<Service>(worker_);
+    } catch (const std::exception&) {
+        worker_.shut_down();
+        throw;
+    }
 }
 
-Engine::~Engine() = default;
+// The order of shutdown: the service thread parts from the peers and ends; the control plane ends;
+// the queue pairs go; then the memory that they reach, the adapters' queues, and the devices.
+Engine::~Engine() {
+    service_.reset();
+    worker_.shut_down();
+}
 
 Peer& Engine::reach(ProcessName process) {
-    std::unique_lock hold(core_.lock);
-    Peer& peer = core_.peer_named(process);
+    std::unique_lock hold(worker_.lock);
+    Peer& peer = worker_.peers.named(process);
     ++peer.users;
     if (peer.is_self) return peer;
-    if (!peer.card) {
+    if (!peer.contact.has_card()) {
         hold.unlock();
-        const auto bytes = core_.host.directory.fetch_card(process);
+        const auto bytes = process_.host.directory.fetch_card(process);
         if (!bytes)
             throw Error(
                 fmt::format("rank {} has published no address. Check that openib is installed and "
@@ -37,171 +50,190 @@ Peer& Engine::reach(ProcessName process) {
                             process.rank));
         Card card = decode_card(*bytes);
         hold.lock();
-        if (!peer.card) peer.card = std::move(card);
-        core_.connector.introduce(process);
+        learn_card(worker_, peer, std::move(card), false);
     }
+    if (!peer.links.empty() || !peer.contact.has_card()) return peer;
     // By the published card: a port that is down just now is no reason to refuse a peer for good.
-    if (peer.links.empty() &&
-        candidate_paths(published_card_, *peer.card, core_.config.fabric).empty()) {
-        throw Error(fmt::format("no path joins {}: {}", core_.name_both_ends(peer, nullptr),
-                                explain_no_path(published_card_, *peer.card, core_.config.fabric)));
+    const FabricConfig& config = process_.config.fabric;
+    const Card& theirs = peer.contact.host_card();
+    if (!worker_.hosts.can_reach(peer.contact, process_.card)) {
+        throw Error(fmt::format("no path joins {}: {}", worker_.name_both_ends(peer, nullptr),
+                                explain_no_path(process_.card, theirs, config)));
     }
     return peer;
 }
 
 void Engine::release(Peer& peer) {
-    const std::lock_guard hold(core_.lock);
-    --peer.users;
+    const std::lock_guard hold(worker_.lock);
+    peer.released = true;
+    if (--peer.users != 0 || peer.name.job == process_.name.job) return;
+    peer.wanted_at = Clock::now();
+    worker_.work.add(peer);
 }
 
 void Engine::set_handler(uint8_t first_tag, uint8_t last_tag, Handler handler) {
-    core_.lock.lock();
-    while (core_.in_background_call) {
-        core_.lock.unlock();
-        std::this_thread::yield();
-        core_.lock.lock();
-    }
-    core_.handlers.set(first_tag, last_tag, handler);
-    core_.lock.unlock();
+    const std::lock_guard hold(worker_.lock);
+    while (worker_.in_background_call) worker_.lock.without(std::this_thread::yield);
+    process_.handlers.set(first_tag, last_tag, handler);
 }
 
+// Every datagram wakes its receiver anyway.
 void Engine::wake(Peer& peer) {
-    const std::lock_guard hold(core_.lock);
-    if (!peer.open() || peer.is_self) return;
-    peer.control.solicit(false);
-    core_.pump(peer);
+    const std::lock_guard hold(worker_.lock);
+    if (!peer.open() || peer.is_self || (peer.takes_datagrams() && !peer.sender.link())) return;
+    peer.notices.solicit(false);
+    worker_.pump(peer);
 }
 
 bool Engine::prefers_rdma(Peer& peer) {
-    const std::lock_guard hold(core_.lock);
-    return peer.open();
+    const std::lock_guard hold(worker_.lock);
+    return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));
 }
 
 void Engine::deliver_in_background(Peer& peer, const Slot& message) {
-    core_.mailbox.post_copy(&peer, message.header.tag,
-                            {message.payload, message.header.length - sizeof(SlotHeader)});
+    worker_.mailbox.post_copy(peer, message.header.tag,
+                              {message.payload, message.header.length - sizeof(SlotHeader)});
     after_ring_message(peer);
-    core_.run_background();
-    core_.lock.unlock();
+    worker_.run_background();
+    worker_.lock.unlock();
 }
 
 Buffer* Engine::allocate(Peer& peer, size_t size) {
-    const std::lock_guard hold(core_.lock);
+    const std::lock_guard hold(worker_.lock);
     return peer.sender.allocate(size);
 }
 
 Buffer* Engine::allocate_if_clear(Peer& peer, size_t size) {
-    const std::lock_guard hold(core_.lock);
+    const std::lock_guard hold(worker_.lock);
     return peer.lost || peer.sender.congested() ? nullptr : peer.sender.allocate(size);
 }
 
 void Engine::discard(Buffer* buffer) {
-    const std::lock_guard hold(core_.lock);
+    const std::lock_guard hold(worker_.lock);
     openib::release(buffer);
 }
 
 Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
-                          Completion* departure) {
+                          Completion* local_completion) {
     buffer->tag = tag;
     buffer->size = size;
-    buffer->departure = nullptr;
-    const std::lock_guard hold(core_.lock);
-    if (!peer.open()) [[unlikely]] {
-        openib::release(buffer);
-        return peer.lost ? Sent::kLost : Sent::kDone;
-    }
-    if (peer.is_self) [[unlikely]] {
-        buffer->data = payload_of(*buffer);
-        buffer->owner = &peer;
-        core_.mailbox.post(buffer);
-        return Sent::kDone;
-    }
-    if (peer.sender.ring_is_open(size)) {
+    buffer->local_completion = nullptr;
+    Sender& sender = peer.sender;
+    const std::lock_guard hold(worker_.lock);
+    if (worker_.pools.ran_short) [[unlikely]]
+        worker_.relieve_pools();
+    if (!peer.open() || peer.is_self) [[unlikely]]
+        return send_unless_lost(peer, buffer);
+    if (sender.ring_is_open(size)) {
         const auto fill = [&](std::byte* to) { std::memcpy(to, payload_of(*buffer), size); };
-        if (!peer.sender.send_in_ring(tag, size, core_.counters, fill)) core_.pump(peer);
+        if (!sender.send_in_ring(tag, size, worker_.counters, fill)) worker_.pump(peer);
         openib::release(buffer);
         return Sent::kDone;
     }
     // A process that only sends never calls progress(), where acknowledgements are read.
-    if (peer.sender.far_ahead() || peer.sender.blocked()) inbound_.absorb();
-    const bool numbered = peer.sender.post_at_once(buffer);
-    if (numbered && !peer.sender.blocked()) return Sent::kDone;
-    if (!numbered) peer.sender.enqueue(buffer);
-    core_.pump(peer);
-    if (peer.sender.blocked()) {
-        inbound_.absorb_ring(peer);
-        core_.pump(peer);
+    if (sender.far_ahead() || sender.blocked()) {
+        worker_.inbound.absorb();
+        if (!peer.open()) return send_unless_lost(peer, buffer);
     }
-    if (!departure || !peer.sender.congested()) return Sent::kDone;
-    buffer->departure = departure;  // it is the last of the backlog
+    worker_.watch(peer);
+    const bool numbered = sender.post_at_once(buffer);
+    if (numbered && !sender.blocked()) return Sent::kDone;
+    if (!numbered) sender.enqueue(buffer);
+    worker_.pump(peer);
+    if (sender.blocked() && peer.receiver.has_ring()) {
+        worker_.inbound.absorb_ring(peer);
+        worker_.pump(peer);
+    }
+    if (!local_completion || !sender.congested()) return Sent::kDone;
+    buffer->local_completion = local_completion;  // it is the last of the backlog
     return Sent::kHeldBack;
 }
 
+// To ourselves, or to a peer that has finalized and may start again.
+Engine::Sent Engine::send_unless_lost(Peer& peer, Buffer* buffer) {
+    if (peer.lost || (worker_.closing && !peer.open())) {
+        openib::release(buffer);
+        return peer.lost ? Sent::kLost : Sent::kDone;
+    }
+    if (peer.is_self) {
+        buffer->data = payload_of(*buffer);
+        buffer->sender = &peer;
+        worker_.mailbox.post(buffer);
+    } else {
+        peer.sender.enqueue(buffer);
+        worker_.work.add(peer);
+    }
+    return Sent::kDone;
+}
+
 void Engine::start(Peer& peer, Transfer& transfer) {
-    const std::lock_guard hold(core_.lock);
+    const std::lock_guard hold(worker_.lock);
     if (!peer.open()) [[unlikely]] {
-        core_.lose(peer, "A put, get or atomic was aimed at the peer after it had finalized");
-        core_.mailbox.post(transfer, true);
+        if (!worker_.closing)
+            worker_.lose(peer, "A put, get or atomic was aimed at the peer after it had finalized");
+        worker_.mailbox.post(transfer, true);
         return;
     }
-    if (!peer.transfers.start(transfer)) core_.pump(peer);
+    worker_.transfers_of(peer).start(transfer) ? worker_.watch(peer) : worker_.pump(peer);
 }
 
 void Engine::after_ring_message(Peer& peer) {
-    if (peer.receiver.needs_settling()) {
-        if (!peer.receiver.settle()) inbound_.reject(peer, nullptr, "a malformed fragment");
+    if (peer.receiver.at_checkpoint()) {
+        if (!peer.receiver.catch_up({worker_.mailbox, peer}))
+            worker_.inbound.reject(peer, nullptr, "a malformed fragment");
         // One busy ring must starve neither the adapters nor the other rings.
-        core_.mailbox.wants_attention = true;
-        std::rotate(core_.polled.begin(), core_.polled.begin() + 1, core_.polled.end() - 1);
+        worker_.mailbox.wants_attention = true;
+        std::vector<Peer*>& polled = worker_.polled;
+        std::rotate(polled.begin(), polled.begin() + 1, polled.end() - 1);
     }
-    if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) core_.pump(peer);
+    if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) worker_.pump(peer);
 }
 
 int Engine::progress_slowly(Deliverer deliver) {
-    core_.attended = true;
+    worker_.attended = true;
     // A process whose peers are all on its own host should pay next to nothing.
-    if (!core_.link_commons.by_slot.empty()) inbound_.poll();
+    if (worker_.in_use) worker_.inbound.poll();
     int events = 0;
     while (events < kMostEventsPerCall && run_one_event(deliver)) ++events;
-    if (core_.mailbox.has_background()) [[unlikely]]
-        events += core_.run_background();
-    if (core_.pools.starved) [[unlikely]]
-        core_.relieve_pools();
-    core_.mailbox.wants_attention = !core_.mailbox.empty();
-    core_.lock.unlock_and_give_way();
+    if (worker_.mailbox.has_background()) [[unlikely]]
+        events += worker_.run_background();
+    if (worker_.pools.ran_short) [[unlikely]]
+        worker_.relieve_pools();
+    worker_.mailbox.wants_attention = !worker_.mailbox.empty();
+    worker_.lock.unlock_and_give_way();
     return events;
 }
 
 bool Engine::run_one_event(Deliverer deliver) {
-    const auto unlocked = [this](auto call) {
-        core_.lock.unlock();
-        call();
-        core_.lock.lock();
+    Inbound& inbound = worker_.inbound;
+    const auto deliver_unlocked = [&](Peer& peer, uint8_t tag, ByteView bytes) {
+        ++worker_.deliveries;
+        worker_.lock.without([&] { deliver.call(deliver.context, peer, tag, bytes); });
+        --worker_.deliveries;
     };
-    if (Completion* completion = core_.mailbox.take_completion()) {
-        unlocked([&] { completion->run(*completion); });
-    } else if (Buffer* message = core_.mailbox.take_message()) {
-        Peer& peer = *static_cast<Peer*>(message->owner);
-        unlocked([&] {
-            deliver.call(deliver.context, peer, message->tag, {message->data, message->size});
-            openib::release(message);
-        });
-        if (peer.control.withholds_ack()) core_.pump(peer);
-    } else if (!inbound_.has_completions()) {
+    if (Completion* completion = worker_.mailbox.take_completion()) {
+        worker_.lock.without([&] { completion->run(*completion); });
+    } else if (Buffer* message = worker_.mailbox.take_message()) {
+        deliver_unlocked(*message->sender, message->tag, {message->data, message->size});
+        openib::release(message);
+        if (inbound.has_paused() && worker_.mailbox.has_drained()) inbound.resume_all();
+    } else if (!inbound.has_completions()) {
         return false;
-    } else if (const auto arrival = inbound_.handle_next(true)) {
-        unlocked([&] {
-            deliver.call(deliver.context, peer_of(*arrival->link), arrival->tag, arrival->bytes);
-        });
-        inbound_.finish(*arrival);
+    } else if (const auto arrival = inbound.handle_next(true)) {
+        deliver_unlocked(*arrival->peer, arrival->tag, arrival->bytes);
+        inbound.finish(*arrival);
     }
     return true;
 }
 
+// Some change outside the data lock.
 Counters Engine::counters() {
-    const std::lock_guard hold(core_.lock);
-    const auto cache = core_.cache.hold_counters();
-    return core_.counters;
+    const std::lock_guard hold(worker_.lock);
+    Counters copy;
+    for (const CounterField& field : kCounterFields)
+        copy.*field.member =
+            std::atomic_ref(worker_.counters.*field.member).load(std::memory_order_relaxed);
+    return copy;
 }
 
 }  // namespace openib

@@ -3,8 +3,8 @@
 // completion.
 #pragma once
 
-#include "btl_openib/engine/core.h"
-#include "btl_openib/engine/inbound.h"
+#include "btl_openib/engine/port_monitor.h"
+#include "btl_openib/engine/worker.h"
 
 namespace openib {
 
@@ -14,7 +14,7 @@ class Engine {
 public:
     enum class Sent : uint8_t {
         kDone,      // the engine has it, and will get it there without another call
-        kHeldBack,  // likewise, but the sender is far ahead and should wait for `departure`
+        kHeldBack,  // likewise, but the sender is far ahead and should wait for `local_completion`
         kLost,      // the peer is lost; the message was dropped
     };
 
@@ -35,19 +35,19 @@ public:
     // Replacing one waits for a call that is under way, so a handler must not do it.
     void set_handler(uint8_t first_tag, uint8_t last_tag, Handler handler);
     void dispatch(Peer& peer, uint8_t tag, ByteView bytes) const {
-        core_.handlers.dispatch(peer, tag, bytes);
+        process_.handlers.dispatch(peer, tag, bytes);
     }
 
     // Sends a message of at most kRingPayload bytes, if that can be done at the least cost.
     // Otherwise it does nothing, and allocate() and send() will do. `fill(std::byte*)` writes the
-    // message, under the engine's lock.
+    // message, under the data lock.
     template <class Fill>
     [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
-        core_.lock.lock();
+        worker_.lock.lock();
         const bool open = peer.sender.ring_is_open(size);
-        if (open && !peer.sender.send_in_ring(tag, size, core_.counters, fill)) [[unlikely]]
-            core_.pump(peer);
-        core_.lock.unlock();
+        if (open && !peer.sender.send_in_ring(tag, size, worker_.counters, fill)) [[unlikely]]
+            worker_.pump(peer);
+        worker_.lock.unlock();
         return open;
     }
 
@@ -57,10 +57,10 @@ public:
     Buffer* allocate_if_clear(Peer& peer, size_t size);
     void discard(Buffer* buffer);
     // Takes the buffer. Messages to one peer arrive in the order of the calls that sent them.
-    // `departure` runs only after kHeldBack; without one, the result is never kHeldBack.
-    Sent send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* departure);
+    // `local_completion` runs only after kHeldBack; without one, the result is never kHeldBack.
+    Sent send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* local_completion);
     // Larger messages are cut up and put together again, which costs two more copies.
-    size_t largest_whole_message() const { return core_.pools.largest_payload(); }
+    size_t largest_whole_message() const { return worker_.pools.largest_payload(); }
 
     // Has the peer read what we have sent even if it is outside MPI, at the price of an interrupt.
     void wake(Peer& peer);
@@ -69,9 +69,9 @@ public:
 
     // Null if it cannot be registered. The peer needs Region::remote to reach it.
     Region* register_memory(const void* address, size_t size, Rights rights) {
-        return core_.cache.acquire(address, size, rights);
+        return process_.cache.acquire(address, size, rights);
     }
-    void deregister_memory(Region* region) { core_.cache.release(region); }
+    void deregister_memory(Region* region) { process_.cache.release(region); }
 
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
@@ -88,9 +88,9 @@ public:
     // all foreground messages, and passes those of other layers to dispatch().
     template <class Deliver>
     [[gnu::always_inline]] int progress(Deliver deliver) {
-        core_.lock.lock();
-        if (!core_.mailbox.wants_attention) [[likely]] {
-            for (Peer* const* peer = core_.polled.data(); *peer; ++peer) {
+        worker_.lock.lock();
+        if (!worker_.mailbox.wants_attention) [[likely]] {
+            for (Peer* const* peer = worker_.polled.data(); *peer; ++peer) {
                 if (deliver_from_ring(**peer, deliver)) [[likely]]
                     return 1;
             }
@@ -104,14 +104,14 @@ public:
     // The cheapest part of progress(): delivers the peer's next message if that lies in its ring.
     template <class Deliver>
     [[gnu::always_inline]] bool poll_ring(Peer& peer, Deliver&& deliver) {
-        core_.lock.lock();
-        if (!core_.mailbox.wants_attention && deliver_from_ring(peer, deliver)) return true;
-        core_.lock.unlock();
+        worker_.lock.lock();
+        if (!worker_.mailbox.wants_attention && deliver_from_ring(peer, deliver)) return true;
+        worker_.lock.unlock();
         return false;
     }
 
     // As it was published.
-    const Card& card() const { return published_card_; }
+    const Card& card() const { return process_.card; }
     Counters counters();
 
 private:
@@ -130,9 +130,9 @@ private:
             deliver_in_background(peer, copy);
             return true;
         }
-        if (peer.receiver.needs_settling() || peer.sender.eager_for_acks()) [[unlikely]]
+        if (peer.receiver.at_checkpoint() || peer.sender.eager_for_acks()) [[unlikely]]
             after_ring_message(peer);
-        core_.lock.unlock();
+        worker_.lock.unlock();
         deliver(peer, static_cast<uint8_t>(copy.header.tag),
                 ByteView(copy.payload, copy.header.length - sizeof(SlotHeader)));
         return true;
@@ -141,13 +141,14 @@ private:
     void after_ring_message(Peer& peer);
     // Unlocks.
     void deliver_in_background(Peer& peer, const Slot& message);
+    Sent send_unless_lost(Peer& peer, Buffer* buffer);
     // Called with the lock, and returns without.
     int progress_slowly(Deliverer deliver);
     bool run_one_event(Deliverer deliver);
 
-    Core core_;
-    Inbound inbound_{core_};
-    Card published_card_;
+    Process process_;
+    Worker worker_;
+    PortMonitor port_monitor_{worker_};
     std::unique_ptr<Service> service_;
 };
 

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "btl_openib/engine/adapter_events.h"
+#include "btl_openib/engine/link_fragments.h"
+#include "btl_openib/engine/worker.h"
 
 namespace openib {
 namespace {
@@ -10,8 +11,8 @@ namespace {
 // A flood must not keep the caller here for good. No completion queue is this deep in practice.
 constexpr unsigned kMostAbsorbed = 1U << 16;
 
-// These blame the request, so a new connection would meet them too.
-bool is_fatal(ibv_wc_status status) {
+// A new connection would meet these too.
+bool blames_request(ibv_wc_status status) {
     return status == IBV_WC_LOC_LEN_ERR || status == IBV_WC_LOC_PROT_ERR ||
            status == IBV_WC_LOC_ACCESS_ERR || status == IBV_WC_REM_ACCESS_ERR ||
            status == IBV_WC_REM_INV_REQ_ERR;
@@ -20,14 +21,15 @@ bool is_fatal(ibv_wc_status status) {
 }  // namespace
 
 bool Inbound::refill() {
-    const size_t devices = core_.fabric.devices.size();
-    for (size_t turn = 0; turn < devices; ++turn) {
-        if (++first_device_ >= devices) first_device_ = 0;
-        DeviceQueues& queues = core_.queues[first_device_];
-        const int count = queues.poll(batch_.data(), kBatch);
-        if (count < 0) retire_adapter(core_, queues, "ibv_poll_cq failed");
+    const size_t adapters = worker_.open_adapters.size();
+    for (size_t turn = 0; turn < adapters; ++turn) {
+        if (++last_polled_ >= adapters) last_polled_ = 0;
+        Adapter& adapter = *worker_.open_adapters[last_polled_];
+        const int count = adapter.poll(batch_.data(), kBatch);
+        if (count < 0) [[unlikely]]
+            retire_adapter(adapter, "ibv_poll_cq failed");
         if (count <= 0) continue;
-        source_ = &queues;
+        source_ = &adapter;
         next_ = 0;
         count_ = count;
         return true;
@@ -37,77 +39,83 @@ bool Inbound::refill() {
 
 std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {
     const ibv_wc& completion = batch_[next_++];
-    if (completion.wr_id & Link::kSendBit) {
+    if (completion.wr_id & kSendRequest) {
         on_send_completion(completion);
         return std::nullopt;
     }
+    return completion.wr_id & kDatagramRequest ? worker_.datagrams.on_completion(completion, direct)
+                                               : on_receive(completion, direct);
+}
+
+std::optional<Inbound::Arrival> Inbound::on_receive(const ibv_wc& completion, bool direct) {
     Buffer* buffer = buffer_of_receive(completion.wr_id);
-    Link* link = source_->link_of(completion.qp_num);
-    if (!link) {
-        if (source_->shared_queue()) source_->repost(buffer);
+    Link* link = source_->link_with_qpn(completion.qp_num);
+    if (!link) [[unlikely]] {
+        if (SharedReceives* shared = source_->shared_receives()) shared->repost(buffer);
         return std::nullopt;
     }
-    ++link->receives;
+    link->on_receive_completion();
     Peer& peer = peer_of(*link);
     if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
         on_error(*link, completion);
     } else {
         const ByteView fragment(buffer->data,
                                 std::min(completion.byte_len, buffer->pool->buffer_size()));
-        bool deliver = false;
-        if (!on_fragment(*link, fragment, direct, deliver)) {
-            reject(peer, link, "a malformed fragment");
-        } else if (deliver) {
-            ++link->buffers_lent;
+        const Receiver::Verdict verdict = on_link_fragment(worker_, *link, fragment, direct);
+        if (verdict == Receiver::Verdict::kDeliver) {
+            link->lend();
             // What the fragment acknowledged may let our own messages go.
             if (peer.sender.blocked()) peer.sender.pump();
-            return Arrival{link, buffer, read_plain<FragmentHeader>(fragment)->tag,
-                           fragment.subspan(sizeof(FragmentHeader))};
+            return Arrival{&peer, header_of(*buffer).tag, fragment.subspan(sizeof(FragmentHeader)),
+                           link, buffer};
         }
+        if (verdict == Receiver::Verdict::kMalformed) reject(peer, link, "a malformed fragment");
+        pause_if_overfull(peer);
     }
     link->repost(buffer);
-    core_.pump(peer);
+    worker_.pump(peer);
     return std::nullopt;
 }
 
 void Inbound::finish(const Arrival& arrival) {
-    --arrival.link->buffers_lent;
-    arrival.link->repost(arrival.buffer);
-    core_.pump(peer_of(*arrival.link));
+    arrival.link ? arrival.link->take_back(arrival.buffer) : arrival.port->repost(arrival.slot);
+    worker_.pump(*arrival.peer);
 }
 
 void Inbound::on_send_completion(const ibv_wc& completion) {
-    const uint32_t slot = Link::slot_of(completion.wr_id);
-    Link* link =
-        slot < core_.link_commons.by_slot.size() ? core_.link_commons.by_slot[slot] : nullptr;
+    Link* link = source_->link_with_number(Link::link_number_of(completion.wr_id));
     if (!link) return;
-    if (completion.status == IBV_WC_SUCCESS) [[likely]] {
-        link->on_send_completion(completion.wr_id);
-        Peer& peer = peer_of(*link);
-        if ((completion.wr_id & Link::kConfirmsBit) && peer.only_transfers_wait()) {
-            peer.transfers.pump();
-        } else {
-            core_.pump(peer);
-        }
-        return;
+    if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
+        on_error(*link, completion);
+        return link->on_flushed_send(completion.wr_id);
     }
-    on_error(*link, completion);
-    link->on_flushed_send(completion.wr_id);
+    link->on_send_completion(completion.wr_id);
+    Peer& peer = peer_of(*link);
+    if ((completion.wr_id & kRequestKinds) == kConfirmingRequest && peer.only_transfers_wait()) {
+        peer.transfers->pump();
+    } else {
+        worker_.pump(peer);
+    }
 }
 
 void Inbound::on_error(Link& link, const ibv_wc& completion) {
-    if (completion.status == IBV_WC_WR_FLUSH_ERR) {
-        if (link.alive()) link.fail(Link::kFlushed);
-        return;
-    }
-    std::string cause =
+    if (completion.status == IBV_WC_WR_FLUSH_ERR) return link.fail({Cause::kFlushed});
+    std::string detail =
         fmt::format("{} (status {}, vendor error {:#x})", ibv_wc_status_str(completion.status),
                     static_cast<int>(completion.status), completion.vendor_err);
-    const bool fatal = is_fatal(completion.status) && (completion.wr_id & Link::kSendBit);
-    const std::string request =
-        fatal ? peer_of(link).transfers.describe(link, Link::number_of(completion.wr_id)) : "";
-    if (!request.empty()) cause += " in " + request;
-    link.fail(std::move(cause), fatal);
+    if (!(completion.wr_id & kSendRequest) || !blames_request(completion.status))
+        return link.fail({Cause::kBroken, std::move(detail)});
+    // The hello is every link's first request, and has no key when it goes inline.
+    const uint32_t request = Link::request_number_of(completion.wr_id);
+    if (completion.status == IBV_WC_LOC_PROT_ERR && request == 1 &&
+        link.fits_inline(sizeof(FragmentHeader) + sizeof(Hello))) {
+        link.adapter().ignores_inline = true;
+        return link.fail({Cause::kInlineIgnored, std::move(detail)});
+    }
+    const TransferQueue* transfers = peer_of(link).transfers.get();
+    if (const std::string what = transfers ? transfers->describe(link, request) : ""; !what.empty())
+        detail += " in " + what;
+    link.fail({Cause::kBadRequest, std::move(detail)});
 }
 
 void Inbound::absorb() {
@@ -115,12 +123,44 @@ void Inbound::absorb() {
 }
 
 void Inbound::absorb_ring(Peer& peer) {
-    if (const auto ack = peer.receiver.absorb_ring()) peer.sender.merge_ack(*ack);
+    if (const auto ack = peer.receiver.absorb_ring({worker_.mailbox, peer})) {
+        peer.sender.merge_ack(*ack);
+        pause_if_overfull(peer);
+    }
+}
+
+void Inbound::pause_if_overfull(Peer& peer) {
+    if (!worker_.mailbox.overfull() || peer.receiver.pausing || peer.is_closing || worker_.closing)
+        [[likely]]
+        return;
+    peer.receiver.pausing = true;
+    paused_.push_back(&peer);
+    if (peer.connected()) peer.notices.acknowledge();
+}
+
+void Inbound::resume_all() {
+    for (Peer* peer : std::exchange(paused_, {})) {
+        peer->receiver.pausing = false;
+        if (peer->connected()) {
+            peer->notices.acknowledge();
+        } else if (peer->datagrams.has_address()) {
+            peer->datagrams.acknowledge_now();
+        }
+        worker_.pump(*peer);
+    }
 }
 
 void Inbound::reject(Peer& peer, Link* link, const char* what) {
-    if (!link) link = peer.first_ready_link();
-    if (link) link->fail(fmt::format("the peer sent {}", what), true);
+    const std::string detail = fmt::format("the peer sent {}", what);
+    if (!link) link = fastest_link(peer.links);
+    link ? link->fail({Cause::kProtocol, detail}) : worker_.lose(peer, detail);
+}
+
+void Inbound::retire_adapter(Adapter& adapter, const std::string& cause) {
+    if (adapter.dead.exchange(true)) return;
+    worker_.process.registrar.leave_out(adapter.device);
+    for (Link* link : adapter.links()) link->fail({Cause::kAdapterFailed, cause});
+    worker_.process.control.wake();  // which marks its ports as down
 }
 
 }  // namespace openib

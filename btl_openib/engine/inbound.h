@@ -1,21 +1,30 @@
-// Reads the adapters' completions and acts on them. Used under the engine's lock.
+// Reads the adapters' completions and acts on them. Used under the data lock.
 #pragma once
 
-#include "btl_openib/engine/core.h"
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "btl_openib/engine/peer.h"
 
 namespace openib {
+
+struct Worker;
 
 class Inbound {
 public:
     // A message that can be delivered from the receive buffer that it lies in.
     struct Arrival {
-        Link* link;
-        Buffer* buffer;
+        Peer* peer;
         uint8_t tag;
         ByteView bytes;
+        Link* link = nullptr;
+        Buffer* buffer = nullptr;
+        DatagramPort* port = nullptr;  // in place of those two
+        uint32_t slot = 0;
     };
 
-    explicit Inbound(Core& core) : core_(core) {}
+    explicit Inbound(Worker& worker) : worker_(worker) {}
 
     // True if there are completions for handle_next().
     bool poll() { return has_completions() || refill(); }
@@ -23,36 +32,35 @@ public:
     // With `direct`, it may give a message, whose buffer goes back through finish().
     std::optional<Arrival> handle_next(bool direct);
     void finish(const Arrival& arrival);
-
     // Handles all completions, copying messages to the mailbox.
     void absorb();
     void absorb_ring(Peer& peer);
-    void on_fence(Peer& peer, uint64_t link_id, bool is_answer);
-    // For a sequence that no correct peer sends.
+
+    // A full mailbox pauses whoever adds to it, until the application has read half.
+    void pause_if_overfull(Peer& peer);
+    bool has_paused() const { return !paused_.empty(); }
+    void resume_all();
+
+    // For what no correct peer sends.
     void reject(Peer& peer, Link* link, const char* what);
+    void retire_adapter(Adapter& adapter, const std::string& cause);
 
 private:
-    bool refill();
-    void on_send_completion(const ibv_wc& completion);
-    void on_error(Link& link, const ibv_wc& completion);
-    // These are in inbound_fragments.cc. They give false for a malformed fragment.
-    bool on_fragment(Link& link, ByteView fragment, bool direct, bool& deliver);
-    bool on_numbered(Peer& peer, const FragmentHeader& header, ByteView payload, bool direct,
-                     bool& deliver);
-    bool on_notice(Peer& peer, Link& link, Kind kind, ByteView body);
-    bool on_hello(Peer& peer, Link& link, const Hello& hello);
-
     static constexpr int kBatch = 16;
 
-    Core& core_;
+    bool refill();
+    std::optional<Arrival> on_receive(const ibv_wc& completion, bool direct);
+    void on_send_completion(const ibv_wc& completion);
+    static void on_error(Link& link, const ibv_wc& completion);
+
+    Worker& worker_;
     // Kept here, not on the stack, so that a nested or concurrent call goes on in order.
     std::array<ibv_wc, kBatch> batch_{};
     int next_ = 0;
     int count_ = 0;
-    DeviceQueues* source_ = nullptr;
-    size_t first_device_ = 0;
+    Adapter* source_ = nullptr;
+    size_t last_polled_ = 0;
+    std::vector<Peer*> paused_;
 };
-
-inline Peer& peer_of(const Link& link) { return static_cast<Peer&>(link.owner); }
 
 }  // namespace openib

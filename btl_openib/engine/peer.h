@@ -1,70 +1,88 @@
+// Another process, or this one. Outside the engine, only `name`, `is_self` and `mtl_data` may be
+// touched. A process of another job is freed some time after its last release(), unless `mtl_data`
+// is set.
 #pragma once
 
-#include "btl_openib/channel/control.h"
+#include <algorithm>
+#include <memory>
+
+#include "btl_openib/channel/datagram_stream.h"
+#include "btl_openib/channel/notices.h"
+#include "btl_openib/channel/receiver.h"
 #include "btl_openib/channel/sender.h"
-#include "btl_openib/rma/software_atomics.h"
+#include "btl_openib/engine/connection.h"
 #include "btl_openib/rma/transfer_queue.h"
 
 namespace openib {
 
-// Another process, or this one. It lasts as long as the engine. Outside the engine, only `name`
-// and `mtl_data` may be touched.
-struct Peer : Connection {
+// A job can have 100,000 of these, so what only some of them need is allocated apart.
+struct Peer : WorkItem {
     enum class State : uint8_t {
         kOpen,
         kLeaving,  // one end has said goodbye
         kClosing,  // the links are being destroyed
-        kGone,
+        kGone,     // until it comes back with a new engine
     };
 
-    Peer(Resources& resources, ProcessName process, bool is_self)
-        : receiver(resources.mailbox, this),
-          sender(resources, receiver),
-          control(resources, *this, receiver),
-          software_atomics(resources, control),
-          transfers(resources, *this, software_atomics, is_self),
-          is_self(is_self) {
-        name = process;
-    }
+    Peer(ChannelContext& context, ProcessName name, bool is_self)
+        : is_self(is_self), sender(context, receiver), name(name) {}
     Peer(const Peer&) = delete;
     Peer& operator=(const Peer&) = delete;
-    // The queue pairs go before the memory that they reach.
-    ~Peer() { links.clear(); }
 
     bool open() const { return state == State::kOpen; }
-    bool has_work() const { return !sender.idle() || !transfers.idle(); }
+    bool connected() const { return std::ranges::any_of(links, &Link::connected); }
+    bool awaits_fence() const { return std::ranges::any_of(links, &Link::awaits_fence); }
+    bool has_transfers() const { return transfers && !transfers->idle(); }
+    bool has_work() const { return !sender.idle() || has_transfers(); }
+    bool takes_datagrams() const { return datagrams.has_address() && !too_large_for_datagrams; }
     // For completions: nothing waits to be posted, acknowledged or freed.
     bool only_transfers_wait() const {
-        return open() && !is_self && !sender.eager_for_acks() && control.quiet() &&
-               !transfers.blocked();
+        return open() && !is_self && transfers && !transfers->blocked() &&
+               !sender.eager_for_acks() && notices.quiet(receiver);
     }
     // Changes whenever some of that work ends.
-    uint32_t work_done() const { return sender.acknowledged() + transfers.pieces_finished(); }
-
-    Receiver receiver;
-    Sender sender;
-    Control control;
-    SoftwareAtomics software_atomics;
-    TransferQueue transfers;
-
-    void* mtl_data = nullptr;  // the engine never looks at it
+    uint32_t work_done() const {
+        return sender.acknowledged() + (transfers ? transfers->pieces_finished() : 0);
+    }
+    // Fragments and pieces so far, in both directions.
+    uint32_t traffic() const {
+        return sender.next() + receiver.next() - 2 * kFirstSequence +
+               (transfers ? transfers->pieces_finished() : 0);
+    }
+    DatagramStream::Channel channel() { return {sender, receiver, contact.secret}; }
+    Connection& connection() {
+        if (!attended) attended = std::make_unique<Connection>();
+        return *attended;
+    }
 
     const bool is_self;
     State state = State::kOpen;
-    uint32_t users = 0;  // calls of Engine::reach that have not been released
-    bool lost = false;
-    bool heard_goodbye = false;
-    bool watched = false;  // it is in Core::watched
+    bool watched = false;  // the service thread will look again by itself
+    Receiver receiver;
+    Sender sender;
+    Notices notices;
+    DatagramStream datagrams;
+    Links links;
+    Contact contact;
+    std::unique_ptr<TransferQueue> transfers;  // null until the first
+    std::unique_ptr<Connection> attended;      // null while it has no link and seeks none
+    void* mtl_data = nullptr;
+    const ProcessName name;
 
-    // The supervisor's.
-    bool card_wanted = false;
-    bool card_refused = false;
-    bool dormant = false;  // it stopped answering while there was nothing to send
-    uint32_t links_to_replace = 0;
-    uint32_t done_when_served = 0;
-    uint32_t done_when_watched = 0;
-    Duration in_trouble_for{};
-    std::optional<Time> waiting_since;  // for more rails, or for our goodbye to leave
+    uint64_t previous_secret = 0;  // of its engine before a restart
+    Time wanted_at{};              // when it last deserved a link, or had one
+    uint32_t traffic_when_judged = 0;
+    uint32_t users = 0;  // calls of Engine::reach that have not been released
+    bool released = false;
+    bool lost = false;
+    bool is_closing = false;  // it has said so, and must not be paused
+    bool heard_goodbye = false;
+    uint8_t goodbyes_sent = 0;             // as datagrams
+    bool too_large_for_datagrams = false;  // some fragment that is kept for replay
+    bool waits_for_port = false;
+    bool counted_on_datagrams = false;
 };
+
+inline Peer& peer_of(const Link& link) { return static_cast<Peer&>(link.owner()); }
 
 }  // namespace openib

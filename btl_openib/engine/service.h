@@ -1,44 +1,43 @@
-// The engine's one thread. It sleeps in epoll, and answers for the process while the application
-// is elsewhere. It runs only background deliveries and completions.
+// The thread that keeps the data plane going while the application is outside MPI: it acknowledges,
+// retransmits, recovers and parks. It sleeps until an event or a deadline, and never walks all
+// peers.
 #pragma once
 
 #include <thread>
 
-#include "btl_openib/engine/supervisor.h"
+#include "btl_openib/base/thread.h"
+#include "btl_openib/engine/worker.h"
 
 namespace openib {
 
 class Service {
 public:
-    Service(Core& core, Inbound& inbound);
+    explicit Service(Worker& worker);
     Service(const Service&) = delete;
     Service& operator=(const Service&) = delete;
-    // Drains and says goodbye, for Config::close_timeout at most.
+    // Says goodbye to every peer, within Config::close_timeout.
     ~Service();
 
 private:
-    void listen(int fd, std::function<void()> on_readable);
     void run();
-    // Under the lock. Gives the time of the next round, or nothing once the engine has closed.
-    std::optional<Time> run_round(Time now);
-    void on_completion_event(DeviceQueues& queues);
-    void rearm();
-    void serve_agenda(Time now);
+    void arm(Time now);
+    void watch_new_adapters();
+    void serve_peers(Time now);
+    bool share_out_links(Time now);
+    void recall_credits(Time now);
     bool has_closed(Time now);
-    void fetch_cards(const std::vector<Peer*>& peers);
 
-    Core& core_;
-    Inbound& inbound_;
-    Supervisor supervisor_;
-    Descriptor epoll_;
-    std::deque<std::function<void()>> handlers_;
-    const Duration watch_interval_;
-    const Time started_ = Clock::now();
-    Time watched_at_ = started_;
+    Worker& worker_;
+    Poller poller_;
+    std::vector<Adapter*> adapters_;
+    bool disarmed_ = false;  // a completion event has come
+    bool was_attended_ = false;
+    Time armed_at_{};
+    Time recalled_at_{};
+    const Duration longest_tick_;
     Duration tick_{};
     unsigned quiet_rounds_ = 0;
-    std::optional<Time> rearm_at_;
-    std::optional<Time> close_by_;
+    Time close_by_ = kNever;
     std::thread thread_;
 };
 

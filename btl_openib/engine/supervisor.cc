@@ -2,188 +2,188 @@
 
 #include <fmt/format.h>
 
-#include "btl_openib/base/pace.h"
-#include "btl_openib/engine/adapter_events.h"
+#include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/closing.h"
+#include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/recovery.h"
 
 namespace openib {
 namespace {
 
-using namespace std::chrono_literals;
-
-// Our goodbye is an answer, so its loss costs the peer no more than a broken link after its own.
-constexpr Duration kLongestWaitForLastSend = 200ms;
-
-bool needs_a_link(const Peer& peer) {
-    return peer.has_work() || (!peer.dormant && std::ranges::any_of(peer.links, awaits_fence));
+// A probe waits behind the data of every rank of the host, and the others probably have as much.
+Duration patience_of(const Worker& worker, const Link& link) {
+    const auto bytes =
+        static_cast<double>(worker.transfer_context.bytes_in_flight[link.path().local_port]);
+    const double seconds = 4 * bytes * worker.process.local_size * 8 / 1e6 / link.remote().megabits;
+    return worker.timeouts.link +
+           std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
 }
 
-size_t rails_wanted(const Core& core, const Peer& peer) {
-    if (!peer.transfers.wants_rails() || core.closing) return 1;
-    return peer.card ? std::min(core.resources.most_rails, peer.card->ports.size())
-                     : core.resources.most_rails;
+// Looks for faults that nothing reports, and repeats what may have been lost.
+void watch_links(Worker& worker, Peer& peer, Time now) {
+    Connection& connection = peer.connection();
+    const bool moved =
+        std::exchange(connection.done_when_watched, peer.work_done()) != peer.work_done();
+    const bool recovering = !connection.dormant && peer.awaits_fence();
+    const bool recalling = worker.rings.is_recalling(peer);
+    // Without credits nothing can be sent, and only a read shows whether the peer is still there.
+    const bool waiting = recovering || peer.notices.pending() || (!moved && peer.has_work());
+    bool at_rest = !moved && !waiting && !recalling &&
+                   peer.links.size() <= rails_of(peer.links).size() + peer.is_self;
+    bool proven = false;
+    for (const auto& link : peer.links) {
+        if (link->connected()) {
+            const bool parking = link->state() == Link::State::kParking &&
+                                 now - link->state_since() > worker.timeouts.watch;
+            at_rest = !link->watch(now, patience_of(worker, *link), waiting || parking) && at_rest;
+            proven = proven || now - link->opened_at() > 2 * worker.timeouts.link;
+        } else if (link->alive() &&
+                   now - link->opened_at() > (link->initiator() ? 2 : 4) * worker.timeouts.link) {
+            link->fail({Cause::kNoAnswer});
+        }
+    }
+    connection.links_at_rest = at_rest || (connection.dormant && !peer.connected());
+    if (!peer.open() || !peer.connected()) return;
+    // Links that connect and then carry nothing are as much trouble as none.
+    if (!recovering && (moved || proven || !peer.has_work() || peer.sender.paused())) {
+        connection.in_trouble_for = {};
+        connection.first_fault.reset();
+    }
+    if (!moved && !peer.sender.idle()) {
+        worker.inbound.absorb_ring(peer);
+        peer.sender.pump();
+        if (!peer.sender.idle()) peer.notices.solicit(worker.closing);
+    }
+    if (recovering || !moved) repeat_questions(peer);
+    if (recalling) worker.rings.repeat_offer(peer);
 }
 
-bool waited(Peer& peer, Time now, Duration long_enough) {
-    if (!peer.waiting_since) peer.waiting_since = now;
-    return now - *peer.waiting_since >= long_enough;
+void give_up(Worker& worker, Peer& peer) {
+    Connection& connection = peer.connection();
+    connection.dormant = true;
+    connection.in_trouble_for = {};
+    for (const OpenDial& dial : connection.dials)
+        connection.note_fault(dial.path, {Cause::kNoAnswer});
+    for (const auto& link : peer.links) {
+        if (link->alive() && !link->was_ready())
+            connection.note_fault(link->path(), {Cause::kNoAnswer});
+    }
+    hang_up(worker, peer);
+    if (!peer.has_work()) return;
+    const double seconds = seconds_of(worker.timeouts.reconnect);
+    const std::optional<Fault>& fault = connection.first_fault;
+    if (fault && fault->failure.is_limit())
+        return worker.lose(
+            peer,
+            fmt::format("That has not changed for {:g} s (btl_openib_reconnect_timeout)", seconds));
+    worker.lose(
+        peer, fmt::format(
+                  "{} for {:g} s (btl_openib_reconnect_timeout). Check that the peer is "
+                  "running, and the ports with openib_info",
+                  peer.contact.has_card() ? "No path worked" : "Its address could not be looked up",
+                  seconds));
+}
+
+// Counts the time for which the peer has been wanted and out of reach. False if it is in no
+// trouble.
+bool account_trouble(Worker& worker, Peer& peer, Time now, bool moved) {
+    const bool needs_link = needs_a_link(worker, peer);
+    const bool unheard = !peer.sender.link() && peer.datagrams.silences() != 0;
+    if (!peer.attended && !needs_link && peer.datagrams.silences() < 2) return false;
+    Connection& connection = peer.connection();
+    // Time for which this process was stopped is no fault of the peer's.
+    const Time before = std::exchange(connection.looked_at, now);
+    const Duration elapsed =
+        before == Time{} ? Duration{} : std::min(now - before, 2 * worker.timeouts.watch);
+    const bool connected = peer.connected();
+    const bool in_trouble =
+        connected ? needs_link && connection.first_fault : needs_link || unheard;
+    if (moved || !in_trouble) connection.in_trouble_for = {};
+    if (!in_trouble) {
+        connection.looked_at = {};
+        return false;
+    }
+    if (!worker.config.failover && peer.awaits_fence()) {
+        const auto is_settled = [](const auto& link) {
+            return link->alive() || link->fenced_here();
+        };
+        if (peer.has_work() && std::ranges::all_of(peer.links, is_settled))
+            worker.lose(peer, "Failover is off (btl_openib_failover)");
+        return true;
+    }
+    if (unheard || connected || !wait_is_excused(worker, peer, now))
+        connection.in_trouble_for += elapsed;
+    if (connected) return true;
+    if (connection.in_trouble_for >= worker.timeouts.reconnect) {
+        give_up(worker, peer);
+    } else if (connection.in_trouble_for > 2 * worker.timeouts.attempt) {
+        look_for_new_card(worker, peer, now);
+    }
+    return true;
+}
+
+Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
+    Sender& sender = peer.sender;
+    if (sender.blocked() || worker.closing) worker.inbound.absorb_ring(peer);
+    worker.post(peer);
+    const bool waits =
+        worker.closing ? !sender.idle() : sender.blocked() && !moved && !sender.paused();
+    if (waits && sender.link() && sender.take_turn_to_solicit())
+        peer.notices.solicit(worker.closing);
+    Time due = worker.datagrams.serve(peer, now);
+    if (!peer.links.empty()) due = std::min(due, worker.parking.serve(peer, now));
+    if (account_trouble(worker, peer, now, moved)) due = std::min(due, now + worker.timeouts.watch);
+    return peer.open() ? std::min(due, mind_dials(worker, peer, now)) : due;
+}
+
+// With no link and none on the way, nothing can write to its ring or take a notice.
+void shed_connection(Worker& worker, Peer& peer) {
+    const Connection& connection = *peer.attended;
+    if (!peer.links.empty() || !connection.dials.empty()) return;
+    worker.rings.take_back(peer);
+    peer.notices.clear();
+    if (!peer.has_work() && !connection.fetching_card && !connection.waits_for_slot &&
+        !connection.invited && (peer.open() || peer.state == Peer::State::kGone))
+        peer.attended.reset();
 }
 
 }  // namespace
 
-void Supervisor::serve(Peer& peer, Time now) {
-    if (peer.state == Peer::State::kGone) return;
-    if (!std::exchange(peer.watched, true)) core_.watched.push_back(&peer);
-    bool busy = core_.connector.mind_attempts(peer, now);
-    // A message about a failure names the peer's host, which is on its card.
-    if (peer.open() && std::ranges::any_of(peer.links, awaits_fence) && !has_card(peer)) return;
-    busy = recover(peer, now) || busy;
-    if (peer.open()) {
-        if (peer.sender.blocked()) inbound_.absorb_ring(peer);
-        core_.pump(peer);
-        busy = keep_connected(peer, now) || busy;
-        const bool stuck =
-            std::exchange(peer.done_when_served, peer.work_done()) == peer.work_done();
-        const bool waits = core_.closing ? !peer.sender.idle() : peer.sender.blocked() && stuck;
-        if (waits && peer.sender.link() && peer.sender.first_wait())
-            peer.control.solicit(core_.closing);
+bool supervise(Worker& worker, Peer& peer, Time now, Time soon) {
+    peer.watched = true;
+    const bool moved = peer.attended && std::exchange(peer.attended->done_when_served,
+                                                      peer.work_done()) != peer.work_done();
+    Time due = tear_down_links(worker, peer, now);
+    bool at_rest = true;
+    if (!peer.links.empty()) {
+        Connection& connection = peer.connection();
+        const bool looks = now >= connection.watch_at;
+        if (looks && connection.watch_at != Time{}) watch_links(worker, peer, now);
+        if (looks) connection.watch_at = now + worker.timeouts.watch;
+        at_rest = std::exchange(connection.links_at_rest, false) && !peer.has_work();
+        if (at_rest) connection.watch_at = {};
+        if (!at_rest) due = std::min(due, connection.watch_at);
     }
-    if (core_.closing || !peer.open()) busy = part(peer, now);
-    core_.pump(peer);
-    if (busy) core_.agenda.add(peer);
-}
+    if (peer.open()) due = std::min(due, serve_open(worker, peer, now, moved));
+    if (worker.closing || !peer.open()) due = std::min(due, part(worker, peer, now));
+    worker.post(peer);
 
-bool Supervisor::has_card(Peer& peer) {
-    if (peer.card || peer.card_refused) return true;
-    if (!std::exchange(peer.card_wanted, true)) card_requests_.push_back(&peer);
-    return false;
-}
-
-void Supervisor::on_card(Peer& peer, std::optional<Card> card) {
-    peer.card_wanted = false;
-    peer.card_refused = !card;
-    if (card && !peer.card) peer.card = std::move(card);
-    core_.agenda.add_urgent(peer);
-}
-
-bool Supervisor::keep_connected(Peer& peer, Time now) {
-    const bool connected = peer.first_ready_link() != nullptr;
-    if (connected) peer.seeking_since.reset();
-    if (!core_.config.failover && std::ranges::any_of(peer.links, awaits_fence)) {
-        if (peer.has_work()) core_.lose(peer, "Failover is off (btl_openib_failover)");
-        return false;
+    const bool can_move =
+        peer.open() && peer.connected() &&
+        ((peer.sender.blocked() && !peer.sender.paused()) ||
+         (peer.transfers && (peer.transfers->blocked() || peer.is_self) && peer.has_transfers()));
+    if (can_move || (peer.notices.pending() && peer.connected())) due = std::min(due, soon);
+    if (at_rest) {
+        peer.watched = false;
+        peer.sender.close_fast_path();
     }
-    if (!connected && !needs_a_link(peer)) return false;
-    if (!connected && peer.in_trouble_for >= core_.config.reconnect_timeout) {
-        peer.dormant = true;
-        peer.in_trouble_for = {};
-        peer.seeking_since.reset();
-        if (!peer.has_work()) return false;
-        Connector::note_silence(peer);
-        core_.lose(
-            peer,
-            fmt::format("No path worked for {:g} s (btl_openib_reconnect_timeout). Check that the "
-                        "peer is running, and the ports with openib_info",
-                        std::chrono::duration<double>(core_.config.reconnect_timeout).count()));
-        return true;
+    if (peer.attended) shed_connection(worker, peer);
+    worker.work.set_deadline(peer, due);
+    if (due == kNever && !peer.has_work()) {
+        const Time forget_at = time_to_forget(worker, peer, now);
+        forget_at <= now ? worker.peers.forget(peer) : worker.work.set_deadline(peer, forget_at);
     }
-    const size_t wanted = rails_wanted(core_, peer);
-    bool seeking = false;
-    if (!connected || wanted > 1 || peer.links.size() > 1) {
-        if (!has_card(peer)) return false;
-        seeking = peer.card && core_.connector.seek(peer, wanted, now);
-    }
-    if (connected && peer.transfers.awaits_rails() &&
-        (!seeking || waited(peer, now, head_start(core_.config)))) {
-        peer.transfers.settle_rails();
-        peer.waiting_since.reset();
-    }
-    return seeking || !connected;
-}
-
-// True until the peer is gone.
-bool Supervisor::part(Peer& peer, Time now) {
-    const bool connected = peer.first_ready_link() != nullptr;
-    if (peer.open()) {
-        // A peer that is connecting or recovering would wait for us in vain, so it too gets a
-        // goodbye.
-        const bool unreachable =
-            !peer.is_self && !connected &&
-            (needs_a_link(peer) || std::ranges::any_of(peer.links, &Link::alive));
-        if (peer.has_work() || unreachable) return true;
-        peer.state = connected && !peer.is_self ? Peer::State::kLeaving : Peer::State::kClosing;
-        if (peer.state == Peer::State::kLeaving) peer.control.say_goodbye();
-    }
-    if (peer.state == Peer::State::kLeaving) {
-        const auto is_sending = [](const auto& link) {
-            return link->ready() && !link->signalled_are_done();
-        };
-        const bool said = !peer.control.pending() && std::ranges::none_of(peer.links, is_sending);
-        if (connected &&
-            !(peer.heard_goodbye && (said || waited(peer, now, kLongestWaitForLastSend))))
-            return true;
-        peer.state = Peer::State::kClosing;
-    }
-    for (const auto& link : peer.links) link->fail({});
-    recover(peer, now);
-    // An attempt that is stuck inside librdmacm must not keep the application's work waiting.
-    if (std::ranges::any_of(peer.links, &Link::was_ready)) return true;
-
-    if (!peer.transfers.idle() && !core_.closing)
-        core_.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
-    peer.sender.close(peer.lost);
-    peer.transfers.close();
-    if (!peer.links.empty()) return true;
-    core_.take_back_ring(peer);
-    peer.control.clear();
-    peer.routes = {};
-    peer.state = Peer::State::kGone;
-    return false;
-}
-
-void Supervisor::watch(Time now, Duration since_last) {
-    for (Port& port : core_.fabric.ports) {
-        if (!port.active) follow_port(core_, port);  // not every driver announces the return
-    }
-    std::erase_if(core_.watched,
-                  [](const Peer* peer) { return peer->state == Peer::State::kGone; });
-    for (Peer* peer : core_.watched) watch_peer(*peer, now, since_last);
-}
-
-void Supervisor::watch_peer(Peer& peer, Time now, Duration since_last) {
-    const bool moved = std::exchange(peer.done_when_watched, peer.work_done()) != peer.work_done();
-    const bool recovering = std::ranges::any_of(peer.links, awaits_fence);
-    // Without credits nothing can be sent, and only a read shows whether the peer is still there.
-    const bool waiting = recovering || peer.control.pending() || (!moved && peer.has_work());
-    bool proven = false;
-    for (const auto& link : peer.links) {
-        if (!link->ready()) continue;
-        link->watch(now, core_.config.link_timeout, waiting);
-        proven = proven || now - link->started > 2 * core_.config.link_timeout;
-    }
-    if (!peer.open()) return;
-
-    // Links that connect and then carry nothing are as much trouble as none.
-    const bool connected = peer.first_ready_link() != nullptr;
-    if (connected && !recovering && (moved || proven || !peer.has_work())) {
-        peer.in_trouble_for = {};
-        peer.first_fault.reset();
-    } else if (needs_a_link(peer) && (!connected || peer.first_fault)) {
-        peer.in_trouble_for = moved ? Duration{} : peer.in_trouble_for + since_last;
-    }
-    if (!connected) {
-        peer.card_refused = false;
-        return;
-    }
-    if (!moved && !peer.sender.idle()) {
-        inbound_.absorb_ring(peer);
-        peer.sender.pump();
-        if (!peer.sender.idle()) peer.control.solicit(core_.closing);
-    }
-    if (!moved) peer.software_atomics.repeat();
-    if (recovering) repeat_questions(peer);
-    core_.pump(peer);
-    if (peer.transfers.wants_rails() && peer.rails().size() < rails_wanted(core_, peer))
-        core_.agenda.add(peer);
+    return moved;
 }
 
 }  // namespace openib

@@ -21,6 +21,9 @@ libengine_la_SOURCES += \
 	btl_openib/fabric/port.h \
 	btl_openib/fabric/receive_queues.cc \
 	btl_openib/fabric/receive_queues.h \
+	btl_openib/fabric/remote_hosts.cc \
+	btl_openib/fabric/remote_hosts.h \
 	btl_openib/verbs/device.cc \
 	btl_openib/verbs/device.h \
-	btl_openib/verbs/handles.h
+	btl_openib/verbs/handles.h \
+	btl_openib/verbs/send_queue.h

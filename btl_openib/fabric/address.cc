@@ -30,6 +30,12 @@ Gid map_ipv4(const void* four_bytes) {
     return gid;
 }
 
+Gid gid_of(const sockaddr& address) {
+    if (address.sa_family == AF_INET)
+        return map_ipv4(&reinterpret_cast<const sockaddr_in&>(address).sin_addr);
+    return std::bit_cast<Gid>(reinterpret_cast<const sockaddr_in6&>(address).sin6_addr);
+}
+
 bool is_ipv4(const Gid& gid) { return common_prefix_bits(gid, kIpv4Prefix) >= kIpv4MappedBits; }
 
 bool is_link_local(const Gid& gid) { return gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80; }

@@ -1,6 +1,8 @@
 // IP addresses and networks, held as GIDs.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,6 +15,7 @@ namespace openib {
 inline constexpr uint8_t kIpv4MappedBits = 96;
 
 Gid map_ipv4(const void* four_bytes);
+Gid gid_of(const sockaddr& address);  // of either IP version
 bool is_ipv4(const Gid& gid);
 bool is_link_local(const Gid& gid);  // fe80::/10
 unsigned common_prefix_bits(const Gid& left, const Gid& right);

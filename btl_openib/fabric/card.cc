@@ -149,11 +149,24 @@ Bytes encode_card(const Card& card) {
     out.put(card.datagram_priority);
     out.put(card.rdmacm_priority);
     out.put(card.name_service_priority);
-    out.put(card.watches_name_service);
+    out.put(card.datagram_mtu);
     out.put(card.atomic_device.value_or(kNoDevice));
     out.put(static_cast<uint8_t>(card.ports.size()));
     for (const CardPort& port : card.ports) write_port(out, port);
     return std::move(out.bytes);
+}
+
+Bytes encode_port(const CardPort& port) {
+    Writer out;
+    write_port(out, port);
+    return std::move(out.bytes);
+}
+
+CardPort decode_port(ByteView bytes) {
+    Reader in(bytes);
+    CardPort port = read_port(in);
+    in.expect_end();
+    return port;
 }
 
 Card decode_card(ByteView bytes) {
@@ -172,7 +185,7 @@ Card decode_card(ByteView bytes) {
     card.datagram_priority = in.take<uint8_t>("udcm priority");
     card.rdmacm_priority = in.take<uint8_t>("rdmacm priority");
     card.name_service_priority = in.take<uint8_t>("name service priority");
-    card.watches_name_service = in.take<bool>("name service flag", 0, 1);
+    card.datagram_mtu = in.take<uint8_t>("datagram MTU code", 0, IBV_MTU_4096);
     if (const auto device = in.take<uint8_t>("atomic device"); device != kNoDevice) {
         if (device >= kMaxDevices) Reader::refuse(fmt::format("its atomic device is {}", device));
         card.atomic_device = device;

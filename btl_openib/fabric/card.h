@@ -56,7 +56,7 @@ struct Card {
     uint8_t datagram_priority = 0;
     uint8_t rdmacm_priority = 0;
     uint8_t name_service_priority = 0;
-    bool watches_name_service = false;     // otherwise it must be rung first
+    uint8_t datagram_mtu = 0;              // an ibv_mtu; 0: its datagrams carry handshakes only
     std::optional<uint8_t> atomic_device;  // unset: atomics on this process are done in software
     std::vector<CardPort> ports;           // best first; may be empty
 
@@ -68,6 +68,10 @@ const char* name_of(AddressKind kind);
 const char* name_of(CarrierKind carrier);
 
 Bytes encode_card(const Card& card);
+
+// One port, for a peer that has a card from before the port came up. Decoding throws Error.
+Bytes encode_port(const CardPort& port);
+CardPort decode_port(ByteView bytes);
 
 // Checks every field against its bounds. Throws Error for a malformed card; for another wire
 // version its text names both versions, the peer's host and the remedy.

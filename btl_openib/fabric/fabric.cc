@@ -34,9 +34,11 @@ std::string remedy_for(int code) {
     if (code == ENOMEM && getrlimit(RLIMIT_MEMLOCK, &memlock) == 0 &&
         memlock.rlim_cur != RLIM_INFINITY)
         return fmt::format(
-            "The locked-memory limit is {} KiB, and 8 MiB is enough: raise it with ulimit -l, or "
+            "The locked-memory limit is {} KiB: raise it with ulimit -l, or "
             "with LimitMEMLOCK=infinity in the systemd unit that starts the job.",
             memlock.rlim_cur >> 10);
+    if (code == ENOMEM)
+        return "The adapter may have no queue pairs left, which all processes of the host share.";
     return "Look for the driver's messages in dmesg.";
 }
 
@@ -67,6 +69,7 @@ public:
             prepare_for_fork(wanted_.fork_support);
             for (ibv_device* device : std::span(list.get(), count)) consider(device);
             take_best_ports();
+            keep_dormant_ports();
             report_settings_without_match();
         }
         apply_device_files();
@@ -77,6 +80,7 @@ private:
     struct Adapter {
         std::unique_ptr<Device> device;
         std::vector<Port> ports;
+        std::vector<Port> dormant_ports;
     };
 
     void leave_out(std::string_view name, std::string_view why) {
@@ -119,7 +123,7 @@ private:
     }
 
     void open(ibv_device* listed) {
-        Adapter adapter{std::make_unique<Device>(listed), {}};
+        Adapter adapter{std::make_unique<Device>(listed), {}, {}};
         Device& device = *adapter.device;
         const DeviceSettings settings = settings_of(device);
         if (settings.ignore.value_or(false)) {
@@ -133,16 +137,25 @@ private:
             port.mtu_cap_bytes =
                 wanted_.mtu_bytes != 0 ? wanted_.mtu_bytes : settings.mtu_bytes.value_or(0);
             port.refresh(wanted_);
-            if (const std::string why = why_unusable(port); why.empty())
+            const std::string why = why_unusable(port);
+            if (why.empty()) {
                 adapter.ports.push_back(std::move(port));
-            else
-                leave_out(port.card.name, why);
+                continue;
+            }
+            leave_out(port.card.name, why);
+            if (may_come_up(port)) adapter.dormant_ports.push_back(std::move(port));
         }
-        if (adapter.ports.empty()) return;
-        const QueuePairConfig& queue_pair = config_.queue_pair;
-        device.probe(queue_pair.max_inline.value_or(settings.max_inline.value_or(kDefaultInline)),
-                     queue_pair.send_depth);
+        if (adapter.ports.empty() && adapter.dormant_ports.empty()) return;
+        device.wanted_inline =
+            config_.queue_pair.max_inline.value_or(settings.max_inline.value_or(kDefaultInline));
+        if (!adapter.ports.empty()) probe(device, config_);
         adapters_.push_back(std::move(adapter));
+    }
+
+    bool may_come_up(const Port& port) {
+        return !port.active && port.attributes.state != IBV_PORT_NOP &&
+               port_filter_.allows_port(port.device->name, port.number) &&
+               (wanted_.allow_ib || port.card.link_layer != LinkLayer::kInfiniBand);
     }
 
     std::string why_unusable(const Port& port) {
@@ -152,6 +165,10 @@ private:
         if (port.card.link_layer == LinkLayer::kInfiniBand && !wanted_.allow_ib)
             return "left out because btl_openib_allow_ib is 0.";
         if (std::string why = why_no_address(port); !why.empty()) return why;
+        if (port.device->iwarp &&
+            std::ranges::all_of(port.card.addresses, is_link_local, &PortAddress::gid))
+            return "it has only a link-local address, over which iWARP cannot connect. Give its "
+                   "network interface an IP address.";
         if (!port.card.pkeys.empty()) return {};
         if (partition_of(wanted_.pkey) == 0)
             return "it is in no partition. Check the subnet manager's partitions.";
@@ -191,6 +208,26 @@ private:
         std::sort(order.begin(), order.end());
         for (const auto& [distance, nth, adapter] : order)
             take(adapters_[adapter].device, adapters_[adapter].ports[nth]);
+    }
+
+    void keep_dormant_ports() {
+        const size_t most = wanted_.max_ports != 0 ? wanted_.max_ports : kMaxPorts;
+        for (Adapter& adapter : adapters_) {
+            for (Port& port : adapter.dormant_ports) {
+                const size_t ports = fabric_.ports.size() + fabric_.dormant_ports.size();
+                const size_t devices = fabric_.devices.size() + fabric_.dormant_devices.size();
+                if (ports >= std::min(most, kMaxPorts) ||
+                    (adapter.device && devices == kMaxDevices))
+                    break;
+                if (adapter.device) {
+                    adapter.device->index = static_cast<uint8_t>(devices);
+                    fabric_.dormant_devices.push_back(std::move(adapter.device));
+                }
+                port.index = static_cast<uint8_t>(ports);
+                port.card.device = port.device->index;
+                fabric_.dormant_ports.push_back(std::move(port));
+            }
+        }
     }
 
     // `unclaimed` is null once one of the device's ports has been taken.
@@ -260,6 +297,11 @@ private:
 };
 
 }  // namespace
+
+void probe(Device& device, const Config& config) {
+    constexpr uint32_t kDeepestChosen = 256;
+    device.probe(config.queue_pair.send_depth != 0 ? config.queue_pair.send_depth : kDeepestChosen);
+}
 
 Fabric open_fabric(const Config& config, Log& log) { return Survey(config, log).run(); }
 

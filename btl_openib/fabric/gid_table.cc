@@ -26,18 +26,12 @@ struct Interface {
     std::vector<Network> addresses;
 };
 
-Gid gid_of(const sockaddr* address) {
-    if (address->sa_family == AF_INET)
-        return map_ipv4(&reinterpret_cast<const sockaddr_in*>(address)->sin_addr);
-    return std::bit_cast<Gid>(reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr);
-}
-
 Network network_of(const ifaddrs& entry) {
-    Gid mask = gid_of(entry.ifa_netmask);
+    Gid mask = gid_of(*entry.ifa_netmask);
     if (entry.ifa_addr->sa_family == AF_INET) std::fill_n(mask.begin(), kIpv4MappedBits / 8, 0xff);
     int bits = 0;
     for (const uint8_t byte : mask) bits += std::popcount(byte);
-    return {gid_of(entry.ifa_addr), static_cast<uint8_t>(bits)};
+    return {gid_of(*entry.ifa_addr), static_cast<uint8_t>(bits)};
 }
 
 std::vector<Interface> read_interfaces() {

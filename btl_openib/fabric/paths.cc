@@ -71,7 +71,7 @@ std::optional<uint16_t> shared_partition(const CardPort& a, const CardPort& b) {
 }
 
 // One address pair of one port pair.
-struct Route {
+struct AddressPair {
     Path path;
     Reach reach = Reach::kInfiniBandSubnet;
     int likeness = 0;                   // the bits that the two addresses have in common
@@ -92,30 +92,30 @@ public:
 
     Obstacle obstacle() const { return obstacle_; }
 
-    std::vector<Route> best_first() const {
+    std::vector<AddressPair> best_first() const {
         // A port's place counts only ports that are reached alike, so that one which leads
         // elsewhere does not shift the pairs.
         std::map<Reach, std::pair<uint32_t, uint32_t>> ports_with;
-        for (const Route& route : routes_) {
-            ports_with[route.reach].first |= 1U << route.path.local_port;
-            ports_with[route.reach].second |= 1U << route.path.remote_port;
+        for (const AddressPair& pair : pairs_) {
+            ports_with[pair.reach].first |= 1U << pair.path.local_port;
+            ports_with[pair.reach].second |= 1U << pair.path.remote_port;
         }
-        const auto order = [&](const Route& route) {
-            const auto [locals, remotes] = ports_with.at(route.reach);
-            const int mine = std::popcount(locals & ((1U << route.path.local_port) - 1));
-            const int theirs = std::popcount(remotes & ((1U << route.path.remote_port) - 1));
-            return std::tuple(route.reach, std::abs(mine - theirs), mine + theirs, mine);
+        const auto order = [&](const AddressPair& pair) {
+            const auto [locals, remotes] = ports_with.at(pair.reach);
+            const int mine = std::popcount(locals & ((1U << pair.path.local_port) - 1));
+            const int theirs = std::popcount(remotes & ((1U << pair.path.remote_port) - 1));
+            return std::tuple(pair.reach, std::abs(mine - theirs), mine + theirs, mine);
         };
-        std::vector<Route> sorted = routes_;
+        std::vector<AddressPair> sorted = pairs_;
         std::sort(sorted.begin(), sorted.end(),
-                  [&](const Route& a, const Route& b) { return order(a) < order(b); });
+                  [&](const AddressPair& a, const AddressPair& b) { return order(a) < order(b); });
         return sorted;
     }
 
 private:
     void reached(Obstacle obstacle) { obstacle_ = std::max(obstacle_, obstacle); }
 
-    // Keeps one route for each way in which the two ports relate.
+    // Keeps one pair for each way in which the two ports relate.
     void pair_ports(uint8_t local_port, uint8_t remote_port) {
         const CardPort& mine = local_.ports[local_port];
         const CardPort& theirs = remote_.ports[remote_port];
@@ -123,32 +123,32 @@ private:
         reached(Obstacle::kAddress);
         const auto partition = shared_partition(mine, theirs);
 
-        std::map<Reach, Route> best;
+        std::map<Reach, AddressPair> best;
         for (const PortAddress& from : mine.addresses) {
             for (const PortAddress& to : theirs.addresses) {
                 const auto reach = reach_between(from, to, config_);
                 if (!reach) continue;
                 reached(partition ? Obstacle::kCarrier : Obstacle::kPartition);
                 if (!partition) continue;
-                Route route{.path = {.local_port = local_port,
-                                     .remote_port = remote_port,
-                                     .kind = from.kind,
-                                     .local_gid = from.gid,
-                                     .remote_gid = to.gid,
-                                     .pkey = *partition,
-                                     .mtu = std::min(mine.mtu, theirs.mtu),
-                                     .global = mine.needs_grh || theirs.needs_grh ||
-                                               reach != Reach::kInfiniBandSubnet},
-                            .reach = *reach,
-                            .likeness = likeness(from.gid, to.gid),
-                            .carriers = shared_carriers(mine, from, theirs, to, *partition)};
-                if (route.carriers.empty()) continue;
+                AddressPair pair{.path = {.local_port = local_port,
+                                          .remote_port = remote_port,
+                                          .kind = from.kind,
+                                          .local_gid = from.gid,
+                                          .remote_gid = to.gid,
+                                          .pkey = *partition,
+                                          .mtu = std::min(mine.mtu, theirs.mtu),
+                                          .global = mine.needs_grh || theirs.needs_grh ||
+                                                    reach != Reach::kInfiniBandSubnet},
+                                 .reach = *reach,
+                                 .likeness = likeness(from.gid, to.gid),
+                                 .carriers = shared_carriers(mine, from, theirs, to, *partition)};
+                if (pair.carriers.empty()) continue;
                 const auto known = best.find(*reach);
-                if (known == best.end() || route.likeness > known->second.likeness)
-                    best[*reach] = std::move(route);
+                if (known == best.end() || pair.likeness > known->second.likeness)
+                    best[*reach] = std::move(pair);
             }
         }
-        for (auto& [reach, route] : best) routes_.push_back(std::move(route));
+        for (auto& [reach, pair] : best) pairs_.push_back(std::move(pair));
     }
 
     // An address that two hosts both hold, such as a container bridge's, does not join them.
@@ -183,19 +183,18 @@ private:
     const Card& local_;
     const Card& remote_;
     const FabricConfig& config_;
-    std::vector<Route> routes_;
+    std::vector<AddressPair> pairs_;
     Obstacle obstacle_ = Obstacle::kLinkLayer;
 };
 
-Path complete(Path path, CarrierKind carrier, const Card& remote) {
-    const CardPort& port = remote.ports[path.remote_port];
-    path.carrier = carrier;
-    path.remote_lid = port.lid;
-    path.remote_datagram_qpn = port.datagram_qpn;
-    for (const PortAddress& address : port.addresses)
-        if (address.gid == path.remote_gid && address.kind == path.kind)
-            path.remote_listening_port = address.listening_port;
-    return path;
+// What orders two cards alike for all processes of their hosts.
+auto identity_of(const Card& card) {
+    std::vector<std::tuple<std::string, uint16_t, Gid>> ports;
+    ports.reserve(card.ports.size());
+    for (const CardPort& port : card.ports)
+        ports.emplace_back(port.name, port.lid,
+                           port.addresses.empty() ? Gid{} : port.addresses[0].gid);
+    return std::pair(card.host, ports);
 }
 
 std::string list_ports(const Card& card, Obstacle obstacle) {
@@ -228,24 +227,35 @@ std::string list_ports(const Card& card, Obstacle obstacle) {
 
 }  // namespace
 
+Path complete(Path path, CarrierKind carrier, const Card& remote) {
+    const CardPort& port = remote.ports[path.remote_port];
+    path.carrier = carrier;
+    path.remote_lid = port.lid;
+    path.remote_datagram_qpn = port.datagram_qpn;
+    for (const PortAddress& address : port.addresses)
+        if (address.gid == path.remote_gid && address.kind == path.kind)
+            path.remote_listening_port = address.listening_port;
+    return path;
+}
+
 std::vector<Path> candidate_paths(const Card& local, const Card& remote,
                                   const FabricConfig& config) {
     // Both ends pair from the same side, so that ties fall the same way.
-    const bool swapped = std::tie(remote.secret, remote.host) < std::tie(local.secret, local.host);
-    auto routes = Pairing(swapped ? remote : local, swapped ? local : remote, config).best_first();
-    routes.resize(std::min(routes.size(), kMaxAddressPairs));
-    for (Route& route : routes) {
+    const bool swapped = identity_of(remote) < identity_of(local);
+    auto pairs = Pairing(swapped ? remote : local, swapped ? local : remote, config).best_first();
+    pairs.resize(std::min(pairs.size(), kMaxAddressPairs));
+    for (AddressPair& pair : pairs) {
         if (!swapped) break;
-        std::swap(route.path.local_port, route.path.remote_port);
-        std::swap(route.path.local_gid, route.path.remote_gid);
+        std::swap(pair.path.local_port, pair.path.remote_port);
+        std::swap(pair.path.local_gid, pair.path.remote_gid);
     }
 
     std::vector<Path> paths;
     for (size_t choice = 0, added = 1; added != 0; ++choice) {
         added = 0;
-        for (const Route& route : routes) {
-            if (choice >= route.carriers.size() || paths.size() == kMaxCandidates) continue;
-            paths.push_back(complete(route.path, route.carriers[choice], remote));
+        for (const AddressPair& pair : pairs) {
+            if (choice >= pair.carriers.size() || paths.size() == kMaxCandidates) continue;
+            paths.push_back(complete(pair.path, pair.carriers[choice], remote));
             ++added;
         }
     }

@@ -26,14 +26,27 @@ struct Path {
     uint32_t remote_datagram_qpn = 0;
     CarrierKind carrier = CarrierKind::kDatagram;
 
-    bool operator==(const Path&) const = default;
+    auto operator<=>(const Path&) const = default;
 };
+
+inline bool share_a_port(const Path& one, const Path& other) {
+    return one.local_port == other.local_port || one.remote_port == other.remote_port;
+}
+
+inline bool same_addresses(const Path& one, const Path& other) {
+    return one.local_port == other.local_port && one.remote_port == other.remote_port &&
+           one.kind == other.kind && one.local_gid == other.local_gid &&
+           one.remote_gid == other.remote_gid;
+}
 
 // Everything worth trying, best first: one subnet before routed, the n-th port with the n-th
 // before crosswise, and for each pair of addresses its best shared carrier. The other shared
 // carriers follow all of those. Both ends order their common paths alike.
 std::vector<Path> candidate_paths(const Card& local, const Card& remote,
                                   const FabricConfig& config);
+
+// Fills in the numbers that are the remote process's own: its UD queue pair and listening port.
+Path complete(Path path, CarrierKind carrier, const Card& remote);
 
 // Why there is no candidate, and the remedy.
 std::string explain_no_path(const Card& local, const Card& remote, const FabricConfig& config);

@@ -12,8 +12,9 @@ namespace openib {
 namespace {
 
 constexpr uint16_t kDefaultPkey = 0xffff;
+constexpr uint16_t kHolesThatEndPkeys = 2;
 
-uint32_t lane_megabits(uint8_t speed_code) {
+uint32_t lane_megabits(uint32_t speed_code) {
     switch (speed_code) {
         case 1:
             return 2'500;
@@ -27,9 +28,20 @@ uint32_t lane_megabits(uint8_t speed_code) {
             return 50'000;
         case 128:
             return 100'000;
+        case 256:
+            return 200'000;
         default:
             return 10'000;  // codes 4 and 8, and a fair weight for one that is not known
     }
+}
+
+// XDR's code needs a wider field, which libibverbs has had since release 49.
+template <class Attributes>
+uint32_t speed_code_of(const Attributes& port) {
+    if constexpr (requires { port.active_speed_ex; }) {
+        if (port.active_speed_ex != 0) return port.active_speed_ex;
+    }
+    return port.active_speed;
 }
 
 uint32_t lane_count(uint8_t width_code) {
@@ -77,12 +89,19 @@ void refresh_pkeys(Port& port, uint16_t wanted) {
         uint16_t index;
     };
     std::vector<Slot> slots;
-    // iWARP has no partitions, and no table on recent kernels.
-    for (uint16_t i = 0; !port.device->iwarp && i < port.attributes.pkey_tbl_len; ++i) {
-        __be16 pkey = 0;
-        if (ibv_query_pkey(port.device->context.get(), port.number, i, &pkey) == 0 &&
-            partition_of(be16toh(pkey)) != 0)
-            slots.push_back({be16toh(pkey), i});
+    // Each query is a firmware command, and subnet managers fill the table from its start. So the
+    // rest is read only while nothing usable has been found. iWARP has no partitions.
+    bool usable = false;
+    for (uint16_t i = 0, holes = 0; !port.device->iwarp && i < port.attributes.pkey_tbl_len &&
+                                    (!usable || holes < kHolesThatEndPkeys);
+         ++i) {
+        __be16 raw = 0;
+        const bool read = ibv_query_pkey(port.device->context.get(), port.number, i, &raw) == 0;
+        const uint16_t pkey = read ? be16toh(raw) : 0;
+        holes = partition_of(pkey) == 0 ? holes + 1 : 0;
+        if (holes != 0) continue;
+        slots.push_back({pkey, i});
+        usable = usable || (wanted != 0 ? partition_of(pkey) == wanted : pkey & kFullMember);
     }
     if (slots.empty() && port.card.link_layer != LinkLayer::kInfiniBand)
         slots.push_back({kDefaultPkey, 0});
@@ -102,6 +121,7 @@ void refresh_pkeys(Port& port, uint16_t wanted) {
 }  // namespace
 
 void Port::refresh(const FabricConfig& config) {
+    DataLock::forbid("ibv_query_port");
     card.name = fmt::format("{}:{}", device->name, number);
     ibv_port_attr now{};
     active = false;
@@ -121,7 +141,8 @@ void Port::refresh(const FabricConfig& config) {
     card.lid = infiniband ? now.lid : 0;
     card.mtu = capped_mtu(now.active_mtu, mtu_cap_bytes);
     card.needs_grh = !infiniband || (now.flags & IBV_QPF_GRH_REQUIRED);
-    card.megabits = lane_megabits(now.active_speed) * lane_count(now.active_width);
+    card.megabits = lane_megabits(speed_code_of(now)) * lane_count(now.active_width);
+    if (!active) return;
     refresh_addresses(*this, config);
     refresh_pkeys(*this, partition_of(config.pkey));
 }

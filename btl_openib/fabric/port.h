@@ -14,7 +14,8 @@ namespace openib {
 struct Port {
     // Reads state, LID, GID and pkey tables again, keeping what the carriers filled in: the
     // datagram queue pair, and the listening port of each address that is still there.
-    // A port that cannot be queried is inactive. Never throws for a device's fault.
+    // A port that cannot be queried is inactive, and an inactive one's tables are not read.
+    // Never throws for a device's fault.
     void refresh(const FabricConfig& config);
 
     // The table slots that hold these values now. Pkeys match without the membership bit.

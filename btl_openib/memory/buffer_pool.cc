@@ -18,35 +18,26 @@ Buffer* allocate_heap_buffer(size_t capacity) {
     return buffer;
 }
 
-void BufferPool::reserve(size_t count) {
-    const size_t free = buffers_.size() - taken_;
-    if (free < count) add_slab(count - free);
-}
-
-bool BufferPool::grow() {
-    if (refused_ && Clock::now() - *refused_ < kPauseAfterRefusal) return false;
+size_t BufferPool::take_request() {
+    if (!std::exchange(ran_dry_, false)) return 0;
+    if (refused_ && Clock::now() - *refused_ < kPauseAfterRefusal) return 0;
     // Growing by half keeps both the number of regions and the unused memory small.
     const size_t bytes =
         std::clamp(buffers_.size() / 2 * buffer_size_, kSmallestSlab, kLargestSlab);
     const size_t below_cap = cap_ - std::min(cap_, buffers_.size());
-    try {
-        add_slab(std::max<size_t>(std::min(bytes / buffer_size_, below_cap), 1));
-        refused_.reset();
-    } catch (const std::system_error&) {
-        refused_ = Clock::now();
-    }
-    return !refused_;
+    return std::max<size_t>(std::min(bytes / buffer_size_, below_cap), 1) * buffer_size_;
 }
 
-void BufferPool::add_slab(size_t count) {
-    const Slab& slab = slabs_.emplace_back(cache_, count * buffer_size_, rights_);
-    for (size_t offset = 0; offset + buffer_size_ <= slab.size(); offset += buffer_size_) {
+void BufferPool::add(std::unique_ptr<Slab> slab) {
+    for (size_t offset = 0; offset + buffer_size_ <= slab->size(); offset += buffer_size_) {
         Buffer& buffer = buffers_.emplace_back();
-        buffer.data = slab.data() + offset;
+        buffer.data = slab->data() + offset;
         buffer.pool = this;
-        buffer.local_keys = &slab.local_keys();
+        buffer.local_keys = &slab->local_keys();
         buffer.next = std::exchange(free_, &buffer);
     }
+    slabs_.push_back(std::move(slab));
+    refused_.reset();
 }
 
 }  // namespace openib

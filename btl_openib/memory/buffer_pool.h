@@ -11,6 +11,7 @@
 namespace openib {
 
 class BufferPool;
+struct Peer;
 
 struct Buffer {
     Buffer* next = nullptr;
@@ -19,26 +20,30 @@ struct Buffer {
     const KeyPerDevice* local_keys = nullptr;
 
     // The rest belongs to whoever holds the buffer.
-    void* owner = nullptr;
-    Completion* departure = nullptr;
+    Peer* sender = nullptr;                  // of a message in the mailbox
+    Completion* local_completion = nullptr;  // of a message that was held back
     uint32_t size = 0;
-    uint32_t sequence = 0;
+    uint32_t request = 0;  // the number of the link's request that reads it
     uint8_t tag = 0;
 };
 
 Buffer* allocate_heap_buffer(size_t capacity);
 
+// Used under the data lock. It never registers memory: Provisioner adds the slabs that it asks for.
 class BufferPool {
 public:
     // `cap` bounds take(); it counts buffers.
-    BufferPool(RegistrationCache& cache, uint32_t buffer_size, size_t cap, Rights rights)
-        : cache_(cache), buffer_size_(buffer_size), cap_(cap), rights_(rights) {}
+    BufferPool(uint32_t buffer_size, size_t cap, Rights rights)
+        : buffer_size_(buffer_size), cap_(cap), rights_(rights) {}
 
-    // Null at the cap, or when no more memory can be registered.
+    // Null at the cap, or when none is free.
     Buffer* take() { return taken_ < cap_ ? take_beyond_cap() : nullptr; }
 
     Buffer* take_beyond_cap() {
-        if (!free_ && !grow()) return nullptr;
+        if (!free_) [[unlikely]] {
+            ran_dry_ = true;
+            return nullptr;
+        }
         ++taken_;
         return std::exchange(free_, free_->next);
     }
@@ -48,26 +53,26 @@ public:
         buffer->next = std::exchange(free_, buffer);
     }
 
-    // Makes `count` buffers free, or throws.
-    void reserve(size_t count);
-
     // Most of what the pool can have is taken.
     bool scarce() const { return taken_ * 4 >= (refused_ ? buffers_.size() : cap_) * 3; }
-
+    size_t free() const { return buffers_.size() - taken_; }
     uint32_t buffer_size() const { return buffer_size_; }
+    Rights rights() const { return rights_; }
+
+    // The size of the slab that it needs now because it ran dry, or 0.
+    size_t take_request();
+    void add(std::unique_ptr<Slab> slab);
+    void note_refusal() { refused_ = Clock::now(); }
 
 private:
-    bool grow();
-    void add_slab(size_t count);
-
-    RegistrationCache& cache_;
     uint32_t buffer_size_;
     size_t cap_;
     Rights rights_;
+    bool ran_dry_ = false;
     Buffer* free_ = nullptr;
     size_t taken_ = 0;
     std::optional<Time> refused_;  // when growing last failed
-    std::deque<Slab> slabs_;
+    std::vector<std::unique_ptr<Slab>> slabs_;
     std::deque<Buffer> buffers_;
 };
 

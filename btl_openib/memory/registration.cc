@@ -4,27 +4,63 @@
 
 namespace openib {
 
-Registration::~Registration() { registrar_.pinned_ -= pinned_; }
+Registration::Registration(Registrar& registrar, void* address, size_t size, Rights rights)
+    : registrar_(registrar), address_(address), size_(size), rights_(rights) {
+    local_keys.fill(kNoKey);
+    remote_keys.fill(kNoKey);
+}
+
+Registration::~Registration() {
+    DataLock::forbid("ibv_dereg_mr");
+    if (own_) {
+        const std::lock_guard hold(registrar_.own_mutex_);
+        registrar_.own_.erase(this);
+    }
+    for (const RegionHandle& region : regions_) {
+        if (region) add_atomically(registrar_.counters_.pinned_bytes, -static_cast<int64_t>(size_));
+    }
+}
+
+bool Registrar::include(Device& device) {
+    const std::lock_guard hold(own_mutex_);
+    for (Registration* own : own_) {
+        if (!own->regions_[device.index] && !pin_with(device, *own)) return false;
+    }
+    devices_[device.index] = &device;
+    return true;
+}
 
 std::unique_ptr<Registration> Registrar::pin(void* address, size_t size, Rights rights) {
-    std::unique_ptr<Registration> registration(new Registration(*this));
-    for (const auto& device : devices_) {
-        if (dead_devices_ & (1U << device->index)) continue;
-        ibv_mr* region =
-            ibv_reg_mr(device->domain.get(), address, size, access_flags(*device, rights));
-        if (!region) {
+    DataLock::forbid("ibv_reg_mr");
+    std::unique_ptr<Registration> registration(new Registration(*this, address, size, rights));
+    for (Device* device : devices_) {
+        if (!device) continue;
+        if (!pin_with(*device, *registration)) {
             const int cause = errno;
             registration.reset();
             errno = cause;
             return nullptr;
         }
-        registration->regions_[device->index].reset(region);
-        registration->local_keys[device->index] = region->lkey;
-        registration->remote_keys[device->index] = region->rkey;
-        registration->pinned_ += size;
-        pinned_ += size;
+        registration->remote_keys[device->index] = registration->regions_[device->index]->rkey;
     }
     return registration;
+}
+
+std::unique_ptr<Registration> Registrar::pin_own(void* address, size_t size, Rights rights) {
+    const std::lock_guard hold(own_mutex_);
+    auto registration = pin(address, size, rights);
+    if (registration) registration->own_ = own_.insert(registration.get()).second;
+    return registration;
+}
+
+bool Registrar::pin_with(Device& device, Registration& registration) {
+    ibv_mr* region = ibv_reg_mr(device.domain.get(), registration.address_, registration.size_,
+                                access_flags(device, registration.rights_));
+    if (!region) return false;
+    registration.regions_[device.index].reset(region);
+    registration.local_keys[device.index] = region->lkey;
+    add_atomically(counters_.pinned_bytes, static_cast<int64_t>(registration.size_));
+    return true;
 }
 
 unsigned Registrar::access_flags(const Device& device, Rights rights) const {

@@ -30,6 +30,7 @@ Region* RegistrationCache::acquire(const void* address, size_t size, Rights righ
     const uintptr_t begin = first & ~page_mask;
     const uintptr_t end = (first + std::max<size_t>(size, 1) + page_mask) & ~page_mask;
 
+    DataLock::forbid("registration");
     const std::lock_guard hold(mutex_);
     if (limits_.keep_idle && !events_.catch_up()) {
         limits_.keep_idle = false;
@@ -39,20 +40,23 @@ Region* RegistrationCache::acquire(const void* address, size_t size, Rights righ
     apply_releases();
     Entry* entry = find(begin, end, rights);
     if (entry) {
-        ++counters_.cache_hits;
+        add_atomically(counters_.cache_hits, 1);
         if (entry->users == 0) {
             busy_.splice(busy_.end(), idle_, entry->place);
             idle_bytes_ -= entry->end - entry->begin;
         }
     } else {
-        ++counters_.cache_misses;
+        add_atomically(counters_.cache_misses, 1);
         entry = add(begin, end, rights);
         if (!entry) {
-            ++counters_.registration_failures;
+            add_atomically(counters_.registration_failures, 1);
             return nullptr;
         }
     }
-    ++entry->users;
+    if (entry->users++ == 0 && entry->remote.atomic_token != 0) {
+        const std::lock_guard hold_tokens(tokens_lock_);
+        by_token_[entry->remote.atomic_token] = entry;
+    }
     return entry;
 }
 
@@ -60,6 +64,10 @@ void RegistrationCache::release(Region* region) {
     auto& entry = *static_cast<Entry*>(region);
     const std::lock_guard hold(mutex_);
     if (--entry.users != 0) return;
+    if (entry.remote.atomic_token != 0) {
+        const std::lock_guard hold_tokens(tokens_lock_);
+        by_token_.erase(entry.remote.atomic_token);
+    }
     idle_.splice(idle_.end(), busy_, entry.place);
     idle_bytes_ += entry.end - entry.begin;
     if (!entry.indexed) destroy_idle(entry);
@@ -68,17 +76,26 @@ void RegistrationCache::release(Region* region) {
 
 std::unique_ptr<Registration> RegistrationCache::pin_evicting(void* address, size_t size,
                                                               Rights rights) {
+    DataLock::forbid("registration");
+    if (auto registration = registrar_.pin_own(address, size, rights)) return registration;
     const std::lock_guard hold(mutex_);
-    return pin_locked(address, size, rights);
+    return evict_until([&] { return registrar_.pin_own(address, size, rights); });
+}
+
+bool RegistrationCache::evict_idle() {
+    DataLock::forbid("eviction");
+    const std::lock_guard hold(mutex_);
+    const bool any = !idle_.empty();
+    while (evict_oldest()) continue;
+    return any;
 }
 
 std::optional<RemoteKey> RegistrationCache::key_for_atomic(uint64_t token, uint64_t address) {
-    const std::lock_guard hold(mutex_);
+    const std::lock_guard hold(tokens_lock_);
     const auto found = by_token_.find(token);
     if (found == by_token_.end()) return std::nullopt;
     const Entry& entry = *found->second;
-    if (entry.users == 0 || address % sizeof(uint64_t) != 0 || address < entry.begin ||
-        address >= entry.end)
+    if (address % sizeof(uint64_t) != 0 || address < entry.begin || address >= entry.end)
         return std::nullopt;
     return entry.remote;
 }
@@ -103,7 +120,9 @@ RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end,
     const size_t size = end - begin;
     if (size > limits_.total_bytes - (total_bytes_ - idle_bytes_)) return nullptr;
     while (size > limits_.total_bytes - total_bytes_) evict_oldest();
-    auto registration = pin_locked(reinterpret_cast<void*>(begin), size, rights);
+    if (busy_.size() + idle_.size() >= limits_.regions && !evict_oldest()) return nullptr;
+    auto registration =
+        evict_until([&] { return registrar_.pin(reinterpret_cast<void*>(begin), size, rights); });
     if (!registration) return nullptr;
 
     Entry& entry = busy_.emplace_back();
@@ -114,10 +133,7 @@ RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end,
     entry.remote.keys = registration->remote_keys;
     entry.local_keys = &registration->local_keys;
     entry.registration = std::move(registration);
-    if (rights & kRemoteAtomic) {
-        entry.remote.atomic_token = random_word() | 1;
-        by_token_[entry.remote.atomic_token] = &entry;
-    }
+    if (rights & kRemoteAtomic) entry.remote.atomic_token = random_word() | 1;
     if (limits_.keep_idle) {
         entry.indexed = index_.emplace(begin, &entry);
         longest_ = std::max(longest_, size);
@@ -126,11 +142,11 @@ RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end,
     return &entry;
 }
 
-std::unique_ptr<Registration> RegistrationCache::pin_locked(void* address, size_t size,
-                                                            Rights rights) {
+template <class Pin>
+std::unique_ptr<Registration> RegistrationCache::evict_until(Pin pin) {
     // Evicting twice as many each time bounds the failed calls, which are slow.
     for (size_t evictions = 1;; evictions *= 2) {
-        auto registration = registrar_.pin(address, size, rights);
+        auto registration = pin();
         // EFAULT: the pages cannot be pinned at all, however much room there is.
         if (registration || errno == EFAULT || idle_.empty()) return registration;
         for (size_t count = 0; count < evictions && evict_oldest();) ++count;
@@ -158,14 +174,13 @@ void RegistrationCache::unindex(Entry& entry) {
 
 bool RegistrationCache::evict_oldest() {
     if (idle_.empty()) return false;
-    ++counters_.cache_evictions;
+    add_atomically(counters_.cache_evictions, 1);
     destroy_idle(idle_.front());
     return true;
 }
 
 void RegistrationCache::destroy_idle(Entry& entry) {
     unindex(entry);
-    by_token_.erase(entry.remote.atomic_token);
     idle_bytes_ -= entry.end - entry.begin;
     total_bytes_ -= entry.end - entry.begin;
     idle_.erase(entry.place);

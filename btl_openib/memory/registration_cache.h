@@ -25,13 +25,14 @@ struct Region {
     const KeyPerDevice* local_keys = nullptr;
 };
 
-// Thread safe. Its lock nests inside the engine's.
+// Thread safe. Only key_for_atomic() may be called under the data lock.
 class RegistrationCache {
 public:
     struct Limits {
         bool keep_idle = true;
         size_t idle_bytes = 0;
         size_t total_bytes = 0;
+        size_t regions = SIZE_MAX;  // the rest of the adapter's are for the engine's buffers
     };
 
     RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
@@ -54,7 +55,10 @@ public:
     // Unpins pages that the application has given back.
     void drop_released();
 
-    std::unique_lock<std::mutex> hold_counters() { return std::unique_lock(mutex_); }
+    // Makes room for a queue. False if nothing was idle.
+    bool evict_idle();
+    // What is cached lacks the keys of an adapter that has just come into use.
+    void forget_all() { releases_.mark_all(); }
 
 private:
     struct Entry;
@@ -73,7 +77,8 @@ private:
 
     Entry* find(uintptr_t begin, uintptr_t end, Rights rights);
     Entry* add(uintptr_t begin, uintptr_t end, Rights rights);
-    std::unique_ptr<Registration> pin_locked(void* address, size_t size, Rights rights);
+    template <class Pin>
+    std::unique_ptr<Registration> evict_until(Pin pin);
     void apply_releases();
     void unindex(Entry& entry);
     bool evict_oldest();
@@ -87,7 +92,8 @@ private:
     Entries busy_;
     Entries idle_;  // least recently used first
     Index index_;
-    std::unordered_map<uint64_t, Entry*> by_token_;
+    SpinLock tokens_lock_;                           // never held across a verb
+    std::unordered_map<uint64_t, Entry*> by_token_;  // the entries in use that allow atomics
     size_t longest_ = 0;
     size_t idle_bytes_ = 0;
     size_t total_bytes_ = 0;

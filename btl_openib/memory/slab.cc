@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include "btl_openib/memory/budget.h"
+
 namespace openib {
 
 Slab::Slab(RegistrationCache& cache, size_t size, Rights rights)
@@ -11,7 +13,7 @@ Slab::Slab(RegistrationCache& cache, size_t size, Rights rights)
     if (pages == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
     pages_.reset(static_cast<std::byte*>(pages));
     registration_ = cache.pin_evicting(pages, this->size(), rights);
-    created(registration_.get(), "registering buffers (check `ulimit -l`): ibv_reg_mr");
+    if (!registration_) throw LimitError(explain_refusal(Resource::kRegion, errno));
 }
 
 void Slab::Unmap::operator()(std::byte* pages) const { munmap(pages, size); }

@@ -9,13 +9,14 @@ namespace openib {
 // Zeroed, registered pages of the engine's own.
 class Slab {
 public:
-    // Throws std::system_error when the memory cannot be had or registered.
+    // Can block. Throws std::runtime_error when the memory cannot be had or registered.
     Slab(RegistrationCache& cache, size_t size, Rights rights);
 
     std::byte* data() const { return pages_.get(); }
     size_t size() const { return pages_.get_deleter().size; }
     const KeyPerDevice& local_keys() const { return registration_->local_keys; }
     const KeyPerDevice& remote_keys() const { return registration_->remote_keys; }
+    uint32_t remote_key(uint8_t device) const { return registration_->remote_key(device); }
 
 private:
     struct Unmap {

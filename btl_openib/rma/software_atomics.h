@@ -2,15 +2,16 @@
 // peer, and the target remembers the last result, so a repeated request is not applied twice.
 #pragma once
 
-#include "btl_openib/channel/control.h"
+#include "btl_openib/channel/notices.h"
 #include "btl_openib/rma/transfer.h"
+#include "btl_openib/rma/transfer_context.h"
 
 namespace openib {
 
 class SoftwareAtomics {
 public:
-    SoftwareAtomics(Resources& resources, Control& control)
-        : resources_(resources), control_(control) {}
+    SoftwareAtomics(TransferContext& context, Notices& notices)
+        : context_(context), notices_(notices) {}
 
     // The origin's side.
     bool asking() const { return asked_ != nullptr; }
@@ -22,17 +23,21 @@ public:
     std::string describe() const;
 
     // The target's side. Gives the operation to start on this process, if there is a new one.
-    Transfer* on_request(const AtomicRequest& request);
+    // `answered` runs under the lock when its reply has been queued.
+    Transfer* on_request(const AtomicRequest& request, std::function<void()> answered);
+    bool serving() const { return serving_; }
+    bool has_been_used() const { return number_ != 0 || reply_.number != 0; }
 
 private:
     struct Service : Transfer {
         SoftwareAtomics* owner = nullptr;
+        std::function<void()> answered;
     };
 
     static void answer(Completion& service);
 
-    Resources& resources_;
-    Control& control_;
+    TransferContext& context_;
+    Notices& notices_;
     Transfer* asked_ = nullptr;
     uint32_t number_ = 0;
     bool serving_ = false;

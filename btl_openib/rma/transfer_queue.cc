@@ -1,12 +1,10 @@
-// Deciding where transfers go. Posting and collecting them is in transfer_lanes.cc.
 #include "btl_openib/rma/transfer_queue.h"
 
-#include <numeric>
+#include <atomic>
+#include <cstring>
 
 namespace openib {
 namespace {
-
-constexpr size_t kStripeAlignment = 4096;
 
 void count(const Transfer& transfer, Counters& counters) {
     const bool put = transfer.op == Transfer::Op::kPut;
@@ -29,14 +27,18 @@ uint64_t apply_on_processor(const Transfer& transfer) {
 }
 
 // An adapter's atomics are not atomic against the processor's.
-bool adapter_may_be_in_use(const DeviceQueues* atomic_adapter) {
-    return atomic_adapter && std::ranges::any_of(atomic_adapter->links, [](const auto& entry) {
-               return entry.second->exposed;
-           });
+bool adapter_may_be_in_use(const Adapter* atomic_adapter) {
+    return atomic_adapter && std::ranges::any_of(atomic_adapter->links(), &Link::exposed);
 }
 
-uint64_t speed_of(const Link& link) {
-    return std::min(link.port.card.megabits, link.remote_megabits);
+// Memory has no key for an adapter that came into use after it was registered.
+bool has_remote_key(const Transfer& transfer, const Link& link) {
+    return transfer.key.keys[link.remote().device] != kNoKey;
+}
+
+bool has_both_keys(const Transfer& transfer, const Link& link) {
+    return has_remote_key(transfer, link) &&
+           (!transfer.region || (*transfer.region->local_keys)[link.device()] != kNoKey);
 }
 
 }  // namespace
@@ -46,120 +48,142 @@ bool TransferQueue::start(Transfer& transfer) {
     if (atomic) {
         transfer.size = sizeof(uint64_t);
     } else {
-        count(transfer, resources_.counters);
+        count(transfer, context_.counters);
     }
     transfer.failed = false;
     transfer.unfinished = transfer.size;
     if (!atomic && (is_self_ || transfer.size == 0)) {
         if (transfer.size != 0) copy_within_process(transfer);
-        finish(transfer, false, resources_.mailbox);
-        return false;
+        finish(transfer, false, context_.mailbox);
+        return true;
     }
     Link* link = nullptr;
-    if (!is_self_ && !blocked() && !is_striped(transfer.size))
-        link = atomic ? link_to_atomic_adapter() : connection_.first_ready_link();
-    if (!link || link->hello_due || !link->has_room()) {
+    if (!is_self_ && !blocked_ && !is_striped(transfer.size))
+        link = atomic ? link_to_atomic_adapter() : link_for(transfer);
+    if (!link || !link->has_room()) {
         (atomic ? atomics_ : unplanned_).push(&transfer);
+        blocked_ = true;
         return false;
     }
     Lane& lane = lane_of(*link);
     Piece rest{&transfer, 0, transfer.size};
-    if (!post(lane, rest) || rest.size != 0) {
-        assign(*link, rest);
+    if (!lane.post(rest) || rest.size != 0) {
+        lane.assign(rest);
+        blocked_ = true;
         return false;
     }
-    confirm(lane);
+    lane.confirm();
     return true;
 }
 
 void TransferQueue::pump() {
-    if (!unplanned_.empty() || !orphans_.empty()) plan_transfers();
-    if (!atomics_.empty()) plan_atomics();
-    for (Lane& lane : lanes_) {
-        collect(lane);
-        while (!lane.waiting.empty() && lane.link->has_room() && post(lane, lane.waiting.front())) {
-            if (lane.waiting.front().size != 0) continue;
-            lane.waiting.pop_front();
-            --pieces_waiting_;
-        }
-        confirm(lane);
+    for (Lane& lane : lanes_) pieces_finished_ += lane.collect(shares_);
+    if (blocked_) {
+        std::erase_if(withdrawn_, [this](const Piece& piece) { return place(piece); });
+        while (!unplanned_.empty() && place({unplanned_.front(), 0, unplanned_.front()->size}))
+            unplanned_.pop();
+        plan_atomics();
+        for (Lane& lane : lanes_) lane.post_waiting();
+        blocked_ = !withdrawn_.empty() || !unplanned_.empty() || !atomics_.empty() ||
+                   std::ranges::any_of(lanes_, &Lane::blocked);
     }
+    for (Lane& lane : lanes_) lane.confirm();
 }
 
-// One read behind the puts proves them all. Those posted meanwhile share the next.
-void TransferQueue::confirm(const Lane& lane) {
-    Link& link = *lane.link;
-    if (link.confirmed == link.confirmable && !lane.in_flight.empty() &&
-        !reached(link.confirmable, lane.in_flight.back().number) && link.ready() &&
-        link.free_slots() > 1)
-        link.post_confirming_read();
+Lane& TransferQueue::lane_of(Link& link) {
+    const auto found = std::ranges::find(lanes_, &link, &Lane::link);
+    return found != lanes_.end() ? *found : lanes_.emplace_back(context_, link);
 }
 
-void TransferQueue::plan_transfers() {
-    Link* link = connection_.first_ready_link();
-    const auto place = [&](const Piece& piece) {
-        is_striped(piece.size) ? stripe(piece) : assign(*link, piece);
-    };
-    if (link) std::ranges::for_each(std::exchange(orphans_, {}), place);
-    while (Transfer* transfer = unplanned_.front()) {
-        if (is_striped(transfer->size) && !std::exchange(wants_rails_, true))
-            resources_.agenda.add_urgent(connection_);
-        if (!link || (is_striped(transfer->size) && !rails_settled_)) return;
-        place({unplanned_.pop(), 0, transfer->size});
-    }
+Link* TransferQueue::link_for(const Transfer& transfer) const {
+    return fastest_link(links_, [&](const Link& link) { return has_remote_key(transfer, link); });
 }
 
-void TransferQueue::stripe(const Piece& whole) {
-    const std::vector<Link*> rails = connection_.rails();
-    const auto add_speed = [](uint64_t sum, const Link* link) { return sum + speed_of(*link); };
-    uint64_t speed_left = std::accumulate(rails.begin(), rails.end(), uint64_t{0}, add_speed);
-    Piece rest = whole;
-    for (Link* rail : rails) {
-        Piece share = rest;
-        if (rail != rails.back()) {
-            const double fraction =
-                static_cast<double>(speed_of(*rail)) / static_cast<double>(speed_left);
-            share.size = static_cast<size_t>(static_cast<double>(rest.size) * fraction) &
-                         ~(kStripeAlignment - 1);
-        }
-        if (share.size != 0) assign(*rail, share);
-        rest.offset += share.size;
-        rest.size -= share.size;
-        speed_left -= speed_of(*rail);
+Link* TransferQueue::link_to_atomic_adapter() const {
+    if (context_.config.atomics == AtomicsMode::kSoftware || !contact_.has_card()) return nullptr;
+    return fastest_link(links_, [this](const Link& link) {
+        return link.remote().device == contact_.host_card().atomic_device &&
+               link.adapter().device.limits.atomics;
+    });
+}
+
+bool TransferQueue::place(const Piece& piece) {
+    const Transfer& transfer = *piece.transfer;
+    Link* link = link_for(transfer);
+    if (!link) return false;
+    std::vector<Link*> rails;
+    if (is_striped(piece.size)) {
+        rails = rails_of(links_);
+        lacks_rails = lacks_rails || rails.size() < context_.most_rails;
+        rails.resize(std::min(rails.size(), context_.most_rails));
+        std::erase_if(rails, [&](const Link* rail) { return !has_both_keys(transfer, *rail); });
     }
+    if (rails.size() < 2) {
+        lane_of(*link).assign(piece);
+        return true;
+    }
+    const auto sizes =
+        shares_.divide(rails, piece.size, piece.size == transfer.size ? &transfer : nullptr);
+    Piece share = piece;
+    for (size_t rail = 0; rail < rails.size(); share.offset += sizes[rail++]) {
+        share.size = sizes[rail];
+        if (share.size != 0) lane_of(*rails[rail]).assign(share);
+    }
+    return true;
 }
 
 void TransferQueue::plan_atomics() {
     while (Transfer* transfer = atomics_.front()) {
-        if (is_self_ && !adapter_may_be_in_use(resources_.atomic_adapter)) {
+        if (is_self_ && !adapter_may_be_in_use(context_.atomic_adapter)) {
             ++pieces_finished_;
-            finish_atomic(*atomics_.pop(), apply_on_processor(*transfer), resources_.mailbox);
+            finish_atomic(*atomics_.pop(), apply_on_processor(*transfer), context_.mailbox);
         } else if (Link* link = link_to_atomic_adapter()) {
-            assign(*link, {atomics_.pop(), 0, transfer->size});
-        } else if (!is_self_ && !software_.asking() && connection_.first_ready_link()) {
+            lane_of(*link).assign({atomics_.pop(), 0, transfer->size});
+        } else if (!is_self_ && !software.asking() && fastest_link(links_)) {
             ++pieces_finished_;
-            software_.ask(*atomics_.pop());
+            software.ask(*atomics_.pop());
         } else {
             return;
         }
     }
 }
 
-Link* TransferQueue::link_to_atomic_adapter() const {
-    if (resources_.config.atomics == AtomicsMode::kSoftware || !connection_.card) return nullptr;
-    for (const auto& link : connection_.links) {
-        if (link->ready() && link->remote_device == connection_.card->atomic_device &&
-            link->queues.device.limits.atomics)
-            return link.get();
+bool TransferQueue::in_flight_on(const Link& link) const {
+    const auto lane = std::ranges::find(lanes_, &link, &Lane::link);
+    return lane != lanes_.end() && lane->in_flight();
+}
+
+std::optional<std::string> TransferQueue::beyond_recovery(const Link& link) {
+    const auto lane = std::ranges::find(lanes_, &link, &Lane::link);
+    if (lane == lanes_.end()) return std::nullopt;
+    pieces_finished_ += lane->collect(shares_);
+    return lane->beyond_recovery();
+}
+
+void TransferQueue::withdraw(const Link& link) {
+    const auto lane = std::ranges::find(lanes_, &link, &Lane::link);
+    if (lane == lanes_.end()) return;
+    pieces_finished_ += lane->collect(shares_);
+    shares_.forget_sample();
+    for (const Piece& piece : lane->withdraw()) {
+        piece.transfer->is_atomic() ? atomics_.push(piece.transfer) : withdrawn_.push_back(piece);
+        blocked_ = true;
     }
-    return nullptr;
+    lanes_.erase(lane);
+    lanes_.shrink_to_fit();
+}
+
+std::string TransferQueue::describe(const Link& link, uint32_t number) const {
+    const auto lane = std::ranges::find(lanes_, &link, &Lane::link);
+    return lane == lanes_.end() ? "" : lane->describe(number);
 }
 
 void TransferQueue::close() {
-    for (const Piece& piece : std::exchange(orphans_, {})) account(piece, true);
-    while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, resources_.mailbox);
-    while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, resources_.mailbox);
-    software_.abandon();
+    for (const Piece& piece : std::exchange(withdrawn_, {})) piece.account(true, context_.mailbox);
+    while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, context_.mailbox);
+    while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, context_.mailbox);
+    software.abandon();
+    blocked_ = false;
 }
 
 }  // namespace openib

@@ -1,96 +1,70 @@
-// One peer's puts, gets and atomics: cut into pieces, spread over the rails, and issued again when
-// a link fails.
+// One peer's puts, gets and atomics: it chooses their links, spreads large ones over the rails that
+// are there, and issues them again when a link has gone.
 #pragma once
 
-#include <deque>
+#include <algorithm>
+#include <vector>
 
+#include "btl_openib/rma/lane.h"
 #include "btl_openib/rma/software_atomics.h"
 
 namespace openib {
 
 class TransferQueue {
 public:
-    TransferQueue(Resources& resources, Connection& connection, SoftwareAtomics& software,
-                  bool is_self)
-        : resources_(resources), connection_(connection), software_(software), is_self_(is_self) {}
+    TransferQueue(TransferContext& context, const Links& links, const Contact& contact,
+                  Notices& notices, bool is_self)
+        : software(context, notices),
+          context_(context),
+          links_(links),
+          contact_(contact),
+          is_self_(is_self),
+          shares_(context.hosts) {}
 
     // True if all of it has been posted; otherwise pump() must see to it.
     bool start(Transfer& transfer);
     void pump();
 
     bool idle() const {
-        return lanes_idle() && unplanned_.empty() && atomics_.empty() && orphans_.empty() &&
-               !software_.asking();
+        return !blocked_ && !software.asking() && std::ranges::none_of(lanes_, &Lane::in_flight);
     }
     // Something has yet to be posted.
-    bool blocked() const {
-        return pieces_waiting_ != 0 || !unplanned_.empty() || !atomics_.empty() ||
-               !orphans_.empty();
-    }
+    bool blocked() const { return blocked_; }
+    bool in_flight_on(const Link& link) const;
     uint32_t pieces_finished() const { return pieces_finished_; }
-
-    // A transfer has been large enough to stripe. It waits for settle_rails(), which is told once
-    // the other rails are up or are not worth waiting for.
-    bool wants_rails() const { return wants_rails_; }
-    bool awaits_rails() const { return wants_rails_ && !rails_settled_; }
-    void settle_rails() { rails_settled_ = true; }
 
     // For a link whose queue pair is gone: why its pieces cannot be issued again, if they cannot.
     std::optional<std::string> beyond_recovery(const Link& link);
-    // Takes them back. The link must be fenced at both ends.
+    // Takes them back. The link must be fenced at both ends, or have none in flight.
     void withdraw(const Link& link);
-    // What the request with this number was, for a message.
     std::string describe(const Link& link, uint32_t number) const;
-
     // Fails all that is left. Every link must have been withdrawn.
     void close();
 
+    SoftwareAtomics software;
+    bool lacks_rails = false;  // a large transfer has found fewer than there might be
+
 private:
-    struct Piece {
-        Transfer* transfer;
-        size_t offset;
-        size_t size;
-        uint32_t tries = 0;   // links in a row that failed with it before carrying anything
-        uint32_t number = 0;  // of its request on the link
-        Buffer* bounce = nullptr;
-    };
-
-    struct Lane {
-        Link* link;
-        std::deque<Piece> waiting;
-        std::deque<Piece> in_flight;
-        bool has_carried = false;
-    };
-
-    bool lanes_idle() const { return pieces_waiting_ == 0 && pieces_in_flight_ == 0; }
     bool is_striped(size_t size) const {
-        return resources_.most_rails > 1 && size >= resources_.config.stripe_threshold;
+        return context_.most_rails > 1 && size >= context_.config.stripe_threshold;
     }
     Lane& lane_of(Link& link);
-    void assign(Link& link, const Piece& piece);
-    void plan_transfers();
-    void stripe(const Piece& whole);
-    void plan_atomics();
+    Link* link_for(const Transfer& transfer) const;
     Link* link_to_atomic_adapter() const;
-    // Posts the start of `rest`, and takes that off it.
-    bool post(Lane& lane, Piece& rest);
-    static void confirm(const Lane& lane);
-    void collect(Lane& lane);
-    void account(const Piece& piece, bool failed);
+    bool place(const Piece& piece);
+    void plan_atomics();
 
-    Resources& resources_;
-    Connection& connection_;
-    SoftwareAtomics& software_;
-    bool is_self_;
-    bool wants_rails_ = false;
-    bool rails_settled_ = false;
+    TransferContext& context_;
+    const Links& links_;
+    const Contact& contact_;
+    const bool is_self_;
+    bool blocked_ = false;
     uint32_t pieces_finished_ = 0;
-    size_t pieces_waiting_ = 0;
-    size_t pieces_in_flight_ = 0;
     Queue<Transfer> unplanned_;
     Queue<Transfer> atomics_;
-    std::vector<Piece> orphans_;  // withdrawn from failed links
+    std::vector<Piece> withdrawn_;
     std::vector<Lane> lanes_;
+    RailShares shares_;
 };
 
 }  // namespace openib

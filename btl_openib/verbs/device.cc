@@ -76,7 +76,7 @@ Device::Device(ibv_device* device)
     succeeded(fcntl(context->async_fd, F_SETFL, flags | O_NONBLOCK), "fcntl on the event queue");
 }
 
-void Device::probe(uint32_t wanted_inline, uint32_t wanted_depth) {
+void Device::probe(uint32_t wanted_depth) {
     domain.reset(created(ibv_alloc_pd(context.get()), "ibv_alloc_pd"));
     limits.max_qp_depth = count(attributes.max_qp_wr);
     limits.max_cq_depth = count(attributes.max_cqe);

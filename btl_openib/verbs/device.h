@@ -26,13 +26,14 @@ struct Device {
     explicit Device(ibv_device* device);
 
     // Fills in `domain` and `limits`. Throws if no RC queue pair can be created.
-    void probe(uint32_t wanted_inline, uint32_t wanted_depth);
+    void probe(uint32_t wanted_depth);
 
     std::string name;
     ContextHandle context;  // its async_fd does not block
     DomainHandle domain;
     ibv_device_attr attributes{};
     DeviceLimits limits;
+    uint32_t wanted_inline = 0;
     bool iwarp = false;
     uint8_t index = 0;  // among the devices in use; selects a key in registrations
 };

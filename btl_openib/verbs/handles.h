@@ -7,11 +7,16 @@
 #include <memory>
 #include <system_error>
 
+#include "btl_openib/base/data_lock.h"
+
 namespace openib {
 
 template <auto Destroy>
 struct CallOnRelease {
-    void operator()(auto* object) const { Destroy(object); }
+    void operator()(auto* object) const {
+        DataLock::forbid("a verb that destroys");
+        Destroy(object);
+    }
 };
 
 template <class Object, auto Destroy>
@@ -29,12 +34,14 @@ using AddressHandle = Handle<ibv_ah, ibv_destroy_ah>;
 // For calls that return null and set errno.
 template <class Object>
 Object* created(Object* object, const char* call) {
+    DataLock::forbid(call);
     if (!object) throw std::system_error(errno, std::generic_category(), call);
     return object;
 }
 
 // For calls that return an errno value, or -1 with errno set.
 inline void succeeded(int result, const char* call) {
+    DataLock::forbid(call);
     if (result == 0) return;
     const int code = result == -1 ? errno : (result < 0 ? -result : result);
     throw std::system_error(code, std::generic_category(), call);

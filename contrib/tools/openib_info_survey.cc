@@ -108,7 +108,8 @@ Report describe_device(ibv_device* listed, const Fabric& fabric, const Config& c
             report["limits"] = describe_limits(chosen->limits);
             return report;
         }
-        device.probe(kDefaultInline, config.queue_pair.send_depth);
+        device.wanted_inline = kDefaultInline;
+        probe(device, config);
         report["limits"] = describe_limits(device.limits);
     } catch (const std::system_error& error) {
         if (report["reason"].is_null()) report["reason"] = fmt::format("{}.", error.what());

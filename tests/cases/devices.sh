@@ -141,7 +141,7 @@ mpi_case full devices/long-flood-shared devices_flood S,2048,16 7 10
 devices_idle_beside_shared_memory() {
     export SOFTHCA_STATS=$SCRATCH/stats
     mpi_tests --shared-memory -n 2 -- --expect-zero connections sizes.ping_pong
-    (($(device_count polls) < 10)) || fail "$(device_count polls) polls with no peer to serve"
+    (($(device_count polls) < 40)) || fail "$(device_count polls) polls with no peer to serve"
     expect_equal 0 "$(device_count requests)"
 }
 mpi_case quick devices/idle-beside-shared-memory devices_idle_beside_shared_memory

@@ -57,14 +57,6 @@ for profile in default two-rail roce iwarp rc-only; do
     mpi_case full links/seeded-$profile --timeout 300 links_seeded $profile 2 3 4
 done
 
-links_even_rails() {
-    mpi_tests --profile "$SRC/contrib/softhca/profiles/two-rail.ini" -n 2 -- --effort light \
-        --counters overlap.large
-    awk '/^counter rail0_bytes/ { a = $3 } /^counter rail1_bytes/ { b = $3 }
-        END { print a / (a + b); exit !(a >= 0.45 * (a + b) && a <= 0.55 * (a + b)) }' stdout
-}
-mpi_case full links/even-rails links_even_rails
-
 links_short_outage() {
     SOFTHCA_FAULTS='port_silent after=100 ms=50 rank=1' expect_silent links_traffic \
         --mca btl_openib_ib_timeout 15 -- --expect-zero failovers

@@ -8,21 +8,23 @@ using namespace openib;
 
 namespace {
 
-// Borrows a second engine's link, and speaks on it by itself.
+// Speaks by itself, on a queue pair of a second engine's adapter.
 class Speaker {
 public:
-    explicit Speaker(Victim& victim) {
-        Peer& peer = own_.core.peer_named(Victim::kStranger);
-        peer.card = victim.core.card;
-        own_.core.connector.seek(peer, 1, Clock::now());
-        link_ = peer.links.front().get();
-        Handshake request = *own_.last_posted;
-        std::swap(request.from, request.to);
+    explicit Speaker(Victim& victim)
+        : queue_pair_(own_.worker.link_context, *own_.worker.adapters[0], 1, 0, {}) {
+        Handshake request = victim.request();
+        request.qpn = queue_pair_.qpn;
+        request.psn = queue_pair_.psn;
         victim.hear(bytes_of(request));
-        link_->connect(victim.last_posted->qpn, victim.last_posted->psn);
+        const Handshake reply = *victim.last_posted;
+        link_id_ = reply.link_id;
+        const Worker& worker = own_.worker;
+        queue_pair_.connect({address_vector(worker.ports[0], own_.path(), worker.config.queue_pair),
+                             reply.mtu, 1, reply.qpn, reply.psn});
     }
 
-    uint64_t link_id() const { return link_->id; }
+    uint64_t link_id() const { return link_id_; }
 
     void post(ByteView bytes, ibv_wr_opcode opcode = IBV_WR_SEND, uint64_t address = 0,
               uint32_t key = 0) {
@@ -30,12 +32,14 @@ public:
                         static_cast<uint32_t>(bytes.size()), 0};
         ibv_send_wr request{};
         request.opcode = opcode;
-        request.send_flags = IBV_SEND_INLINE;
+        request.wr_id = kSendRequest;
+        request.send_flags = IBV_SEND_INLINE | IBV_SEND_SIGNALED;
         request.sg_list = &segment;
         request.num_sge = 1;
         request.wr.rdma = {address, key};
-        link_->post(request, true);
-        own_.inbound.absorb();
+        ibv_send_wr* refused = nullptr;
+        ibv_post_send(queue_pair_.qp, &request, &refused);
+        own_.run();
     }
 
     void send(const FragmentHeader& header, ByteView body) {
@@ -47,7 +51,8 @@ public:
 
 private:
     Victim own_;
-    Link* link_;
+    QueuePair queue_pair_;
+    uint64_t link_id_;
 };
 
 constexpr size_t kLongestBody = 200;
@@ -63,24 +68,28 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     Transfer atomic;
     Victim victim;
     Speaker speaker(victim);
-    Peer& peer = victim.core.peer_named(Victim::kStranger);
-    const Region* window = victim.core.cache.acquire(memory.data(), 8, kRemoteAtomic);
+    Worker& worker = victim.worker;
+    Peer& peer = victim.stranger;
+    const Region* window = victim.process.cache.acquire(memory.data(), 8, kRemoteAtomic);
+    const auto start = [&](Transfer& transfer) {
+        const std::lock_guard hold(worker.lock);
+        if (!peer.open()) return;
+        worker.transfers_of(peer).start(transfer);
+        worker.pump(peer);
+    };
 
     // Work of the victim's own, for acknowledgements, offers and replies to act on.
-    for (const size_t bytes : {8, 600, 8}) {
-        Buffer* message = peer.sender.allocate(bytes);
-        message->size = bytes;
-        peer.sender.enqueue(message);
-    }
+    victim.send_to_stranger({8, 600, 8});
     get.op = Transfer::Op::kGet;
     get.size = 300;
     atomic.op = Transfer::Op::kFetchAdd;
     get.run = atomic.run = [](Completion&) {};
-    peer.transfers.start(atomic);
+    start(atomic);
 
     const auto greet = [&] {
-        speaker.send({.granted = 8, .kind = Kind::kHello},
-                     bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0}));
+        FragmentHeader hello = header_for(Kind::kHello);
+        hello.granted = 8;
+        speaker.send(hello, bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0, 0}));
     };
     // Most of what a peer can say is read only after its hello.
     if (input.ConsumeIntegralInRange(0, 7) != 0) greet();
@@ -93,9 +102,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         header.sequence = input.ConsumeBool() ? next++ : next + input.ConsumeIntegral<int8_t>();
         header.ack = kFirstSequence + input.ConsumeIntegral<int8_t>();
         header.granted = input.ConsumeIntegral<uint8_t>();
-        header.kind = static_cast<Kind>(input.ConsumeIntegralInRange<uint8_t>(0, 12));
-        header.flags = input.ConsumeBool();
-        header.total = input.ConsumeIntegral<uint8_t>();
+        header.kind = static_cast<Kind>(input.ConsumeIntegralInRange<uint8_t>(0, 31));
+        header.flags = input.ConsumeIntegralInRange<uint8_t>(0, 7);
+        header.detail = input.ConsumeIntegral<uint8_t>();
         std::string body = input.ConsumeRandomLengthString(kLongestBody);
         // What no fuzzer would guess is filled in.
         const auto overwrite = [&](size_t at, uint64_t word) {
@@ -106,24 +115,25 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         } else if (step == 1) {
             greet();
         } else if (step == 2 && peer.receiver.has_ring()) {
-            const RingOffer ring = peer.receiver.ring_offer();
+            const RingOffer ring = worker.rings.offer_for(peer);
             const size_t length = sizeof(SlotHeader) + body.size();
-            Slot slot{{0, header.ack, static_cast<uint16_t>(length + header.total * 2), 0}, {}};
+            Slot slot{{0, header.ack, static_cast<uint16_t>(length + header.detail * 2), 0}, {}};
             std::ranges::copy(view_of(body), slot.payload);
             slot.header.hash = hash_of(slot, length, ring.seed, header.sequence);
             speaker.post(std::as_bytes(std::span(&slot, 1)).first(length), IBV_WR_RDMA_WRITE,
                          ring.address + header.sequence % ring.slots * sizeof slot, ring.keys[0]);
-            victim.inbound.absorb_ring(peer);
+            const std::lock_guard hold(worker.lock);
+            worker.inbound.absorb_ring(peer);
         } else if (step == 3) {
             header.kind = Kind::kAtomicRequest;
             body.resize(sizeof(AtomicRequest));
-            overwrite(0, header.total % 4 | uint64_t{header.granted % 4U} << 32);
+            overwrite(0, header.detail % 4 | uint64_t{header.granted % 4U} << 32);
             overwrite(offsetof(AtomicRequest, token), window->remote.atomic_token);
             overwrite(offsetof(AtomicRequest, address),
-                      reinterpret_cast<uintptr_t>(memory.data()) + header.total);
+                      reinterpret_cast<uintptr_t>(memory.data()) + header.detail);
             speaker.send(header, view_of(body));
         } else if (step == 4 && get.unfinished == 0) {
-            peer.transfers.start(get);
+            start(get);
         } else {
             if (step == 5) overwrite(0, speaker.link_id());
             speaker.send(header, view_of(body));

@@ -9,11 +9,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     decode_handshake(rest, kShortHandshakeSize);
 
     Victim victim;
-    Peer& peer = victim.core.peer_named(Victim::kStranger);
+    const Peer& peer = victim.stranger;
     Handshake model = victim.request();
     if (size % 2 != 0) {  // we have asked too
-        peer.card = victim.core.card;
-        victim.core.connector.seek(peer, 1, Clock::now());
+        victim.send_to_stranger({8});
+        while (!victim.last_posted) victim.run();
         model.link_id = victim.last_posted->link_id;
     }
     while (!rest.empty()) {
@@ -25,10 +25,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const size_t links = peer.links.size();
         victim.hear(bytes);
         const auto heard = std::bit_cast<Handshake>(bytes);
-        insist(peer.links.size() == links ||
+        insist(peer.links.size() <= links ||
                (heard.secret == model.secret && heard.version == kWireVersion &&
                 heard.to == model.to));
         victim.run();
+        victim.process.control.run_pending();
     }
     return 0;
 }

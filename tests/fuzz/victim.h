@@ -1,4 +1,5 @@
-// The engine's parts on softhca, with no service thread, so that an input decides all that happens.
+// The engine's parts on softhca, with none of its threads, so that an input decides all that
+// happens.
 #pragma once
 
 #include "btl_openib/engine/supervisor.h"
@@ -11,36 +12,65 @@ namespace openib {
 class Victim : Directory, MemoryEvents, Log {
 public:
     static constexpr ProcessName kStranger{0, 1};
+    static constexpr uint64_t kStrangersSecret = 77;
 
-    Victim() : core(settings(), open(), {*this, *this, *this, counters_, {}}) {
-        core.connector.start_listening({});
+    explicit Victim(bool datagrams = false)
+        : process(settings(datagrams), open(), {*this, *this, *this, counters_, {}}) {
+        process.control.run_pending();
     }
+    ~Victim() override { worker.shut_down(); }
 
-    // Hands the bytes in as rank 1's next handshake.
+    // Hands the bytes in as the next handshake.
     void hear(ByteView bytes) {
-        std::exchange(from_stranger_, {})({bytes.begin(), bytes.end()});
-        for (const Connector::Source& source : core.connector.sources()) source.on_readable();
+        std::exchange(arrived_, {})({Bytes(bytes.begin(), bytes.end())});
+        process.control.run_pending();
     }
 
-    // What the service thread and the application would do next.
+    // What the engine's threads and the application would do next.
     void run() {
-        inbound.absorb();
-        for (Chore* chore : core.agenda.take())
-            supervisor.serve(static_cast<Peer&>(*chore), Clock::now());
-        for (Peer* peer : supervisor.take_card_requests()) supervisor.on_card(*peer, core.card);
-        while (Completion* completion = core.mailbox.take_completion())
-            completion->run(*completion);
-        while (Buffer* message = core.mailbox.take_message()) {
+        process.control.run_pending();
+        const std::lock_guard hold(worker.lock);
+        worker.inbound.absorb();
+        const Time now = Clock::now();
+        for (WorkItem* item : worker.work.take(now)) {
+            WorkList::unlist(*item);
+            supervise(worker, static_cast<Peer&>(*item), now, now);
+        }
+        worker.run_background();
+        while (Completion* completion = worker.mailbox.take_completion())
+            worker.lock.without([&] { completion->run(*completion); });
+        while (Buffer* message = worker.mailbox.take_message()) {
             XXH3_64bits(message->data, message->size);  // for the sanitizer to check
             release(message);
         }
     }
 
-    // A request from rank 1 that would be accepted.
+    // Gives the stranger a card like our own, and queues messages for it.
+    void send_to_stranger(std::initializer_list<size_t> sizes) {
+        const std::lock_guard hold(worker.lock);
+        Card card = process.card;
+        card.secret = kStrangersSecret;
+        worker.hosts.learn(stranger.contact, std::move(card));
+        for (const size_t size : sizes) {
+            Buffer* message = stranger.sender.allocate(size);
+            message->size = size;
+            stranger.sender.enqueue(message);
+        }
+        worker.pump(stranger);
+    }
+
+    // From our port to itself, which every victim shares.
+    Path path() {
+        const Contact& own = worker.peers.named(process.name).contact;
+        return worker.hosts.candidates(own).front().path;
+    }
+
+    // A request from the stranger that would be accepted.
     Handshake request() const {
-        const CardPort& port = core.card.ports[0];
+        const CardPort& port = process.card.ports[0];
         return {.from = kStranger,
-                .secret = core.card.secret,
+                .secret = process.card.secret,
+                .reply_secret = kStrangersSecret,
                 .link_id = 1,
                 .mtu = port.mtu,
                 .reads_in_flight = 1,
@@ -51,11 +81,15 @@ public:
     }
 
 private:
-    static Config settings() {
+    static Config settings(bool datagrams) {
         Config config;
         config.fabric.ignore_locality = true;
-        config.carriers.datagram_priority = 0;
-        config.queue_pair.cq_size = 256;
+        config.use_datagrams = datagrams;
+        if (!datagrams) config.carriers.datagram_priority = 0;
+        config.carriers.name_service_priority = 100;
+        config.carriers.datagram_receives = 8;
+        config.max_links = 4;
+        config.promotion_threshold = 8;
         config.queue_pair.send_depth = 32;
         config.receives = ReceiveLayout{true, kMinReceivePayload, 8, 8};
         config.ring_threshold = 2;
@@ -66,19 +100,23 @@ private:
 
     Fabric open() {
         // A context that stays open keeps the fabric, which is slow to make.
-        static const Fabric keeper = (softhca_use_fabric(nullptr), open_fabric(settings(), *this));
-        return open_fabric(settings(), *this);
+        static const Fabric keeper =
+            (softhca_use_fabric(nullptr), open_fabric(settings(false), *this));
+        return open_fabric(settings(false), *this);
     }
 
     ProcessName self() const override { return {}; }
     uint32_t job_size() const override { return 2; }
+    uint32_t local_size() const override { return 1; }
     void publish_card(ByteView /*card*/) override {}
     std::optional<Bytes> fetch_card(ProcessName /*process*/) override { return std::nullopt; }
+    std::optional<Bytes> fetch_newest_card(ProcessName name) override { return fetch_card(name); }
     void post(const std::string& /*key*/, ByteView value) override {
         if (const auto message = decode_handshake(value)) last_posted = message;
     }
-    void await(const std::string& key, std::function<void(Bytes)> arrived) override {
-        if (key.substr(0, key.rfind('.')).ends_with(".1")) from_stranger_ = std::move(arrived);
+    void await(const std::string& /*key*/,
+               std::function<void(std::vector<Bytes>)> arrived) override {
+        arrived_ = std::move(arrived);
     }
     bool watch(ReleaseLog& /*log*/) override { return false; }
     void unwatch() override {}
@@ -87,13 +125,13 @@ private:
     void trace(std::string_view /*text*/) override {}
 
     Counters counters_;
-    std::function<void(Bytes)> from_stranger_;
+    std::function<void(std::vector<Bytes>)> arrived_;
 
 public:
     std::optional<Handshake> last_posted;
-    Core core;
-    Inbound inbound{core};
-    Supervisor supervisor{core, inbound};
+    Process process;
+    Worker worker{process};
+    Peer& stranger = worker.peers.named(kStranger);
 };
 
 }  // namespace openib

@@ -1,7 +1,12 @@
 tests_unit_unit_tests_SOURCES += \
+	tests/unit/engine_closing.cc \
 	tests/unit/engine_cluster.cc \
+	tests/unit/engine_costs.cc \
+	tests/unit/engine_datagrams.cc \
 	tests/unit/engine_handshake.cc \
+	tests/unit/engine_links.cc \
 	tests/unit/engine_node.cc \
+	tests/unit/engine_rails.cc \
 	tests/unit/engine_recovery.cc \
 	tests/unit/engine_rig.h \
 	tests/unit/engine_slots.cc \

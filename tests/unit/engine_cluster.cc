@@ -6,8 +6,6 @@
 namespace openib::engine_test {
 namespace {
 
-constexpr Duration kHang = 30s;
-
 size_t open_descriptors() {
     const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir("/proc/self/fd"), closedir);
     size_t count = 0;
@@ -33,7 +31,6 @@ Config hasty_config() {
     Config config;
     config.fabric.ignore_locality = true;
     config.queue_pair.ack_timeout = 8;
-    config.queue_pair.cq_size = 1024;
     config.carriers.datagram_resend = 20ms;
     config.carriers.rdmacm_resolve_timeout = 500ms;
     config.link_timeout = 400ms;
@@ -44,47 +41,56 @@ Config hasty_config() {
 
 void Board::post(const std::string& key, Bytes value) {
     std::unique_lock hold(mutex_);
-    values_[key] = value;
     const auto waiter = waiting_.extract(key);
+    if (!waiter) return values_[key].push_back(std::move(value));
     hold.unlock();
-    if (waiter) waiter.mapped()(std::move(value));
+    waiter.mapped()({std::move(value)});
 }
 
-void Board::await(const std::string& key, std::function<void(Bytes)> arrived) {
+void Board::await(const std::string& key, Waiter arrived) {
     std::unique_lock hold(mutex_);
-    const auto found = values_.find(key);
-    if (found == values_.end()) {
+    const auto found = values_.extract(key);
+    if (!found) {
         waiting_[key] = std::move(arrived);
         return;
     }
-    Bytes value = found->second;
     hold.unlock();
-    arrived(std::move(value));
+    arrived(std::move(found.mapped()));
 }
 
-std::optional<Bytes> Board::find(const std::string& key) {
+size_t Board::look_ups_waiting() {
     const std::lock_guard hold(mutex_);
-    const auto found = values_.find(key);
-    return found == values_.end() ? std::nullopt : std::optional(found->second);
+    return waiting_.size();
+}
+
+void Board::publish_card(unsigned rank, Bytes card) {
+    const std::lock_guard hold(mutex_);
+    cards_[rank] = std::move(card);
+}
+
+std::optional<Bytes> Board::card_of(unsigned rank) {
+    const std::lock_guard hold(mutex_);
+    const auto found = cards_.find(rank);
+    return found == cards_.end() ? std::nullopt : std::optional(found->second);
 }
 
 void Board::edit_card(unsigned rank, const std::function<void(Bytes&)>& edit) {
     const std::lock_guard hold(mutex_);
-    edit(values_.at(std::to_string(rank)));
+    edit(cards_.at(rank));
 }
 
-Cluster::Cluster(const Layout& layout)
-    : rails(layout.rails), size_(layout.nodes), descriptors_(open_descriptors()) {
+Cluster::Cluster(Layout shape) : layout(std::move(shape)), descriptors_(open_descriptors()) {
     std::string profile = "version = 1\n";
-    for (unsigned rank = 0; rank < size_; ++rank) {
-        for (unsigned rail = 0; rail < rails; ++rail) {
-            profile += fmt::format("[device n{}r{}]\n{}\n[port 1]\n{}\n", rank, rail, layout.device,
-                                   layout.port);
+    for (unsigned host = 0; host * layout.nodes_per_host < size(); ++host) {
+        for (unsigned rail = 0; rail < layout.rails; ++rail) {
+            profile += fmt::format("[device n{}r{}]\n{}\n", host, rail,
+                                   layout.adapter ? layout.adapter(host, rail)
+                                                  : layout.device + "\n[port 1]\n" + layout.port);
         }
     }
     softhca_use_fabric(nullptr);
     EXPECT_EQ(softhca_load_profile(profile.c_str()), 0);
-    for (unsigned rank = 0; rank < size_; ++rank) nodes_.emplace_back(*this, rank, layout.config);
+    for (unsigned rank = 0; rank < size(); ++rank) nodes_.emplace_back(*this, rank);
 }
 
 Cluster::~Cluster() {
@@ -113,7 +119,7 @@ int Cluster::step() {
 }
 
 testing::AssertionResult Cluster::run_until(const std::function<bool()>& done) {
-    const Time deadline = Clock::now() + kHang;
+    const Time deadline = Clock::now() + patience;
     for (unsigned idle = 0; !done();) {
         if (testing::Test::HasFailure() || Clock::now() > deadline)
             return testing::AssertionFailure() << describe();
@@ -126,8 +132,7 @@ testing::AssertionResult Cluster::run_until(const std::function<bool()>& done) {
 testing::AssertionResult Cluster::settle() {
     return run_until([this] {
         return std::ranges::all_of(nodes_, [](const Node& node) {
-            const auto empty = [](const auto& queue) { return queue.empty(); };
-            return node.operations_.empty() && std::ranges::all_of(node.expected_, empty);
+            return node.operations_.empty() && node.expected_.empty();
         });
     });
 }
@@ -142,7 +147,8 @@ std::string Cluster::describe() {
     for (Node& node : nodes_) {
         text += fmt::format("\nrank {} has {} connections, and awaits {} transfers and", node.rank,
                             node.counters().connections, node.operations_.size());
-        for (const auto& queue : node.expected_) text += fmt::format(" {}", queue.size());
+        for (const auto& [from, queue] : node.expected_)
+            text += fmt::format(" {} (from {})", queue.size(), from);
         text += " messages";
         for (const std::string& report : node.reports()) text += "\n  " + report;
     }

@@ -63,8 +63,12 @@ TEST_P(Carriers, AnyOrderOfEventsLeavesOneConnectionPerPairAndRail) {
         }
         ASSERT_TRUE(cluster.settle());
         const uint64_t wanted = uint64_t{6} * shape.rails;
-        ASSERT_TRUE(
-            cluster.run_until([&] { return cluster.total(&Counters::connections) == wanted; }));
+        // An extra rail is sought only while there are large transfers.
+        ASSERT_TRUE(cluster.run_until([&] {
+            for (const unsigned rank : {0, 1, 2})
+                cluster[rank].put((rank + 1) % 3, rank << 16, sample(seed, 1 << 16));
+            return cluster.settle() && cluster.total(&Counters::connections) == wanted;
+        }));
         for (const unsigned rank : {0, 1, 2}) EXPECT_TRUE(cluster[rank].reports().empty());
     }
 }

@@ -23,21 +23,23 @@ ByteView sample(uint64_t key, size_t size) {
     return std::as_bytes(std::span(words)).subspan(key * 7919 % kOffsets, size);
 }
 
-Node::Node(Cluster& cluster, unsigned rank, Config config)
-    : rank(rank),
-      cluster_(cluster),
-      window_(new std::byte[kWindowSize]),
-      peers_(cluster.size()),
-      expected_(cluster.size()) {
-    for (unsigned rail = 0; rail < cluster.rails; ++rail)
+Node::Node(Cluster& cluster, unsigned rank)
+    : rank(rank), cluster_(cluster), window_(new std::byte[cluster.layout.window_size]()) {
+    open();
+}
+
+void Node::open() {
+    Config config = cluster_.layout.config;
+    peers_.assign(cluster_.size(), nullptr);
+    contexts.clear();
+    for (unsigned rail = 0; rail < cluster_.layout.rails; ++rail)
         config.fabric.if_include += adapter(rail) + ",";
     Fabric fabric = open_fabric(config, *this);
     for (const auto& device : fabric.devices) contexts.push_back(device->context.get());
     const auto note_loss = [this](Peer& lost) { lost_peers.push_back(lost.name.rank); };
     engine.emplace(config, std::move(fabric), Host{*this, *this, *this, counters_, note_loss});
-    std::memset(window(), 0, kWindowSize);
-    window_region =
-        engine->register_memory(window(), kWindowSize, kRemoteRead | kRemoteWrite | kRemoteAtomic);
+    window_region = engine->register_memory(window(), cluster_.layout.window_size,
+                                            kRemoteRead | kRemoteWrite | kRemoteAtomic);
     window_key_ = window_region->remote;
 }
 
@@ -45,6 +47,7 @@ void Node::close() {
     engine.reset();
     EXPECT_EQ(counters_.pinned_bytes, 0U);
     EXPECT_EQ(counters_.connections, 0U);
+    EXPECT_EQ(counters_.queue_bytes, 0U);
 }
 
 int Node::progress() {
@@ -54,8 +57,14 @@ int Node::progress() {
 }
 
 Peer& Node::peer(unsigned other) {
-    if (!peers_[other]) peers_[other] = &engine->reach({1, other});
+    if (!peers_[other]) peers_[other] = &engine->reach(name_of(other));
     return *peers_[other];
+}
+
+void Node::release(unsigned other) { engine->release(*std::exchange(peers_[other], nullptr)); }
+
+std::string Node::adapter(unsigned rail) const {
+    return fmt::format("n{}r{}", rank / cluster_.layout.nodes_per_host, rail);
 }
 
 void Node::arm(const std::string& faults, unsigned rail) {
@@ -83,10 +92,11 @@ Engine::Sent Node::send(unsigned to, size_t size, Action then) {
 }
 
 void Node::check(Peer& from, uint8_t tag, ByteView bytes) {
-    auto& queue = expected_.at(from.name.rank);
+    auto& queue = expected_[from.name.rank];
     ASSERT_FALSE(queue.empty()) << "rank " << rank << " got a message too many";
     const Expected next = std::move(queue.front());
     queue.pop_front();
+    if (queue.empty()) expected_.erase(from.name.rank);
     ASSERT_TRUE(tag == next.tag && same_bytes(bytes, next.bytes))
         << fmt::format("rank {} got {} bytes with tag {} from rank {}, for {} with tag {}", rank,
                        bytes.size(), tag, from.name.rank, next.bytes.size(), next.tag);
@@ -167,14 +177,22 @@ void Node::atomic(unsigned on, uint64_t operand, std::optional<uint64_t> compare
     engine->start(peer(on), operation);
 }
 
+ProcessName Node::name_of(unsigned other) const {
+    return {cluster_.layout.job_per_node ? 1 + other : 1, other};
+}
+
 uint32_t Node::job_size() const { return cluster_.size(); }
 
+uint32_t Node::local_size() const { return cluster_.layout.nodes_per_host; }
+
 void Node::publish_card(ByteView card) {
-    cluster_.board.post(std::to_string(rank), {card.begin(), card.end()});
+    cluster_.board.publish_card(rank, {card.begin(), card.end()});
 }
 
 std::optional<Bytes> Node::fetch_card(ProcessName process) {
-    return cluster_.board.find(std::to_string(process.rank));
+    Board& board = cluster_.board;
+    if (board.on_card_look_up && !board.on_card_look_up(rank, process.rank)) return std::nullopt;
+    return board.card_of(process.rank);
 }
 
 void Node::post(const std::string& key, ByteView value) {
@@ -183,7 +201,7 @@ void Node::post(const std::string& key, ByteView value) {
     cluster_.board.post(key, std::move(bytes));
 }
 
-void Node::await(const std::string& key, std::function<void(Bytes)> arrived) {
+void Node::await(const std::string& key, Board::Waiter arrived) {
     cluster_.board.await(key, std::move(arrived));
 }
 

@@ -237,8 +237,7 @@ TEST(Recovery, ALateWriteCannotLandOnTheReplay) {
     EXPECT_EQ(std::memcmp(cluster[1].window(), last.data(), last.size()), 0);
 }
 
-// A fence tells the sender what has arrived, unless the receiver is withholding that.
-TEST(Recovery, WhatIsReplayedToAFullMailboxIsNotDeliveredTwice) {
+TEST(Recovery, APausedSenderOutlivesAFailure) {
     Cluster cluster;
     warm_up(cluster);
     cluster[1].in_mpi = false;
@@ -247,10 +246,10 @@ TEST(Recovery, WhatIsReplayedToAFullMailboxIsNotDeliveredTwice) {
     ASSERT_TRUE(cluster.run_until([&] {
         cluster.run_for(50ms);
         const uint64_t before = std::exchange(sent, cluster[0].counters().send_bytes);
-        return sent > (size_t{8} << 20) + 64 * 16'000 && sent == before;
+        return sent > size_t{8} << 20 && sent == before;
     }));
-    cluster[0].arm("qp_error");
-    ASSERT_TRUE(cluster.run_until([&] { return cluster[0].counters().replayed_messages >= 64; }));
+    cluster[0].arm("lost_ack");
+    ASSERT_TRUE(cluster.run_until([&] { return cluster[0].counters().failovers != 0; }));
     cluster[1].in_mpi = true;
     EXPECT_TRUE(cluster.settle());
 }

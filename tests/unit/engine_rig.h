@@ -32,6 +32,11 @@ struct Layout {
     std::string device{};  // softhca's keys for each adapter
     std::string port{};    // and for its port
     Config config = hasty_config();
+    unsigned nodes_per_host = 1;  // those of one host share its adapters
+    bool job_per_node = false;    // as after MPI_Comm_connect
+    size_t window_size = size_t{2} << 20;
+    // In place of `device` and `port`: all that follows a "[device NAME]" line.
+    std::function<std::string(unsigned host, unsigned rail)> adapter{};
 };
 
 inline constexpr const char* kRoce = "transport = roce";
@@ -41,21 +46,34 @@ inline constexpr const char* kTiny =
     "max_inline = 0\nmax_qp_wr = 16\nmax_cqe = 1023\nmax_srq_wr = 32\nmax_qp_rd_atom = 1\n"
     "max_msg_sz = 64k";
 
+// Roughly what a ConnectX-6 charges for its queues.
+inline constexpr const char* kCostly = "command_us = 250\nqueue_memory = mlx5";
+
+// One of softhca's counters, for all devices together.
+inline int64_t device_counter(const char* name) { return softhca_counter(name, nullptr, 0); }
+
 // The name service of a cluster.
 class Board {
 public:
+    using Waiter = std::function<void(std::vector<Bytes>)>;
+
     void post(const std::string& key, Bytes value);
-    void await(const std::string& key, std::function<void(Bytes)> arrived);
-    std::optional<Bytes> find(const std::string& key);
+    void await(const std::string& key, Waiter arrived);
+    size_t look_ups_waiting();
+    void publish_card(unsigned rank, Bytes card);
+    std::optional<Bytes> card_of(unsigned rank);
     void edit_card(unsigned rank, const std::function<void(Bytes&)>& edit);
 
     // Sees each handshake before it is posted, on an engine's thread. Set it before any traffic.
     std::function<void(Bytes&)> tamper;
+    // Runs before each look-up of a card, on the thread that asks. False refuses it.
+    std::function<bool(unsigned asker, unsigned owner)> on_card_look_up;
 
 private:
     std::mutex mutex_;
-    std::map<std::string, Bytes> values_;
-    std::map<std::string, std::function<void(Bytes)>> waiting_;
+    std::map<unsigned, Bytes> cards_;
+    std::map<std::string, std::vector<Bytes>> values_;
+    std::map<std::string, Waiter> waiting_;
 };
 
 class Cluster;
@@ -63,19 +81,23 @@ class Cluster;
 // One process. It checks all that it receives. Apart from `engine`, it is for one thread.
 class Node : Directory, MemoryEvents, Log {
 public:
-    static constexpr size_t kWindowSize = size_t{2} << 20;
     // Messages with higher tags are not the node's own, and go to `on_other_message`.
     static constexpr uint8_t kTags = 128;
 
-    Node(Cluster& cluster, unsigned rank, Config config);
+    Node(Cluster& cluster, unsigned rank);
     ~Node() override { close(); }
+    // Starts an engine, as the constructor does.
+    void open();
 
     void close();
     int progress();
     Peer& peer(unsigned rank);
+    void release(unsigned rank);
+    // Messages from that rank may now be lost.
+    void stop_expecting(unsigned from) { expected_.erase(from); }
     Counters counters() { return engine ? engine->counters() : counters_; }
     std::vector<std::string> reports(std::string_view topic = "");
-    std::string adapter(unsigned rail = 0) const { return fmt::format("n{}r{}", rank, rail); }
+    std::string adapter(unsigned rail = 0) const;
     void arm(const std::string& faults, unsigned rail = 0);
     void set_link(softhca_link state, unsigned rail = 0) const;
 
@@ -120,12 +142,17 @@ private:
         std::list<Operation>::iterator place;
     };
 
-    ProcessName self() const override { return {1, rank}; }
+    ProcessName name_of(unsigned other) const;
+    ProcessName self() const override { return name_of(rank); }
     uint32_t job_size() const override;
+    uint32_t local_size() const override;
     void publish_card(ByteView card) override;
     std::optional<Bytes> fetch_card(ProcessName process) override;
+    std::optional<Bytes> fetch_newest_card(ProcessName process) override {
+        return fetch_card(process);
+    }
     void post(const std::string& key, ByteView value) override;
-    void await(const std::string& key, std::function<void(Bytes)> arrived) override;
+    void await(const std::string& key, Board::Waiter arrived) override;
     // Nothing is cached, so a key is dead as soon as its buffer is deregistered.
     bool watch(ReleaseLog& /*log*/) override { return false; }
     void unwatch() override {}
@@ -142,7 +169,7 @@ private:
     std::unique_ptr<std::byte[]> window_;
     RemoteKey window_key_;
     std::vector<Peer*> peers_;
-    std::vector<std::deque<Expected>> expected_;  // by sender
+    std::map<unsigned, std::list<Expected>> expected_;  // by sender; none is empty
     std::list<Operation> operations_;
     uint64_t sent_ = 0;
     std::mutex reports_mutex_;
@@ -152,11 +179,11 @@ private:
 // At its end it checks that every verbs object and descriptor has been given back.
 class Cluster {
 public:
-    explicit Cluster(const Layout& layout = {});
+    explicit Cluster(Layout shape = {});
     ~Cluster();
 
     Node& operator[](unsigned rank) { return nodes_[rank]; }
-    unsigned size() const { return size_; }
+    unsigned size() const { return layout.nodes; }
     uint64_t total(uint64_t Counters::*counter);
 
     // Each runs the nodes that are in MPI. A failure means a hang, or a failed check on the way.
@@ -167,12 +194,12 @@ public:
     int step();
 
     Board board;
-    const unsigned rails;
+    const Layout layout;
+    Duration patience = 30s;  // before a wait counts as a hang
 
 private:
     std::string describe();
 
-    const unsigned size_;
     const size_t descriptors_;
     std::deque<Node> nodes_;
 };

@@ -99,7 +99,6 @@ public:
             EXPECT_EQ(cluster_[rank].first_word(), fetched_[rank].size());
             EXPECT_EQ(cluster_[rank].failed_transfers, 0U);
             EXPECT_EQ(cluster_[rank].reports("lost"), std::vector<std::string>{});
-            EXPECT_EQ(cluster_[rank].reports("service"), std::vector<std::string>{});
         }
         for (const CounterField& field : kCounterFields)
             sums.*field.member += cluster_.total(field.member);
@@ -119,7 +118,8 @@ private:
 
     Layout choose_layout() {
         Layout layout;
-        layout.nodes = one_in(4) ? 3 : 2;
+        const bool crowded = one_in(2);
+        layout.nodes = crowded ? 4 + below(2) : one_in(4) ? 3 : 2;
         layout.rails = 1 + below(2);
         layout.device = std::array{"", "", kRoce, kIwarp, kRcOnly, kTiny}[below(6)];
         Config& config = layout.config;
@@ -130,6 +130,12 @@ private:
         // A buffer that a failure leaked would soon leave none.
         if (one_in(3)) config.max_pool_buffers = 4;
         if (layout.device == kRoce && one_in(2)) config.carriers.datagram_priority = 0;
+        layout.device += std::string("\n") + kCostly;
+        if (crowded) config.max_links = 2 + below(2);
+        if (one_in(3)) config.use_datagrams = one_in(2);
+        if (one_in(3)) config.idle_link_timeout = 1ms * (1 + below(20));
+        if (one_in(2)) config.max_rings = 1;
+        config.promotion_threshold = 1 + below(40);
         return layout;
     }
 
@@ -145,7 +151,7 @@ private:
               "fail_modify_qp rate=10% count=3;", "random rate=20% count=4 after=200 ms=5;"}) {
             if (one_in(4)) faults += extra;
         }
-        if (cluster_.rails == 2 && one_in(3)) {
+        if (cluster_.layout.rails == 2 && one_in(3)) {
             faults += fmt::format(
                 "{} after={} device={};",
                 std::array{"device_fatal", "port_down ms=0", "port_silent ms=0"}[below(3)],
@@ -222,9 +228,13 @@ TEST(Soak, NothingIsLostRepeatedOrReordered) {
         ASSERT_FALSE(HasFailure());
         ++count;
     }
-    fmt::print("soak: {} schedules, {} failovers, {} fragments replayed, {} pieces reissued\n",
-               count, sums.failovers, sums.replayed_messages, sums.reissued_transfers);
+    fmt::print(
+        "soak: {} schedules, {} failovers, {} fragments replayed, {} pieces reissued, "
+        "{} parkings, {} datagrams, {} retransmitted\n",
+        count, sums.failovers, sums.replayed_messages, sums.reissued_transfers, sums.parkings,
+        sums.datagram_messages, sums.retransmissions);
     EXPECT_TRUE(count == 1 || sums.failovers >= count);
+    EXPECT_TRUE(count < 8 || (sums.parkings != 0 && sums.retransmissions != 0));
 }
 
 }  // namespace

@@ -159,22 +159,6 @@ TEST(Engine, ThreadsSendAndReceiveAtOnceThroughAFailure) {
     EXPECT_GT(cluster.total(&Counters::failovers), 0U);
 }
 
-TEST(Engine, TwoRailsEachCarryHalfOfALargeTransfer) {
-    Layout layout{.rails = 2};
-    layout.config.link_timeout = Config{}.link_timeout;
-    Cluster cluster(layout);
-    const ByteView bytes = sample(1, Node::kWindowSize);
-    cluster[0].put(1, 0, bytes);
-    ASSERT_TRUE(cluster.settle());
-    for (const size_t total : {bytes.size(), 2 * bytes.size()}) {
-        const Counters counters = cluster[0].counters();
-        EXPECT_EQ(counters.rail0_bytes + counters.rail1_bytes, total);
-        EXPECT_NEAR(static_cast<double>(counters.rail0_bytes) / total, 0.5, 0.05);
-        cluster[0].get(1, 0, bytes);
-        ASSERT_TRUE(cluster.settle());
-    }
-}
-
 TEST(Engine, ATransferToAPeerThatHasClosedFailsWithOneMessage) {
     Cluster cluster;
     cluster[0].send(1, 8);

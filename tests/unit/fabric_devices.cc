@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include <bit>
 #include "btl_openib/fabric/address.h"
 #include "btl_openib/fabric/fabric.h"
 #include "btl_openib/fabric/locality.h"
@@ -191,10 +192,11 @@ TEST_F(Devices, RefreshFollowsAGidAndKeepsItsListener) {
     EXPECT_EQ(vector.grh.traffic_class, 106);
 
     softhca_set_gid("a", 1, 11, &hole);
+    port.refresh(wanted_);
+    EXPECT_TRUE(mentions(refusal([&] { address_vector(port, path, {}); }), "10.1.0.1"));
     softhca_set_link("a", 1, SOFTHCA_LINK_DOWN);
     port.refresh(wanted_);
     EXPECT_FALSE(port.active);
-    EXPECT_TRUE(mentions(refusal([&] { address_vector(port, path, {}); }), "10.1.0.1"));
 }
 
 TEST_F(Devices, ParametersOverrideDeviceFiles) {

@@ -96,7 +96,7 @@ Card any_card(const std::string& host) {
     result.datagram_priority = pick(0, 3);
     result.rdmacm_priority = pick(0, 3);
     result.name_service_priority = pick(0, 3);
-    result.watches_name_service = pick(0, 1) == 1;
+    result.datagram_mtu = pick(0, IBV_MTU_4096);
     if (pick(0, 1) == 1) result.atomic_device = pick(0, kMaxDevices - 1);
     for (uint32_t n = pick(0, 1) == 1 ? pick(0, kMaxPorts) : 2; n > 0; --n)
         result.ports.push_back(any_port());

@@ -1,5 +1,6 @@
 #include "opal/mca/common/openib/compat.h"
 
+#include <array>
 #include <cstdlib>
 
 namespace openib {
@@ -24,7 +25,9 @@ bool modex_put(const std::string& key, ByteView value) {
     return status == OPAL_SUCCESS;
 }
 
-std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds) {
+// Without sessions a key never changes, so there is nothing to refresh.
+std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds,
+                               ModexCache /*cache*/) {
     opal_value_t* patience = OBJ_NEW(opal_value_t);
     if (wait_seconds == 0) {
         patience->key = strdup(OPAL_PMIX_IMMEDIATE);
@@ -76,21 +79,25 @@ bool modex_put(const std::string& key, ByteView value) {
     return PMIx_Put(PMIX_GLOBAL, key.c_str(), &object) == PMIX_SUCCESS;
 }
 
-std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds) {
+std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds,
+                               ModexCache cache) {
     pmix_proc_t owner{};
     owner.rank = process.rank;
     // Open MPI's list of jobs only grows, and has a job before that job can contact us.
     if (opal_pmix_convert_jobid(owner.nspace, process.job) != OPAL_SUCCESS) return std::nullopt;
 
     const bool yes = true;
-    pmix_info_t patience{};
+    std::array<pmix_info_t, 2> options{};
+    auto& [patience, refresh] = options;
+    PMIx_Info_load(&refresh, PMIX_GET_REFRESH_CACHE, &yes, PMIX_BOOL);
     if (wait_seconds == 0) {
         PMIx_Info_load(&patience, PMIX_IMMEDIATE, &yes, PMIX_BOOL);
     } else {
         PMIx_Info_load(&patience, PMIX_TIMEOUT, &wait_seconds, PMIX_INT);
     }
     pmix_value_t* value = nullptr;
-    const pmix_status_t status = PMIx_Get(&owner, key.c_str(), &patience, 1, &value);
+    const pmix_status_t status = PMIx_Get(&owner, key.c_str(), options.data(),
+                                          cache == ModexCache::kRefresh ? 2 : 1, &value);
     if (status != PMIX_SUCCESS || value == nullptr) return std::nullopt;
     std::optional<Bytes> result;
     if (value->type == PMIX_BYTE_OBJECT) {

@@ -29,7 +29,9 @@ inline ProcessName member_name(ompi_group_t* group, int rank) {
 // The launcher's key-value store; callable from any thread. With `wait_seconds` of 0, modex_get
 // looks only at what this host already holds. It gives a string as its bytes.
 bool modex_put(const std::string& key, ByteView value);
-std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds);
+enum class ModexCache : uint8_t { kUse, kRefresh };
+std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds,
+                               ModexCache cache = ModexCache::kUse);
 
 // Under 5.0's launcher, a modex_get that does not wait misses other hosts' keys even after a fence
 // that collects them.

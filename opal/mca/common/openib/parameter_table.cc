@@ -116,9 +116,9 @@ void add_queue_pairs(ParameterBuilder& add) {
                    uint8_t& reads = in.settings.engine.queue_pair.reads_in_flight;
                    reads = std::min<int64_t>(reads, read_number(text, 1, INT32_MAX));
                });
-    add.number("send_queue_depth", ENGINE(queue_pair.send_depth), 4, kMostQueueDepth,
-               "Work requests per send queue, within the device's limit");
-    add.number("cq_size", ENGINE(queue_pair.cq_size), 1, INT32_MAX,
+    add.number("send_queue_depth", ENGINE(queue_pair.send_depth), 0, kMostQueueDepth,
+               "Work requests per send queue, within the device's limit; 0 chooses by job size");
+    add.number("cq_size", ENGINE(queue_pair.cq_size), 0, INT32_MAX,
                "Least depth of a completion queue, within the device's limit")
         .also("ib_cq_size");
     add.converted("max_inline_data", ENGINE(queue_pair.max_inline), read_inline_size, "-1",
@@ -167,6 +167,21 @@ void add_memory(ParameterBuilder& add) {
                });
 }
 
+void add_links(ParameterBuilder& add) {
+    add.topic("Links and datagrams");
+    add.number(
+        "max_links", ENGINE(max_links), 0, INT32_MAX,
+        "Most connected queue pairs per process, at least 2; 0 is 64 beside datagrams, else 256. "
+        "The adapter and the memlock limit can lower it");
+    add.converted(
+        "use_datagrams", ENGINE(use_datagrams), read_optional_flag, "-1",
+        "Reach peers without a link by datagrams; -1 does if the job has more peers than links");
+    add.number("promotion_threshold", ENGINE(promotion_threshold), 1, INT32_MAX,
+               "Datagrams to and from a peer before it is offered a link");
+    add.seconds("idle_link_timeout", ENGINE(idle_link_timeout),
+                "Seconds without traffic before a link is parked; 0 is no limit");
+}
+
 void add_rails(ParameterBuilder& add) {
     add.topic("Rails and failover");
     add.number("max_rails", ENGINE(max_rails), 1, kMaxRails, "Most pairs of ports used per peer");
@@ -175,9 +190,9 @@ void add_rails(ParameterBuilder& add) {
     add.flag("failover", ENGINE(failover),
              "After a link fails, reconnect or move to another rail rather than end the job");
     add.seconds("link_timeout", ENGINE(link_timeout),
-                "Seconds without an answer on a rail before it counts as failed");
+                "Seconds without an answer on a rail before it counts as failed; 0 is no limit");
     add.seconds("reconnect_timeout", ENGINE(reconnect_timeout),
-                "Seconds of trying to reach a peer again before giving up");
+                "Seconds of trying to reach a peer again before giving up; 0 is no limit");
     add.seconds("close_timeout", ENGINE(close_timeout),
                 "Seconds that MPI_Finalize waits for peers to acknowledge the last messages");
 }
@@ -260,8 +275,9 @@ void settle_carriers(Reading& reading) {
 const std::vector<Parameter>& parameter_table() {
     static const std::vector<Parameter> table = [] {
         ParameterBuilder builder;
-        for (const auto add : {add_ports, add_paths, add_connections, add_queue_pairs, add_messages,
-                               add_memory, add_rails, add_diagnostics, add_without_effect}) {
+        for (const auto add :
+             {add_ports, add_paths, add_connections, add_queue_pairs, add_messages, add_memory,
+              add_links, add_rails, add_diagnostics, add_without_effect}) {
             add(builder);
         }
         return builder.finish();

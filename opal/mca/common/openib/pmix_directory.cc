@@ -19,6 +19,8 @@ const char* const kLatestCardKey = "openib.card";
 
 // For a card that has to come from its owner's host.
 constexpr int kRemoteCardWaitSeconds = 20;
+// The engine asks again.
+constexpr int kNewCardWaitSeconds = 2;
 
 bool is_on_this_host(ProcessName process) {
     const auto list = modex_get({process.job, OPAL_VPID_WILDCARD}, PMIX_LOCAL_PEERS, 0);
@@ -48,7 +50,7 @@ struct Request {
     std::array<char*, 2> keys{key.data(), nullptr};
     std::array<pmix_info_t, 3> info{};
     size_t info_count = 0;
-    std::function<void(Bytes)> arrived;
+    std::function<void(std::vector<Bytes>)> arrived;
 };
 
 void on_published(pmix_status_t /*status*/, void* request) {
@@ -60,9 +62,14 @@ void look_up(std::unique_ptr<Request> request);
 void on_looked_up(pmix_status_t status, pmix_pdata_t* found, size_t count, void* context) {
     std::unique_ptr<Request> request(static_cast<Request*>(context));
     if (status == PMIX_ERR_TIMEOUT) return look_up(std::move(request));
-    if (status != PMIX_SUCCESS || count == 0 || found->value.type != PMIX_BYTE_OBJECT) return;
-    const auto* first = reinterpret_cast<const std::byte*>(found->value.data.bo.bytes);
-    request->arrived(Bytes(first, first + found->value.data.bo.size));
+    if (status != PMIX_SUCCESS) return;
+    std::vector<Bytes> values;
+    for (const pmix_pdata_t& item : std::span(found, count)) {
+        if (item.value.type != PMIX_BYTE_OBJECT) continue;
+        const auto* first = reinterpret_cast<const std::byte*>(item.value.data.bo.bytes);
+        values.emplace_back(first, first + item.value.data.bo.size);
+    }
+    request->arrived(std::move(values));
 }
 
 void look_up(std::unique_ptr<Request> request) {
@@ -80,6 +87,7 @@ bool name_service_is_available() { return PMIx_Initialized() != 0; }
 PmixDirectory::PmixDirectory()
     : self_(to_process_name(OPAL_PROC_MY_NAME)),
       job_size_(own_job_size()),
+      local_size_(opal_process_info.num_local_peers + 1),
       own_job_key_(fmt::format("{}.{}", kLatestCardKey, instance_number())),
       fence_holds_(instance_number() == 0),
       cards_are_collected_(kHostHoldsCollectedData && opal_pmix_collect_all_data &&
@@ -100,7 +108,12 @@ std::optional<Bytes> PmixDirectory::fetch_card(ProcessName process) {
         own_job ? fence_holds_ && (cards_are_collected_ || is_on_this_host(process))
                 : is_on_this_host(process);
     if (would_be_here) return std::nullopt;
-    return modex_get(process, key, kRemoteCardWaitSeconds);
+    if (auto card = modex_get(process, key, kRemoteCardWaitSeconds)) return card;
+    return own_job && !fence_holds_ ? fetch_newest_card(process) : std::nullopt;
+}
+
+std::optional<Bytes> PmixDirectory::fetch_newest_card(ProcessName process) {
+    return modex_get(process, kLatestCardKey, kNewCardWaitSeconds, ModexCache::kRefresh);
 }
 
 // A failure here shows as a handshake that times out, which names the peer.
@@ -117,7 +130,7 @@ void PmixDirectory::post(const std::string& key, ByteView value) {
     }
 }
 
-void PmixDirectory::await(const std::string& key, std::function<void(Bytes)> arrived) {
+void PmixDirectory::await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) {
     auto request = std::make_unique<Request>(key);
     const bool yes = true;
     request->add(PMIX_WAIT, &yes, PMIX_BOOL);

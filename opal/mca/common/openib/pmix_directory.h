@@ -12,18 +12,21 @@ public:
 
     ProcessName self() const override { return self_; }
     uint32_t job_size() const override { return job_size_; }
+    uint32_t local_size() const override { return local_size_; }
 
     void publish_card(ByteView card) override;
     std::optional<Bytes> fetch_card(ProcessName process) override;
+    std::optional<Bytes> fetch_newest_card(ProcessName process) override;
 
     // The server outlives a process's sessions and may serve other jobs, so a key must be one that
     // nobody ever uses again: put a card's secret in it.
     void post(const std::string& key, ByteView value) override;
-    void await(const std::string& key, std::function<void(Bytes)> arrived) override;
+    void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) override;
 
 private:
     ProcessName self_;
     uint32_t job_size_;
+    uint32_t local_size_;
     std::string own_job_key_;
     bool fence_holds_;  // a later instance's fence can pass while a peer is between instances
     bool cards_are_collected_;

@@ -41,8 +41,9 @@ std::string cache_line(const Counters& counters) {
     const std::string rate =
         lookups == 0 ? "unused"
                      : fmt::format("{}% hits of {}", counters.cache_hits * 100 / lookups, lookups);
-    return fmt::format("registration cache: {}, {} evictions; pinned {}", rate,
-                       counters.cache_evictions, bytes(counters.pinned_bytes));
+    return fmt::format("registration cache: {}, {} evictions; pinned {}, and {} for queues", rate,
+                       counters.cache_evictions, bytes(counters.pinned_bytes),
+                       bytes(counters.queue_bytes));
 }
 
 const char* cache_hint(const Counters& counters, const Config& config) {
@@ -84,6 +85,11 @@ const char* stall_hint(const Counters& counters, const Config& /*config*/) {
            "lets more be in flight";
 }
 
+const char* parking_hint(const Counters& counters, const Config& /*config*/) {
+    if (counters.parkings < std::max(kEnoughToJudge, 4 * counters.peers)) return nullptr;
+    return "links were closed and opened again many times; raise btl_openib_max_links";
+}
+
 const char* failure_hint(const Counters& counters, const Config& /*config*/) {
     if (counters.failovers == 0) return nullptr;
     return "a link failed during the job; check the ports with openib_info, and leave out a bad "
@@ -96,15 +102,21 @@ std::string format_summary(const Counters& counters, const Card& card, const Set
                            ProcessName self) {
     std::vector<std::string> lines{
         ports_line(counters, card),
-        fmt::format("ring {} ({}), send {} ({}), put {} ({}), get {} ({}), atomics {}",
-                    counters.ring_messages, bytes(counters.ring_bytes), counters.send_messages,
-                    bytes(counters.send_bytes), counters.put_messages, bytes(counters.put_bytes),
-                    counters.get_messages, bytes(counters.get_bytes),
-                    counters.atomics + counters.software_atomics),
+        fmt::format(
+            "ring {} ({}), send {} ({}), put {} ({}), get {} ({}), atomics {} ({} in software)",
+            counters.ring_messages, bytes(counters.ring_bytes), counters.send_messages,
+            bytes(counters.send_bytes), counters.put_messages, bytes(counters.put_bytes),
+            counters.get_messages, bytes(counters.get_bytes),
+            counters.atomics + counters.software_atomics, counters.software_atomics),
         cache_line(counters),
         fmt::format("connections {}, credit stalls {}, failovers {}", counters.connections,
-                    counters.credit_stalls, counters.failovers)};
-    for (const auto advise : {cache_hint, ring_hint, stall_hint, failure_hint}) {
+                    counters.credit_stalls, counters.failovers),
+        fmt::format("peers: {} on links (cap {}), {} on datagrams, {} with rings; parkings {}, "
+                    "datagrams {} ({}), retransmissions {}",
+                    counters.linked_peers, counters.link_cap, counters.datagram_peers,
+                    counters.rings, counters.parkings, counters.datagram_messages,
+                    bytes(counters.datagram_bytes), counters.retransmissions)};
+    for (const auto advise : {cache_hint, ring_hint, stall_hint, parking_hint, failure_hint}) {
         if (const char* hint = advise(counters, settings.engine)) {
             lines.push_back(fmt::format("hint: {}", hint));
         }

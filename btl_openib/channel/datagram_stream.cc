@@ -1,0 +1,135 @@
+#include "btl_openib/channel/datagram_stream.h"
+
+namespace openib {
+
+void DatagramContext::send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
+                           ByteView payload) const {
+    DatagramPort& port = to.destination->port;
+    const Path& path = to.destination->path;
+    const struct {
+        DatagramHeader datagram;
+        FragmentHeader fragment;
+    } headers{{secret, secret_, self_, path.local_gid, port.port().card.lid, kWireVersion,
+               path.local_port, path.kind, path.global, path.mtu},
+              header};
+    port.send(*to.destination, to.qpn, std::as_bytes(std::span(&headers, 1)), payload);
+}
+
+bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
+    Sender& sender = channel.sender;
+    sender.release_acknowledged();
+    const size_t room = room_in(destination_->path.mtu);
+    while (sender.in_flight() < window_) {
+        if (destination_->port.full()) return !sender.blocked();
+        const Buffer* fragment = sender.next_fragment(room);
+        if (!fragment) break;
+        FragmentHeader header = header_of(*fragment);
+        if (sender.paused() && header.tag < kFirstBackgroundTag) break;
+        sender.note_sent();
+        // Twice in each window, so that a long message never waits for a delayed acknowledgement.
+        const bool again = !reached(header.sequence, sent_until_);
+        const bool asks =
+            again || sender.in_flight() == window_ || sender.in_flight() == window_ / 2U + 1;
+        header.flags = asks ? FragmentHeader::kWantsAck : 0;
+        channel.receiver.stamp(header);
+        if (ack_ != Ack::kGap) ack_ = Ack::kNone;
+        context.send(address(), channel.secret, header, {payload_of(*fragment), fragment->size});
+        context.counters.rail_bytes(destination_->path.local_port) += fragment->size;
+        context.counters.retransmissions += again;
+        if (!again) sent_until_ = header.sequence + 1;
+    }
+    return true;
+}
+
+void DatagramStream::send_ack(DatagramContext& context, Channel channel, bool overdue) {
+    if (ack_ == Ack::kNone || (ack_ == Ack::kLater && !overdue)) return;
+    send_notice(context, channel, Kind::kAck, ack_ == Ack::kGap ? FragmentHeader::kGap : 0);
+}
+
+void DatagramStream::send_notice(DatagramContext& context, Channel channel, Kind kind,
+                                 uint32_t detail) {
+    FragmentHeader header = header_for(kind, detail);
+    channel.receiver.stamp(header);
+    ack_ = Ack::kNone;
+    context.send(address(), channel.secret, header);
+}
+
+void DatagramStream::on_header(DatagramContext& context, Channel channel,
+                               const FragmentHeader& header) {
+    Sender& sender = channel.sender;
+    const uint32_t before = sender.acknowledged();
+    sender.merge_ack(header.ack);
+    const uint32_t newly = sender.acknowledged() - before;
+    if (header.flags & FragmentHeader::kWantsAck) acknowledge_now();
+    if (sender.link()) return;
+
+    const bool pause = header.flags & FragmentHeader::kPause;
+    if (sender.paused() && !pause) sender.rewind();  // it dropped what it had no room for
+    sender.set_paused(pause);
+    if (newly != 0) {
+        if (silences_ == 0) context.note_timely();
+        waiting_since_ = kNever;
+        // Fragments that a loss has held up say nothing of how much more the path can take.
+        if (reached(before, recovering_until_)) {
+            window_ = std::min<uint32_t>(window_ + newly, kLargestWindow);
+            recovering_until_ = sender.acknowledged();
+        }
+    }
+    silences_ = 0;
+    if (header.kind == Kind::kAck && (header.detail & FragmentHeader::kGap) &&
+        header.ack == sender.acknowledged() && reached(header.ack, recovering_until_))
+        go_back(sender);
+}
+
+Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Channel channel,
+                                          const FragmentHeader& header, ByteView payload,
+                                          bool direct) {
+    Receiver& receiver = channel.receiver;
+    const bool early = receiver.is_early(header.sequence);
+    ack_ = std::max(ack_, early                                 ? Ack::kGap
+                          : receiver.is_repeat(header.sequence) ? Ack::kNow
+                                                                : Ack::kLater);
+    if (early && (header.sequence - receiver.next() > kWindow || !inbox.mailbox.takes_early()))
+        return Receiver::Verdict::kAbsorbed;
+    if (receiver.pausing && header.tag < kFirstBackgroundTag) {
+        ack_ = Ack::kNow;
+        return Receiver::Verdict::kAbsorbed;
+    }
+    return receiver.accept(inbox, header, payload, direct);
+}
+
+Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time now, bool closing) {
+    Sender& sender = channel.sender;
+    if (sender.link() || sender.idle()) {
+        silences_ = 0;
+        sent_until_ = recovering_until_ = sender.next();
+        return waiting_since_ = kNever;
+    }
+    // A wait for a slot of our own port is not the peer's.
+    if (sender.in_flight() == 0 && !sender.paused()) return waiting_since_ = kNever;
+    if (waiting_since_ == kNever) waiting_since_ = now;
+    // A paused sender only checks that it has not missed the end of the pause.
+    const auto timeout = [&] { return context.timeout(silences_ + (sender.paused() ? 4 : 0)); };
+    if (now - waiting_since_ >= timeout()) {
+        if (silences_ == 0 && !sender.paused()) context.note_late();
+        silences_ += silences_ < UINT8_MAX;
+        waiting_since_ = now;
+        go_back(sender);
+        window_ = silences_ > 1 ? 1 : window_;
+        if (sender.paused()) {
+            FragmentHeader question{.flags = FragmentHeader::kWantsAck,
+                                    .detail = closing ? FragmentHeader::kClosing : 0};
+            channel.receiver.stamp(question);
+            context.send(address(), channel.secret, question);
+        }
+    }
+    return waiting_since_ + timeout();
+}
+
+void DatagramStream::go_back(Sender& sender) {
+    window_ = std::max(window_ / 2, 2);
+    recovering_until_ = sender.next();
+    sender.rewind();
+}
+
+}  // namespace openib

@@ -1,0 +1,106 @@
+// Carries one peer's numbered fragments as datagrams while it has no link: go-back-N, with a window
+// that grows with each acknowledgement and halves on a loss. Used under the data lock.
+#pragma once
+
+#include "btl_openib/channel/sender.h"
+#include "btl_openib/link/datagram_port.h"
+
+namespace openib {
+
+// Where a process's datagrams go.
+struct DatagramAddress {
+    Destination* destination = nullptr;
+    uint32_t qpn = 0;
+};
+
+// What the datagram streams of all peers share.
+class DatagramContext {
+public:
+    DatagramContext(ProcessName self, uint64_t secret, const Timeouts& timeouts, Counters& counters)
+        : counters(counters),
+          self_(self),
+          secret_(secret),
+          timeouts_(timeouts),
+          timeout_(timeouts.retransmit) {}
+
+    // Adds the datagram header to a fragment. `secret` is the receiver's.
+    void send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
+              ByteView payload = {}) const;
+
+    // One timeout for all peers, as what delays them most is this host's load and the fabric's.
+    Duration timeout(unsigned back_off) const {
+        return doubled(timeout_, back_off, timeouts_.attempt);
+    }
+    void note_late() { timeout_ = std::min(timeout_ + timeout_ / 16, timeouts_.attempt); }
+    void note_timely() { timeout_ = std::max(timeout_ - timeout_ / 32, timeouts_.retransmit); }
+
+    Counters& counters;
+
+private:
+    const ProcessName self_;
+    const uint64_t secret_;
+    const Timeouts& timeouts_;
+    Duration timeout_;
+};
+
+class DatagramStream {
+public:
+    // The two ends of a peer's channel, and the secret that its datagrams need.
+    struct Channel {
+        Sender& sender;
+        Receiver& receiver;
+        uint64_t secret;
+    };
+
+    static constexpr size_t kHeaders = sizeof(DatagramHeader) + sizeof(FragmentHeader);
+    static size_t room_in(uint8_t mtu) { return mtu_bytes(mtu) - kHeaders; }
+
+    bool has_address() const { return destination_ != nullptr; }
+    DatagramAddress address() const { return {destination_, qpn_}; }
+    void aim_at(DatagramAddress address) {
+        destination_ = address.destination;
+        qpn_ = address.qpn;
+    }
+
+    // Sends what the window allows, unless the sender has a link. False if the port was full.
+    bool send_data(DatagramContext& context, Channel channel);
+    // Sends an acknowledgement if one is urgent or, with `overdue`, if any is owed.
+    void send_ack(DatagramContext& context, Channel channel, bool overdue);
+    void send_notice(DatagramContext& context, Channel channel, Kind kind, uint32_t detail = 0);
+    bool owes_ack() const { return ack_ != Ack::kNone; }
+    void acknowledge_now() { ack_ = std::max(ack_, Ack::kNow); }
+
+    // For each fragment from the peer: its acknowledgement, and then, if it is numbered, its data.
+    void on_header(DatagramContext& context, Channel channel, const FragmentHeader& header);
+    Receiver::Verdict on_data(Receiver::Inbox inbox, Channel channel, const FragmentHeader& header,
+                              ByteView payload, bool direct);
+
+    // Goes back if the timeout has passed. Gives the time for the next call.
+    Time on_timer(DatagramContext& context, Channel channel, Time now, bool closing);
+    // On a path that has just answered.
+    void start_afresh(Sender& sender) {
+        silences_ = 0;
+        waiting_since_ = kNever;
+        if (!sender.link()) go_back(sender);
+    }
+    // Timeouts in a row with no word from the peer.
+    unsigned silences() const { return silences_; }
+
+private:
+    enum class Ack : uint8_t { kNone, kLater, kNow, kGap };
+    static constexpr uint8_t kFirstWindow = 4;
+    static constexpr uint8_t kLargestWindow = 64;
+
+    void go_back(Sender& sender);
+
+    Destination* destination_ = nullptr;
+    Time waiting_since_ = kNever;  // for the oldest fragment's acknowledgement
+    uint32_t qpn_ = 0;
+    uint32_t sent_until_ = kFirstSequence;  // what comes before this is a retransmission
+    uint32_t recovering_until_ = kFirstSequence;
+    uint8_t window_ = kFirstWindow;
+    uint8_t silences_ = 0;
+    Ack ack_ = Ack::kNone;
+};
+
+}  // namespace openib

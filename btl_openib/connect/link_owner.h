@@ -1,0 +1,48 @@
+// What the connector asks of the data plane. Each call takes the data lock for a moment.
+#pragma once
+
+#include "btl_openib/connect/handshake.h"
+#include "btl_openib/link/link.h"
+
+namespace openib {
+
+// The data plane's order for a link.
+struct Dial {
+    ProcessName peer;
+    uint64_t secret = 0;
+    Path path;
+    uint64_t id = 0;
+    bool optional = false;
+    LinkSlot slot;
+};
+
+class LinkOwner {
+public:
+    enum class Verdict : uint8_t { kAdmitted, kLater, kNoRoom, kIgnored };
+    enum class DialNews : uint8_t {
+        kAsked,     // the request has left, so time is the peer's now
+        kBusy,      // the peer has heard it
+        kAnswered,  // the rest is our own work
+    };
+
+    virtual ~LinkOwner() = default;
+
+    // Fills in `slot`, unless that is null because our own dial has one already.
+    virtual Verdict admit(const Handshake& request, const Path& path, LinkSlot* slot) = 0;
+    // Makes a link of it, in place of the dial with that id, if any. `heard` is the peer's request
+    // or reply. False if it is no longer wanted.
+    virtual bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t dial_id,
+                       const std::shared_ptr<QueuePair>& queue_pair) = 0;
+
+    virtual void on_dial_news(ProcessName peer, uint64_t id, DialNews news) = 0;
+    // For a dial or a link with this id, if there is one.
+    virtual void on_failure(ProcessName peer, uint64_t id, const Failure& failure) = 0;
+    virtual bool has_link(ProcessName peer, uint64_t id) = 0;
+    virtual void on_goodbye(ProcessName peer, uint64_t secret) = 0;
+    // This host would not give another queue pair.
+    virtual void on_limit() = 0;
+
+    virtual void send_datagram(const Path& path, ByteView bytes) = 0;
+};
+
+}  // namespace openib

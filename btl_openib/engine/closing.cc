@@ -1,0 +1,178 @@
+#include "btl_openib/engine/closing.h"
+
+#include <fmt/format.h>
+
+#include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/recovery.h"
+
+namespace openib {
+namespace {
+
+using State = Peer::State;
+
+constexpr uint8_t kDatagramGoodbyes = 3;
+constexpr Duration kNextLook = std::chrono::milliseconds(1);
+
+bool has_waited(Peer& peer, Time now, Duration long_enough) {
+    Time& since = peer.connection().parting_since;
+    since = std::min(since, now);
+    return now - since >= long_enough;
+}
+
+void start_leaving(Worker& worker, Peer& peer) {
+    worker.peers.set_state(peer, State::kLeaving);
+    if (peer.attended) peer.attended->parting_since = kNever;
+    if (peer.connected()) peer.notices.queue(Kind::kGoodbye);
+}
+
+// A peer that is connecting or recovering would wait for us in vain, so it gets a moment to become
+// reachable.
+bool may_say_goodbye(Worker& worker, Peer& peer, Time now) {
+    if (peer.has_work()) return false;
+    const bool is_coming = !peer.is_self && !peer.connected() && !peer.links.empty();
+    return !is_coming || has_waited(peer, now, worker.timeouts.watch);
+}
+
+// Gives kNever once the goodbyes are done.
+Time exchange_goodbyes(Worker& worker, Peer& peer, Time now) {
+    if (peer.is_self) return kNever;
+    if (peer.connected()) {
+        worker.post(peer);
+        const bool said =
+            !peer.notices.pending() && std::ranges::all_of(peer.links, [](const auto& link) {
+                return !link->connected() || link->signalled_are_done();
+            });
+        // Our goodbye is all that the peer needs. Its answer only shows that it has read it.
+        const Duration enough =
+            said || peer.heard_goodbye ? worker.timeouts.watch : 2 * worker.timeouts.attempt;
+        return (said && peer.heard_goodbye) || has_waited(peer, now, enough) ? kNever
+                                                                             : now + kNextLook;
+    }
+    if (peer.heard_goodbye || !peer.datagrams.has_address() ||
+        peer.goodbyes_sent > kDatagramGoodbyes)
+        return kNever;
+    if (peer.goodbyes_sent != 0 && now < peer.wanted_at) return peer.wanted_at;
+    if (peer.goodbyes_sent == kDatagramGoodbyes) return kNever;
+    if (!worker.datagrams.say_goodbye(peer)) return now + kNextLook;
+    ++peer.goodbyes_sent;
+    return peer.wanted_at = now + worker.timeouts.retransmit;
+}
+
+void reopen(Worker& worker, Peer& peer) {
+    Connection& connection = peer.connection();
+    peer.previous_secret = peer.contact.secret;
+    peer.contact = {};
+    peer.contact.secret = std::exchange(connection.next_secret, 0);
+    peer.receiver.restart(worker.mailbox, kFirstSequence);
+    peer.datagrams = {};
+    peer.transfers.reset();
+    peer.is_closing = peer.heard_goodbye = false;
+    peer.traffic_when_judged = 0;
+    const Connection before = std::exchange(connection, {});
+    connection.waits_for_slot = before.waits_for_slot;
+    connection.fetching_card = before.fetching_card;
+    worker.peers.set_state(peer, State::kOpen);
+    worker.datagrams.on_route_changed(peer);
+    worker.trace("starting anew between", peer, nullptr);
+    if (!peer.sender.restart(kFirstSequence))
+        worker.lose(peer, "The peer finalized while a long message to it was under way");
+    worker.work.add_urgent(peer);
+}
+
+// False until the links have gone.
+bool finish_closing(Worker& worker, Peer& peer) {
+    const bool serves_atomic = peer.transfers && peer.transfers->software.serving();
+    if (!peer.links.empty() || (serves_atomic && !worker.closing)) return false;
+    if (peer.has_transfers() && !worker.closing)
+        worker.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
+    if (peer.transfers) peer.transfers->close();
+    // Without a goodbye we cannot know that it was the old engine that they were meant for.
+    if (peer.heard_goodbye || peer.lost || worker.closing) peer.sender.drop_numbered();
+    if (peer.lost || worker.closing) peer.sender.drop_backlog(peer.lost);
+    worker.rings.take_back(peer);
+    peer.notices.clear();
+    peer.receiver.restart(worker.mailbox, peer.receiver.next());
+    if (peer.attended) peer.attended->parting_since = kNever;
+    worker.peers.set_state(peer, State::kGone);
+    worker.datagrams.on_route_changed(peer);
+    if (!peer.lost && !worker.closing && peer.attended && peer.attended->next_secret != 0)
+        reopen(worker, peer);
+    return true;
+}
+
+// Messages for a process that has finalized are for its next session, if it starts one.
+Time await_return(Worker& worker, Peer& peer, Time now) {
+    if (peer.sender.idle()) return kNever;
+    const bool wanted = !worker.closing && !(peer.released && peer.users == 0);
+    if (wanted && !has_waited(peer, now, worker.timeouts.reconnect)) {
+        look_for_new_card(worker, peer, now);
+        return now + worker.timeouts.watch;
+    }
+    if (wanted) {
+        worker.process.host.log.report(
+            "finalized",
+            fmt::format("messages between {} were dropped: the peer had finalized, and "
+                        "has not started again within btl_openib_reconnect_timeout.",
+                        worker.name_both_ends(peer, nullptr)));
+    }
+    peer.sender.drop_backlog(false);
+    return kNever;
+}
+
+}  // namespace
+
+Time part(Worker& worker, Peer& peer, Time now) {
+    if (peer.open()) {
+        if (!may_say_goodbye(worker, peer, now))
+            return now + (peer.has_work() ? worker.timeouts.ping : kNextLook);
+        start_leaving(worker, peer);
+    }
+    hang_up(worker, peer);
+    if (peer.state == State::kLeaving) {
+        if (const Time due = exchange_goodbyes(worker, peer, now); due != kNever) return due;
+        worker.peers.set_state(peer, State::kClosing);
+    }
+    if (peer.state == State::kClosing) {
+        for (const auto& link : peer.links) link->fail({Cause::kClosed});
+        const Time due = tear_down_links(worker, peer, now);
+        if (!finish_closing(worker, peer)) return std::min(due, now + worker.timeouts.ping);
+    }
+    return peer.open() ? kNever : await_return(worker, peer, now);
+}
+
+void on_peer_closing(Peer& peer) {
+    peer.is_closing = true;
+    peer.receiver.pausing = false;
+}
+
+void on_goodbye(Worker& worker, Peer& peer) {
+    if (std::exchange(peer.heard_goodbye, true) || peer.lost) return;
+    peer.sender.drop_backlog(false);
+    if (peer.open()) start_leaving(worker, peer);
+    worker.work.add_urgent(peer);
+}
+
+void on_restart(Worker& worker, Peer& peer, uint64_t secret) {
+    peer.connection().next_secret = secret;
+    worker.peers.set_state(peer, State::kClosing);
+    if (!finish_closing(worker, peer)) worker.work.add_urgent(peer);
+}
+
+// Its last delivery may still be running, outside the lock.
+Time time_to_forget(const Worker& worker, const Peer& peer, Time now) {
+    // The numbers of software atomics would be lost with it.
+    const bool keeps_numbers =
+        peer.open() && peer.transfers && peer.transfers->software.has_been_used();
+    if (!peer.released || peer.users != 0 || peer.name.job == worker.process.name.job ||
+        peer.lost || peer.attended || keeps_numbers || worker.closing)
+        return kNever;
+    const bool is_referred_to = peer.is_waiting() || peer.waits_for_port ||
+                                worker.inbound.has_paused() || !worker.mailbox.empty() ||
+                                worker.deliveries != 0 || worker.in_background_call ||
+                                peer.receiver.has_fragments();
+    if (is_referred_to) return now + worker.timeouts.watch;
+    return peer.mtl_data ? kNever : peer.wanted_at + worker.timeouts.attempt;
+}
+
+}  // namespace openib

@@ -1,0 +1,166 @@
+#include "btl_openib/engine/port_monitor.h"
+
+#include <fmt/format.h>
+
+#include "btl_openib/base/error.h"
+#include "btl_openib/engine/cards.h"
+
+namespace openib {
+namespace {
+
+bool concerns_a_queue_pair(ibv_event_type type) {
+    return type == IBV_EVENT_QP_FATAL || type == IBV_EVENT_QP_REQ_ERR ||
+           type == IBV_EVENT_QP_ACCESS_ERR || type == IBV_EVENT_QP_LAST_WQE_REACHED;
+}
+
+// A queue pair holds table slots, not values, so a value that has moved is as good as gone.
+bool still_addressable(const Path& path, const Port& before, const Port& now) {
+    return now.device->iwarp || (now.card.lid == before.card.lid &&
+                                 now.pkey_index(path.pkey) == before.pkey_index(path.pkey) &&
+                                 (!path.global || now.gid_index(path.local_gid, path.kind) ==
+                                                      before.gid_index(path.local_gid, path.kind)));
+}
+
+}  // namespace
+
+PortMonitor::PortMonitor(Worker& worker) : worker_(worker), process_(worker.process) {
+    for (const Port& port : worker.ports) in_use_[port.index] = port.active;
+    for (const auto* devices : {&process_.fabric.devices, &process_.fabric.dormant_devices}) {
+        for (const auto& device : *devices)
+            process_.control.watch(device->context->async_fd,
+                                   [this, &own = *device] { read_events(own); });
+    }
+    poll_unused_at_ = Clock::now() + 8 * worker.timeouts.attempt;
+    process_.control.on_each_round([this](Time now) { return tick(now); });
+}
+
+// Not every driver announces a port's return. A query is a firmware command, for each rank of the
+// host, so a port that has never been up is asked seldom.
+Time PortMonitor::tick(Time now) {
+    const bool polls = now >= poll_at_;
+    const bool polls_unused = polls && now >= poll_unused_at_;
+    if (polls) poll_at_ = now + worker_.timeouts.watch;
+    if (polls_unused) poll_unused_at_ = now + 8 * worker_.timeouts.attempt;
+    for (Port& port : process_.fabric.ports) {
+        const Adapter* adapter = worker_.adapters[port.device->index].get();
+        if (port.active ? adapter->dead.load() : in_use_[port.index] ? polls : polls_unused)
+            follow(port);
+    }
+    if (polls) process_.cache.drop_released();
+    return poll_at_;
+}
+
+void PortMonitor::read_events(Device& device) {
+    for (ibv_async_event event; ibv_get_async_event(device.context.get(), &event) == 0;) {
+        const ibv_event_type type = event.event_type;
+        const uint32_t qpn = concerns_a_queue_pair(type) ? event.element.qp->qp_num : 0;
+        ibv_ack_async_event(&event);
+        Adapter* adapter = worker_.adapters[device.index].get();
+        if (concerns_a_queue_pair(type)) {
+            if (adapter) on_queue_pair_event(*adapter, qpn, type);
+        } else if (type == IBV_EVENT_DEVICE_FATAL || type == IBV_EVENT_CQ_ERR ||
+                   type == IBV_EVENT_SRQ_ERR) {
+            const std::lock_guard hold(worker_.lock);
+            if (adapter) worker_.inbound.retire_adapter(*adapter, ibv_event_type_str(type));
+        } else if (type != IBV_EVENT_COMM_EST) {
+            for (Port& port : process_.fabric.ports) {
+                if (port.device == &device) follow(port);
+            }
+        }
+    }
+}
+
+void PortMonitor::on_queue_pair_event(Adapter& adapter, uint32_t qpn, ibv_event_type type) {
+    const std::lock_guard hold(worker_.lock);
+    if (Link* link = adapter.link_with_qpn(qpn)) {
+        worker_.inbound.absorb();  // a failed completion names the cause better
+        if (type == IBV_EVENT_QP_LAST_WQE_REACHED) {
+            link->on_last_receive();
+            link->fail({Cause::kFlushed});
+        } else {
+            link->fail({Cause::kBroken,
+                        fmt::format("the connection broke ({})", ibv_event_type_str(type))});
+        }
+        return worker_.work.add_urgent(link->owner());
+    }
+    for (const Port& port : worker_.ports) {
+        DatagramPort* datagrams = worker_.datagrams.port(port.index);
+        if (datagrams && port.device == &adapter.device && datagrams->qpn() == qpn)
+            datagrams->restart();
+    }
+}
+
+void PortMonitor::follow(Port& port) {
+    if (given_up_[port.index]) return;
+    const Adapter* adapter = worker_.adapters[port.device->index].get();
+    Port fresh = port;
+    if (adapter && adapter->dead) {
+        given_up_[port.index] = true;
+        fresh.active = false;
+    } else {
+        fresh.refresh(process_.config.fabric);
+    }
+    if (!in_use_[port.index]) {
+        if (!fresh.active || fresh.card.addresses.empty() || !bring_into_use(fresh)) return;
+    } else if (fresh.active == port.active && fresh.card == port.card &&
+               fresh.gid_indices == port.gid_indices && fresh.pkey_indices == port.pkey_indices) {
+        return;
+    } else if (fresh.active) {
+        worker_.connector.listen(fresh);
+    }
+    process_.trace(fmt::format("port {} {}", port.card.name,
+                               !fresh.active ? "is down"
+                               : port.active ? "has new addresses"
+                                             : "is up"));
+    const std::lock_guard hold(worker_.lock);
+    apply(port, std::move(fresh));
+    in_use_[port.index] = true;
+}
+
+bool PortMonitor::bring_into_use(Port& fresh) {
+    Device& device = *fresh.device;
+    try {
+        if (!worker_.adapters[device.index]) {
+            if (!device.domain) probe(device, process_.config);
+            if (!process_.registrar.include(device))
+                throw Error(explain_refusal(Resource::kRegion, errno));
+            process_.cache.forget_all();
+        }
+        worker_.open_port(fresh);
+        return true;
+    } catch (const std::runtime_error& error) {
+        given_up_[fresh.index] = true;
+        process_.host.log.report("late port",
+                                 fmt::format("port {} has come up, but cannot be used: {}.",
+                                             fresh.card.name, error.what()));
+        return false;
+    }
+}
+
+void PortMonitor::apply(Port& port, Port fresh) {
+    const Port before = std::exchange(port, std::move(fresh));
+    DatagramPort* datagrams = worker_.datagrams.port(port.index);
+    if (datagrams && in_use_[port.index]) datagrams->restart();
+    for (Link* link : worker_.adapters[port.device->index]->links()) {
+        if (link->path().local_port != port.index) continue;
+        if (!port.active) {
+            link->fail({Cause::kPortDown});
+        } else if (!still_addressable(link->path(), before, port)) {
+            link->fail({Cause::kAddressChanged});
+        }
+    }
+    if (!port.active) return;
+    Card card = worker_.hosts.own_card();
+    card.ports.resize(std::max<size_t>(card.ports.size(), port.index + 1));
+    card.ports[port.index] = port.card;
+    worker_.transfer_context.most_rails =
+        std::min<size_t>(process_.config.max_rails, card.ports.size());
+    worker_.hosts.learn(worker_.peers.named(process_.name).contact, card);
+    worker_.hosts.set_own_card(std::move(card));
+    for (Peer* peer : worker_.linked) {
+        announce_changed_ports(worker_, *peer);
+        worker_.work.add_urgent(*peer);
+    }
+}
+
+}  // namespace openib

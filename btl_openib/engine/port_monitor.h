@@ -1,0 +1,33 @@
+// Follows the adapters' events and the ports' states, and brings into use a port that comes up
+// after the start. It runs on the control thread.
+#pragma once
+
+#include <bitset>
+
+#include "btl_openib/engine/worker.h"
+
+namespace openib {
+
+class PortMonitor {
+public:
+    explicit PortMonitor(Worker& worker);
+    PortMonitor(const PortMonitor&) = delete;
+    PortMonitor& operator=(const PortMonitor&) = delete;
+
+private:
+    Time tick(Time now);
+    void read_events(Device& device);
+    void on_queue_pair_event(Adapter& adapter, uint32_t qpn, ibv_event_type type);
+    void follow(Port& port);
+    bool bring_into_use(Port& fresh);
+    void apply(Port& port, Port fresh);
+
+    Worker& worker_;
+    Process& process_;
+    std::bitset<kMaxPorts> in_use_;
+    std::bitset<kMaxPorts> given_up_;
+    Time poll_at_{};
+    Time poll_unused_at_{};
+};
+
+}  // namespace openib

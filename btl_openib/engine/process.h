@@ -1,0 +1,47 @@
+// What a process has once, however many workers use it: its settings, its ports, the memory budget,
+// the registration cache and the threads that may block.
+#pragma once
+
+#include <functional>
+
+#include "btl_openib/base/control_plane.h"
+#include "btl_openib/base/timeouts.h"
+#include "btl_openib/engine/handlers.h"
+#include "btl_openib/fabric/fabric.h"
+#include "btl_openib/memory/budget.h"
+
+namespace openib {
+
+// These must outlive the engine.
+struct Host {
+    Directory& directory;
+    MemoryEvents& memory_events;
+    Log& log;
+    Counters& counters;
+    // Runs from Engine::progress, once per peer, after the loss has been reported to the log and
+    // before the peer's operations complete as failed.
+    std::function<void(Peer&)> on_peer_lost;
+};
+
+struct Process {
+    Process(Config settings, Fabric opened, Host embedder);
+
+    void trace(std::string_view text) const { host.log.trace(text); }
+    bool tracing() const { return host.log.tracing(); }
+
+    HandlerTable handlers;
+    const Config config;
+    const Timeouts timeouts;
+    const Host host;
+    const ProcessName name;
+    const uint32_t local_size;
+    // Only the control thread changes its ports, and it holds the data lock to do so.
+    Fabric fabric;
+    const MemoryBudget budget;
+    Card card;  // as it was published
+    Registrar registrar;
+    RegistrationCache cache;
+    ControlPlane control;
+};
+
+}  // namespace openib

@@ -1,0 +1,102 @@
+#include "btl_openib/link/adapter.h"
+
+#include <bit>
+
+namespace openib {
+
+Adapter::Adapter(LinkContext& context, Device& device, bool shared_receives, uint32_t vector)
+    : device(device),
+      context_(context),
+      vector_(vector % std::max(device.context->num_comp_vectors, 1)),
+      channel_(created(ibv_create_comp_channel(device.context.get()), "ibv_create_comp_channel")) {
+    set_nonblocking(channel_->fd);
+    // On iWARP a send that finds no receive ends the connection, so none is ever shared there.
+    if (shared_receives && !device.iwarp) shared_receives_ = SharedReceives::open(context, device);
+    const MemoryBudget& budget = context.budget;
+    const uint32_t per_link = budget.send_depth + (shared_receives_ ? 0 : budget.receives_per_link);
+    next_cq_size_ =
+        budget.likely_links * per_link + (shared_receives_ ? shared_receives_->depth() : 0) +
+        (device.limits.datagrams ? budget.datagram_sends + budget.datagram_receives : 0);
+}
+
+ibv_cq* Adapter::claim(uint32_t entries) {
+    const std::lock_guard hold(claims_);
+    const size_t count = cq_count_;
+    for (CompletionQueue& queue : std::span(cqs_.data(), count)) {
+        if (queue.unclaimed < entries) continue;
+        queue.unclaimed -= entries;
+        return queue.handle.get();
+    }
+    if (count == cqs_.size()) throw LimitError(explain_refusal(Resource::kCompletionQueue, ENOSPC));
+    const uint32_t needed = entries + (shared_receives_ ? shared_receives_->depth() : 0);
+    CompletionQueue& queue = cqs_[count];
+    const auto create = [&](uint32_t least) {
+        // Providers add an entry, and round up to a power of two.
+        const uint32_t size = std::min(std::bit_ceil(least + 1) - 1, device.limits.max_cq_depth);
+        queue.handle.reset(
+            create_queue(context_.cache, Resource::kCompletionQueue, "ibv_create_cq", [&] {
+                return ibv_create_cq(device.context.get(), static_cast<int>(size), nullptr,
+                                     channel_.get(), static_cast<int>(vector_));
+            }));
+        return size;
+    };
+    uint32_t size = 0;
+    try {
+        size = create(std::max({needed, next_cq_size_, context_.config.queue_pair.cq_size}));
+    } catch (const LimitError&) {
+        size = create(needed);
+    }
+    succeeded(ibv_req_notify_cq(queue.handle.get(), 1), "ibv_req_notify_cq");
+    queue.charge.emplace(context_.counters, completion_queue_bytes(size));
+    queue.unclaimed = size - needed;
+    next_cq_size_ = size * 2;
+    cq_count_.store(count + 1, std::memory_order_release);
+    return queue.handle.get();
+}
+
+void Adapter::unclaim(const ibv_cq* cq, uint32_t entries) {
+    const std::lock_guard hold(claims_);
+    for (CompletionQueue& queue : std::span(cqs_.data(), cq_count_.load())) {
+        if (queue.handle.get() == cq) queue.unclaimed += entries;
+    }
+}
+
+void Adapter::arm() {
+    DataLock::forbid("ibv_req_notify_cq");
+    for (const CompletionQueue& queue : std::span(cqs_.data(), cq_count_.load()))
+        ibv_req_notify_cq(queue.handle.get(), 1);
+}
+
+void Adapter::acknowledge_events() {
+    DataLock::forbid("ibv_get_cq_event");
+    ibv_cq* cq = nullptr;
+    void* context = nullptr;
+    while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
+}
+
+uint32_t Adapter::add(Link& link, uint32_t qpn) {
+    by_qpn_[qpn] = &link;
+    if (free_numbers_.empty()) {
+        by_number_.push_back(&link);
+        return by_number_.size() - 1;
+    }
+    const uint32_t number = free_numbers_.back();
+    free_numbers_.pop_back();
+    by_number_[number] = &link;
+    return number;
+}
+
+// A newer link may have the queue pair's number already.
+void Adapter::remove(const Link& link, uint32_t qpn, uint32_t number) {
+    if (link_with_qpn(qpn) == &link) by_qpn_.erase(qpn);
+    by_number_[number] = nullptr;
+    free_numbers_.push_back(number);
+}
+
+std::vector<Link*> Adapter::links() const {
+    std::vector<Link*> all = by_number_;
+    std::erase(all, nullptr);
+    return all;
+}
+
+}  // namespace openib

@@ -1,0 +1,58 @@
+// Why a link, or an attempt at one, ended.
+#pragma once
+
+#include <string>
+
+namespace openib {
+
+enum class Cause : uint8_t {
+    kClosed,         // on purpose, at this end
+    kParked,         // by agreement, with nothing of ours in flight
+    kPeerClosed,     // the peer saw the failure, and reports it
+    kFlushed,        // requests came back undone; a better cause may follow
+    kBroken,         // a failed completion, post or verb, or an event of the queue pair
+    kInlineIgnored,  // the adapter read an inline request's bytes by their key
+    kTimeout,
+    kPortDown,
+    kAddressChanged,
+    kAdapterFailed,
+    kNoAnswer,    // to the handshake
+    kLimit,       // of this host: locked memory, queue pairs or regions
+    kPeerLimit,   // the same at the peer
+    kBadRequest,  // the adapter blames the request, so the same path would fail it again
+    kProtocol,    // the peer sent what no correct peer sends
+};
+
+struct Failure {
+    Cause cause = Cause::kClosed;
+    std::string detail{};
+
+    // Something went wrong, and this end is the one to say so.
+    bool is_fault() const { return cause >= Cause::kFlushed; }
+    bool blames_path() const { return is_fault() && cause != Cause::kInlineIgnored && !is_limit(); }
+    bool is_limit() const { return cause == Cause::kLimit || cause == Cause::kPeerLimit; }
+    bool is_fatal() const { return cause >= Cause::kBadRequest; }
+
+    std::string text() const {
+        switch (cause) {
+            case Cause::kPeerClosed:
+                return "the peer closed it after a failure";
+            case Cause::kFlushed:
+                return "the connection broke (requests were flushed)";
+            case Cause::kPortDown:
+                return "the port went down";
+            case Cause::kAddressChanged:
+                return "the port's address or partition changed";
+            case Cause::kAdapterFailed:
+                return "the adapter failed (" + detail + ")";
+            case Cause::kNoAnswer:
+                return "no answer to the handshake";
+            case Cause::kPeerLimit:
+                return "the peer's host has no locked memory or queue pair left for it";
+            default:
+                return detail;
+        }
+    }
+};
+
+}  // namespace openib

@@ -1,0 +1,313 @@
+#include "btl_openib/link/link.h"
+
+#include <fmt/format.h>
+
+namespace openib {
+namespace {
+
+constexpr uint32_t kLongestSignalInterval = 128;
+// In a small job, a link starts with this many more receives than the least.
+constexpr uint16_t kFirstLoan = 16;
+constexpr uint32_t kMostLinksWithFirstLoan = 8;
+// For adapters that flush nothing, or send no event for the last receive. There, destroying the
+// queue pair is what fences it.
+constexpr auto kLongestFlush = std::chrono::milliseconds(100);
+
+}  // namespace
+
+Link::Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
+           const LinkTerms& terms)
+    : queue_(queue_pair->qp, queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
+      depth_(queue_pair->send_depth),
+      signal_interval_(
+          std::clamp((depth_ - QueuePair::kReservedSlots) / 2, 1U, kLongestSignalInterval)),
+      // iWARP demands that the initiator speaks first.
+      due_(terms.initiator ? kHello : 0),
+      device_(queue_pair->adapter.device.index),
+      credits_(std::max<size_t>(queue_pair->own_receives.size(), kLeastReceives)),
+      shared_receives_(queue_pair->adapter.shared_receives()),
+      context_(context),
+      owner_(owner),
+      adapter_(queue_pair->adapter),
+      queue_pair_(std::move(queue_pair)),
+      terms_(terms),
+      number_(adapter_.add(*this, queue_pair_->qpn)),
+      own_receives_posted_(queue_pair_->own_receives.size()) {
+    if (shared_receives_ && context.budget.likely_links <= kMostLinksWithFirstLoan)
+        credits_.widen(shared_receives_->lend(kFirstLoan));
+}
+
+Link::~Link() {
+    enter(State::kFencing);
+    if (queue_pair_ && adapter_.link_with_number(number_) == this) {
+        queue_pair_->destroy();
+        detach();
+    }
+    // Its receive buffers may have been in a delivery until now.
+    if (queue_pair_) {
+        context_.control.offload({CallQueue::Kind::kDestroy, device_},
+                                 [doomed = std::move(queue_pair_)] {});
+    }
+}
+
+void Link::enter(State state) {
+    context_.counters.connections -= connected();
+    state_ = state;
+    was_ready_ = was_ready_ || state == State::kReady;
+    context_.counters.connections += connected();
+    allowed_until_ = posted_;
+    if (state <= State::kFailed) state_since_ = Clock::now();
+}
+
+void Link::on_hello(const RemoteEnd& remote) {
+    remote_ = remote;
+    if (!terms_.initiator) note_due(kHello);
+    enter(State::kReady);
+    context_.work.add_urgent(owner_);
+}
+
+void Link::note_told(Due what) {
+    due_ &= ~what;
+    park_sent_ = park_sent_ || what == kPark;
+}
+
+template <class Post>
+[[gnu::always_inline]] inline bool Link::post(uint64_t kind, bool signal, unsigned flags,
+                                              Post post) {
+    const uint32_t request = posted_ + 1;
+    signal = signal || request - signalled_ >= signal_interval_;
+    if (const int code = post(RequestTag{kind | number_ << 2 | uint64_t{request} << 32,
+                                         flags | (signal ? IBV_SEND_SIGNALED : 0)})) [[unlikely]]
+        return on_refused_post(code);
+    if (allowed_until_ == posted_) allowed_until_ = request;
+    posted_ = request;
+    if (signal) signalled_ = request;
+    if (kind == kConfirmingRequest) confirmable_ = request;
+    return true;
+}
+
+bool Link::send(Segment fragment, bool signal, bool solicit) {
+    // A reserved credit must come back even if the peer is outside MPI.
+    solicit = solicit || credits_.left() <= Credits::kReserved;
+    if (!post(kSendRequest, signal, solicit ? IBV_SEND_SOLICITED : 0,
+              [&](RequestTag tag) { return queue_.send(fragment, tag); }))
+        return false;
+    credits_.spend();
+    credits_.note_advertised();
+    return true;
+}
+
+bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
+    return post(kSendRequest, signal, 0,
+                [&](RequestTag tag) { return queue_.write(bytes, to, tag); });
+}
+
+bool Link::read(Segment bytes, RemoteAddress from) {
+    return post(kConfirmingRequest, true, 0,
+                [&](RequestTag tag) { return queue_.read(bytes, from, tag); });
+}
+
+bool Link::fetch_add(Segment result, RemoteAddress word, uint64_t addend) {
+    return post(kConfirmingRequest, true, 0,
+                [&](RequestTag tag) { return queue_.fetch_add(result, word, addend, tag); });
+}
+
+bool Link::compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value) {
+    return post(kConfirmingRequest, true, 0, [&](RequestTag tag) {
+        return queue_.compare_swap(result, word, compare, value, tag);
+    });
+}
+
+void Link::hold_until_sent(Buffer* buffer) {
+    buffer->request = posted_;
+    held_.push(buffer);
+}
+
+void Link::prepare_ring_writes(uint32_t local_key, uint32_t remote_key) {
+    queue_.prepare_writes(local_key, remote_key, kSendRequest | number_ << 2);
+}
+
+void Link::allow_ring_writes(uint32_t most) {
+    allowed_until_ = posted_;
+    if (!takes_data() || !has_room()) return;
+    allowed_until_ += std::min({most, free_slots() - QueuePair::kReservedSlots,
+                                signal_interval_ - 1 - (posted_ - signalled_)});
+}
+
+bool Link::on_refused_post(int code) {
+    allowed_until_ = posted_;
+    // Providers return the code, its negative, or -1 with errno.
+    code = code == -1 ? errno : std::abs(code);
+    if (code == ENOMEM || code == EAGAIN) {
+        context_.work.add(owner_);
+    } else {
+        fail({Cause::kBroken, "ibv_post_send: " + std::generic_category().message(code)});
+    }
+    return false;
+}
+
+void Link::on_send_completion(uint64_t request_id) {
+    completed_ = request_number_of(request_id);
+    if ((request_id & kRequestKinds) == kConfirmingRequest) confirmed_ = completed_;
+    while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
+}
+
+void Link::repost(Buffer* buffer) {
+    const bool renewed = credits_.renew();
+    if (shared_receives_) [[likely]] {
+        shared_receives_->repost(buffer);
+        if (!renewed && !fenced_here()) shared_receives_->take_back(1);
+    } else if (alive()) {
+        ibv_recv_wr request;
+        ibv_sge segment;
+        describe_receive(*buffer, device_, request, segment);
+        ibv_recv_wr* refused = nullptr;
+        if (const int code = ibv_post_recv(queue_pair_->qp, &request, &refused)) {
+            fail({Cause::kBroken,
+                  "ibv_post_recv: " + std::generic_category().message(std::abs(code))});
+        } else {
+            ++own_receives_posted_;
+        }
+    }
+}
+
+void Link::on_peer_starved() {
+    if (shared_receives_ && alive() && credits_.room_to_double() != 0)
+        credits_.widen(shared_receives_->lend(credits_.room_to_double()));
+}
+
+void Link::recall_credits(uint16_t window) {
+    if (!greeted() || credits_.window() - credits_.surplus() <= window) return;
+    credits_.narrow_to(window);
+    note_due(kRecall);
+    context_.work.add(owner_);
+}
+
+bool Link::on_surrender(uint16_t count) {
+    if (!shared_receives_ || count > credits_.outstanding()) return false;
+    for (; count != 0 && alive(); --count) {
+        credits_.note_used();
+        if (!credits_.renew()) shared_receives_->take_back(1);
+    }
+    return true;
+}
+
+bool Link::watch(Time now, Duration patience, bool waiting) {
+    // A send's completion proves nothing on iWARP, where it only means that TCP has the bytes.
+    if ((waiting || posted_ != confirmable_) && confirmed_ == confirmable_ && free_slots() > 1)
+        confirm();
+    const uint32_t life = completed_ + receives_completed_;
+    const bool lives = std::exchange(life_when_watched_, life) != life;
+    // A request that waits for a receive holds the probe up. The adapter can tell that from a dead
+    // path, unless it is set to retry for good.
+    const bool left_to_adapter =
+        remote_.may_lack_receives && context_.config.queue_pair.ack_timeout != 0;
+    if (confirmed_ == posted_) {
+        silent_since_ = kNever;
+    } else if (lives || silent_since_ == kNever) {
+        silent_since_ = now;
+    } else if (now - silent_since_ > patience && !left_to_adapter) {
+        fail({Cause::kTimeout, fmt::format("no answer for {:g} s (btl_openib_link_timeout)",
+                                           seconds_of(context_.timeouts.link))});
+    }
+    return silent_since_ != kNever;
+}
+
+void Link::start_parking(bool urgent) {
+    parks_urgently_ = parks_urgently_ || urgent;
+    if (state_ != State::kReady) return;
+    enter(State::kParking);
+    context_.work.add_urgent(owner_);
+}
+
+void Link::on_peer_parks() {
+    start_parking(true);
+    park_heard_ = true;
+    context_.work.add_urgent(owner_);
+}
+
+void Link::stay() {
+    if (state_ != State::kParking || park_heard_) return;
+    park_sent_ = parks_urgently_ = false;
+    enter(State::kReady);
+}
+
+void Link::fail(Failure failure) {
+    // A failed completion explains the event or the flush that came before it.
+    const bool explains = failure.is_fatal()
+                              ? !failure_.is_fatal()
+                              : failure.is_fault() && failure_.cause == Cause::kFlushed;
+    if (!alive() && (!explains || fenced_here() || failure_.cause == Cause::kParked)) return;
+    // Nothing of ours has been in flight since we asked to park it.
+    if (park_sent_ && !failure.is_fatal()) failure = {Cause::kParked};
+    failure_ = std::move(failure);
+    if (!alive()) return;
+    enter(State::kFailed);
+    context_.work.add_urgent(owner_);
+}
+
+void Link::on_peer_fenced(bool asks) {
+    fail({Cause::kPeerClosed});
+    fenced_by_peer_ = true;
+    owes_fence_answer_ = asks;
+    context_.work.add_urgent(owner_);
+}
+
+Time Link::tear_down(Time now, bool shutting_down) {
+    if (call_under_way_) return kNever;
+    if (state_ == State::kFailed) {
+        shutting_down ? destroy_queue_pair() : start_flush();
+    } else if (state_ == State::kDestroying || (state_ == State::kFlushing && flushed())) {
+        detach();
+        enter(State::kFencing);
+        // A driver can take seconds over one whose packets wait for a dead wire.
+        context_.control.offload({CallQueue::Kind::kDestroy, device_},
+                                 [doomed = queue_pair_] { doomed->destroy(); });
+    } else if (state_ == State::kFlushing && now >= flush_deadline_) {
+        destroy_queue_pair();
+    } else if (state_ == State::kFlushing) {
+        return std::min(flush_deadline_, now + std::chrono::milliseconds(2));
+    }
+    return kNever;
+}
+
+void Link::start_flush() {
+    enter(State::kFlushing);
+    call_under_way_ = true;
+    context_.control.offload({CallQueue::Kind::kFlush, device_}, [this, own = queue_pair_] {
+        const bool in_error = own->flush();
+        const std::lock_guard hold(context_.lock);
+        call_under_way_ = false;
+        in_error_ = in_error;
+        const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
+        flush_deadline_ = Clock::now() + (worth_waiting ? kLongestFlush : Duration{});
+        // Its completion marks the end of the unsignalled requests.
+        if (worth_waiting && was_ready_ && free_slots() != 0) confirm();
+        context_.work.add_urgent(owner_);
+    });
+}
+
+// The adapter has given back every request, so it can touch none of our memory for this link.
+bool Link::flushed() const {
+    return in_error_ && completed_ == posted_ &&
+           (shared_receives_ ? last_receive_seen_ : receives_completed_ == own_receives_posted_);
+}
+
+void Link::destroy_queue_pair() {
+    enter(State::kDestroying);
+    call_under_way_ = true;
+    context_.control.offload({CallQueue::Kind::kFlush, device_}, [this, own = queue_pair_] {
+        own->destroy();
+        const std::lock_guard hold(context_.lock);
+        call_under_way_ = false;
+        context_.work.add_urgent(owner_);
+    });
+}
+
+void Link::detach() {
+    adapter_.remove(*this, queue_pair_->qpn, number_);
+    if (shared_receives_) shared_receives_->take_back(credits_.window() - kLeastReceives);
+    while (Buffer* buffer = held_.pop()) release(buffer);
+}
+
+}  // namespace openib

@@ -1,0 +1,64 @@
+// What all links, queue pairs and datagram ports of a worker share.
+#pragma once
+
+#include "btl_openib/base/timeouts.h"
+#include "btl_openib/base/work_list.h"
+#include "btl_openib/memory/budget.h"
+#include "btl_openib/memory/provisioner.h"
+
+namespace openib {
+
+struct LinkContext {
+    const Config& config;
+    const Timeouts& timeouts;
+    const MemoryBudget& budget;
+    Counters& counters;
+    RegistrationCache& cache;
+    ControlPlane& control;
+    Provisioner& provisioner;
+    DataLock& lock;
+    WorkList& work;
+    BufferPool& receive_pool;
+};
+
+// The two low bits of a request id. A link's receive has its buffer's address, and so 0.
+inline constexpr uint64_t kSendRequest = 1;
+inline constexpr uint64_t kConfirmingRequest = 3;  // a read or an atomic
+inline constexpr uint64_t kDatagramRequest = 2;
+inline constexpr uint64_t kRequestKinds = 3;
+
+// Counts a queue's pinned bytes for as long as it lives.
+class QueueCharge {
+public:
+    QueueCharge(Counters& counters, size_t bytes)
+        : counters_(counters), bytes_(static_cast<int64_t>(bytes)) {
+        add_atomically(counters_.queue_bytes, bytes_);
+    }
+    QueueCharge(const QueueCharge&) = delete;
+    QueueCharge& operator=(const QueueCharge&) = delete;
+    ~QueueCharge() { add_atomically(counters_.queue_bytes, -bytes_); }
+
+private:
+    Counters& counters_;
+    int64_t bytes_;
+};
+
+// Makes a queue, which comes before the application's idle registrations. Throws LimitError if the
+// host has no room for it, and std::system_error for any other failure.
+template <class Create>
+auto* create_queue(RegistrationCache& cache, Resource resource, const char* call, Create create) {
+    DataLock::forbid(call);
+    auto* queue = create();
+    int code = errno;
+    const auto lacks_room = [&] { return code == ENOMEM || code == EAGAIN || code == ENOSPC; };
+    if (!queue && lacks_room() && cache.evict_idle()) {
+        queue = create();
+        code = errno;
+    }
+    if (!queue && (lacks_room() || code == EACCES || code == EPERM))
+        throw LimitError(explain_refusal(resource, code));
+    errno = code;
+    return created(queue, call);
+}
+
+}  // namespace openib

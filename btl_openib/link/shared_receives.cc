@@ -1,0 +1,113 @@
+#include "btl_openib/link/shared_receives.h"
+
+namespace openib {
+namespace {
+
+constexpr uint32_t kLargestRepost = 8;
+
+}  // namespace
+
+void describe_receive(const Buffer& buffer, uint8_t device, ibv_recv_wr& request,
+                      ibv_sge& segment) {
+    segment = {reinterpret_cast<uintptr_t>(buffer.data), buffer.pool->buffer_size(),
+               (*buffer.local_keys)[device]};
+    request = {reinterpret_cast<uintptr_t>(&buffer), nullptr, &segment, 1};
+}
+
+std::unique_ptr<SharedReceives> SharedReceives::open(LinkContext& context, Device& device) {
+    DataLock::forbid("ibv_create_srq");
+    // Each completion queue must also hold a full shared queue's worth.
+    const uint32_t depth = std::min({context.budget.shared_receives_at_most,
+                                     device.limits.max_srq_depth, device.limits.max_cq_depth / 2});
+    if (depth < kLeastReceives) return nullptr;
+    ibv_srq_init_attr attributes{};
+    attributes.attr.max_wr = depth;
+    attributes.attr.max_sge = 1;
+    SrqHandle handle(ibv_create_srq(device.domain.get(), &attributes));
+    if (!handle) return nullptr;
+    auto receives =
+        std::make_unique<SharedReceives>(context, device.index, std::move(handle), depth);
+    receives->stock();
+    return receives;
+}
+
+SharedReceives::SharedReceives(LinkContext& context, uint8_t device, SrqHandle handle,
+                               uint32_t depth)
+    : batch_(std::clamp(depth / 32, 1U, kLargestRepost)),
+      context_(context),
+      device_(device),
+      handle_(std::move(handle)),
+      charge_(context.counters, receive_queue_bytes(2 * depth)),  // mlx5 doubles it
+      depth_(depth),
+      lendable_(depth - std::min(depth, context.budget.likely_links * kLeastReceives + batch_ - 1)),
+      wanted_(context.budget.shared_receives_at_first) {}
+
+void SharedReceives::add_queue_pair() {
+    const std::lock_guard hold(context_.lock);
+    ++queue_pairs_;
+    // Several links' worth at a time, which keeps the number of regions small.
+    if (overcommitted()) wanted_ = std::max(wanted_, posted_ + posted_ / 4);
+}
+
+void SharedReceives::remove_queue_pair() {
+    const std::lock_guard hold(context_.lock);
+    --queue_pairs_;
+}
+
+void SharedReceives::stock() {
+    try {
+        context_.provisioner.stock(context_.receive_pool, [this] { return fill(); });
+    } catch (const std::runtime_error&) {
+        const std::lock_guard hold(context_.lock);
+        wanted_ = posted_;
+        if (posted_ < kLeastReceives) throw;
+    }
+}
+
+// Gives the number that are still missing.
+size_t SharedReceives::fill() {
+    const uint32_t target = std::min(std::max(wanted_, promised()), depth_);
+    for (Buffer* buffer; posted_ < target && (buffer = context_.receive_pool.take_beyond_cap());
+         ++posted_)
+        repost(buffer);
+    post_idle();
+    return target - std::min(target, posted_);
+}
+
+uint32_t SharedReceives::lend(uint32_t count) {
+    const uint32_t allowed = std::min(count, lendable_ - lent_);
+    const uint32_t given = std::min(allowed, posted_ - std::min(posted_, promised()));
+    scarce_ = scarce_ || allowed == 0;
+    lent_ += given;
+    if (given < allowed && posted_ < depth_ && !std::exchange(stocking_, true)) {
+        wanted_ = promised() + allowed - given;
+        context_.control.offload({CallQueue::Kind::kMemory}, [this] {
+            stock();
+            const std::lock_guard hold(context_.lock);
+            stocking_ = false;
+        });
+    }
+    return given;
+}
+
+void SharedReceives::post_idle() {
+    std::array<ibv_recv_wr, kLargestRepost> requests;
+    std::array<ibv_sge, kLargestRepost> segments;
+    while (idle_) {
+        uint32_t count = 0;
+        for (const Buffer* buffer = idle_; buffer && count < kLargestRepost;
+             buffer = buffer->next) {
+            describe_receive(*buffer, device_, requests[count], segments[count]);
+            if (count != 0) requests[count - 1].next = &requests[count];
+            ++count;
+        }
+        ibv_recv_wr* refused = requests.data();
+        const bool all = ibv_post_srq_recv(handle_.get(), requests.data(), &refused) == 0;
+        const auto posted = all ? count : static_cast<uint32_t>(refused - requests.data());
+        for (uint32_t taken = 0; taken < posted; ++taken) idle_ = idle_->next;
+        idle_count_ -= posted;
+        if (!all) return;
+    }
+}
+
+}  // namespace openib

@@ -1,0 +1,69 @@
+// The pieces of one peer's transfers that are on one link: posted in order, and finished when the
+// link proves them placed.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "btl_openib/rma/rails.h"
+#include "btl_openib/rma/transfer.h"
+#include "btl_openib/rma/transfer_context.h"
+
+namespace openib {
+
+struct Piece {
+    // Takes its bytes off the transfer, and ends the transfer with the last.
+    void account(bool failed, Mailbox& mailbox) const {
+        transfer->failed = transfer->failed || failed;
+        transfer->unfinished -= size;
+        if (transfer->unfinished == 0) finish(*transfer, transfer->failed, mailbox);
+    }
+
+    Transfer* transfer;
+    size_t offset;
+    size_t size;
+    uint32_t tries = 0;   // links in a row that failed with it before carrying anything
+    uint32_t number = 0;  // of its request on the link
+    Buffer* bounce = nullptr;
+};
+
+class Lane {
+public:
+    Lane(TransferContext& context, Link& link) : context_(&context), link_(&link) {}
+
+    Link* link() const { return link_; }
+    bool blocked() const { return !waiting_.empty(); }
+    bool in_flight() const { return !in_flight_.empty(); }
+
+    void assign(const Piece& piece) { waiting_.push_back(piece); }
+    // Posts the start of `rest`, and takes that off it.
+    bool post(Piece& rest);
+    void post_waiting();
+    // One read behind the puts proves them all. Those posted meanwhile share the next.
+    void confirm() {
+        if (!in_flight_.empty() && link_->needs_confirming(in_flight_.back().number))
+            link_->confirm();
+    }
+    // Gives the number of pieces that have finished.
+    uint32_t collect(RailShares& shares);
+
+    // For a link that has failed: why its pieces cannot be issued again, if they cannot.
+    std::optional<std::string> beyond_recovery() const;
+    // Gives back all that may be issued again. An atomic in flight fails.
+    std::deque<Piece> withdraw();
+    // What the request with this number was, for a message.
+    std::string describe(uint32_t number) const;
+
+private:
+    bool post_request(const Piece& piece, Segment local);
+    size_t& port_load() const { return context_->bytes_in_flight[link_->path().local_port]; }
+
+    TransferContext* context_;
+    Link* link_;
+    std::deque<Piece> waiting_;
+    std::deque<Piece> in_flight_;
+    bool has_carried_ = false;
+};
+
+}  // namespace openib

@@ -1,0 +1,78 @@
+// Finalizing, and starting again.
+#include "tests/unit/engine_rig.h"
+#include "tests/unit/fabric_support.h"
+
+namespace openib::engine_test {
+namespace {
+
+using fabric_test::mentions;
+
+class Restart : public testing::TestWithParam<std::pair<const char*, bool>> {};
+INSTANTIATE_TEST_SUITE_P(Engine, Restart,
+                         testing::Values(std::pair("", false), std::pair("", true),
+                                         std::pair(kIwarp, false), std::pair(kRcOnly, false)));
+
+TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
+    Layout layout{.device = GetParam().first};
+    layout.config.use_datagrams = GetParam().second;
+    Cluster cluster(layout);
+    for (const unsigned first : {0, 0, 1, 0}) {
+        for (unsigned count = 0; count < 30; ++count) {
+            cluster[first].send(1 - first, 8, [&] { cluster[1 - first].send(first, 3000); });
+            ASSERT_TRUE(cluster.settle());
+        }
+        cluster[1].close();
+        cluster[1].open();
+    }
+    EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+}
+
+TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
+    Layout layout;
+    layout.config.reconnect_timeout = 100ms;
+    Cluster cluster(layout);
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[1].close();
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.run_until([&] { return !cluster[0].reports().empty(); }));
+    EXPECT_TRUE(mentions(cluster[0].reports()[0], "the peer had finalized"));
+}
+
+// For the sanitizers, and the rig's check that all is given back.
+TEST(Closing, WorkThatIsStillPendingIsGivenBack) {
+    for (const char* device : {"", kIwarp}) {
+        Layout layout{.nodes = 4, .device = device + std::string("\ncommand_us = 2000")};
+        layout.config.close_timeout = 20ms;
+        Cluster cluster(layout);
+        cluster[0].send(1, 8);
+        ASSERT_TRUE(cluster.settle());
+        cluster[1].set_link(SOFTHCA_LINK_SILENT);
+        for (const unsigned peer : {1, 2, 3}) {
+            cluster[0].send(peer, 100'000);
+            cluster[0].put(peer, 0, sample(1, 100'000), false);
+            cluster[peer].get(0, 0, sample(1, 100'000), false);
+        }
+        for (const unsigned rank : {0, 1, 2, 3}) cluster[rank].close();
+        for (const char* held : {"live_qps", "live_cqs", "live_mrs"})
+            EXPECT_EQ(device_counter(held), 0) << held;
+    }
+}
+
+TEST(Closing, ALinkThatFailsMeanwhileDoesNotMakeEitherEndWait) {
+    for (const unsigned end : {0, 1}) {
+        Layout layout;
+        layout.config.close_timeout = 20s;
+        Cluster cluster(layout);
+        cluster[0].send(1, 8, [&] { cluster[1].send(0, 8); });
+        ASSERT_TRUE(cluster.settle());
+        cluster[end].arm("qp_error");
+        const Time start = Clock::now();
+        cluster[0].close();
+        cluster[1].close();
+        EXPECT_LT(Clock::now() - start, layout.config.close_timeout);
+    }
+}
+
+}  // namespace
+}  // namespace openib::engine_test
