@@ -403,7 +403,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
         fail(own, {Cause::kClosed});
         own = nullptr;
     }
-    exchange = own ? own : queued_.emplace_back(std::make_shared<Exchange>());
+    exchange = own ? own : queue_request(request, id != nullptr);
     if (own) exchanges_.erase({own->terms.id, true});
     exchanges_[{request.link_id, false}] = exchange;
     exchange->peer = request.from;
@@ -416,6 +416,18 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     if (!own) return;
     owner_.on_dial_news(own->peer, own->dial_id, DialNews::kAnswered);
     if (own->stage == Exchange::Stage::kAsking) guarded(own, [&] { connect(own); });
+}
+
+// librdmacm does not repeat a request, so only a peer's next one shows that it has given up
+// waiting. That takes the earlier one's place in the queue.
+Connector::ExchangeRef Connector::queue_request(const Handshake& request, bool through_rdmacm) {
+    const auto earlier = std::ranges::find_if(queued_, [&](const ExchangeRef& other) {
+        return through_rdmacm && other->cm_id && !other->terms.initiator && other->dial_id == 0 &&
+               other->peer == request.from && !other->heard.optional && !request.optional;
+    });
+    const ExchangeRef exchange = *queued_.insert(earlier, std::make_shared<Exchange>());
+    if (earlier != queued_.end()) drop(ExchangeRef(*earlier));
+    return exchange;
 }
 
 void Connector::on_answer(const Handshake& message, const Path& path) {

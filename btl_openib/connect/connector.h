@@ -77,6 +77,7 @@ private:
 
     void on_message(const Handshake& message, CarrierKind carrier, std::shared_ptr<CmId> id = {});
     void on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id);
+    ExchangeRef queue_request(const Handshake& request, bool through_rdmacm);
     void on_answer(const Handshake& answer, const Path& path);
     void on_cm_event(const RdmacmCarrier::Event& event);
     ExchangeRef find(Key key) const;

@@ -68,7 +68,8 @@ void Admission::on_dial_news(ProcessName name, uint64_t id, DialNews news) {
                                            : OpenDial::Turn::kOurs;
     if (news == DialNews::kAsked) {
         worker_.work.add(*peer);
-    } else {
+    } else if (dial->path.carrier ==
+               CarrierKind::kDatagram) {  // the others go another way than data
         worker_.hosts.note_verdict(peer->contact, dial->path, true);
     }
 }

@@ -72,8 +72,9 @@ public:
 
     const Candidate* first_choice() {
         const Candidate* best =
-            best_candidate(worker_, peer_, now_,
-                           [this](const Candidate& candidate) { return is_allowed(candidate); });
+            best_candidate(worker_, peer_, now_, [this](const Candidate& candidate) {
+                return is_allowed(candidate) && !is_dialled(candidate);
+            });
         // A better path that has come back serves the next peer of that host.
         for (const Candidate& better : worker_.hosts.candidates(peer_.contact)) {
             if (!best || &better == best) break;
@@ -103,10 +104,13 @@ private:
     }
 
     bool is_dialled(const Candidate& candidate) const {
-        return std::ranges::any_of(connection_.dials, [&](const OpenDial& dial) {
-            return same_addresses(dial.path, candidate.path) &&
-                   dial.path.carrier == candidate.path.carrier;
-        });
+        const auto is_same = [&](const Path& path) {
+            return same_addresses(path, candidate.path) && path.carrier == candidate.path.carrier;
+        };
+        return std::ranges::any_of(connection_.dials, is_same, &OpenDial::path) ||
+               std::ranges::any_of(peer_.links, [&](const auto& link) {
+                   return link->alive() && link->initiator() && is_same(link->path());
+               });
     }
 
     // For when every dial is silent.
@@ -153,6 +157,9 @@ private:
         };
         if (has_slot()) return place_dial(worker_, peer_, candidate, false, now_);
         cancel_dials(worker_, peer_, {Cause::kNoAnswer}, [](const OpenDial&) { return true; });
+        for (const auto& link : peer_.links) {
+            if (link->alive()) link->fail({Cause::kNoAnswer});
+        }
         connection_.waits_for_slot = true;
         slots.waiting.push_back(&peer_);
         worker_.parking.note_demand(peer_, now_);

@@ -19,6 +19,14 @@ Duration patience_of(const Worker& worker, const Link& link) {
            std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
 }
 
+// The peer may have given its request up before we answered it, and others may need the slot.
+Duration patience_for_hello(const Worker& worker, const Link& link) {
+    if (link.initiator()) return 2 * worker.timeouts.link;
+    const bool slot_is_wanted =
+        !worker.slots.waiting.empty() || worker.connector.waiting_requests() != 0;
+    return 4 * (slot_is_wanted ? worker.timeouts.attempt : worker.timeouts.link);
+}
+
 // Looks for faults that nothing reports, and repeats what may have been lost.
 void watch_links(Worker& worker, Peer& peer, Time now) {
     Connection& connection = peer.connection();
@@ -37,8 +45,7 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
                                  now - link->state_since() > worker.timeouts.watch;
             at_rest = !link->watch(now, patience_of(worker, *link), waiting || parking) && at_rest;
             proven = proven || now - link->opened_at() > 2 * worker.timeouts.link;
-        } else if (link->alive() &&
-                   now - link->opened_at() > (link->initiator() ? 2 : 4) * worker.timeouts.link) {
+        } else if (link->alive() && now - link->opened_at() > patience_for_hello(worker, *link)) {
             link->fail({Cause::kNoAnswer});
         }
     }
