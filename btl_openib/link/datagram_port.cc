@@ -5,7 +5,6 @@
 namespace openib {
 namespace {
 
-constexpr uint32_t kQueueKey = 0x6f696221;
 constexpr uint32_t kSmallestDatagram = 256;
 constexpr uint32_t kMostWaiting = 1024;  // for each destination
 constexpr uint64_t kIsSend = 1 << 6;

@@ -11,6 +11,8 @@
 
 namespace openib {
 
+inline constexpr uint32_t kQueueKey = 0x6f696221;
+
 class DatagramPort;
 
 // A remote port, which all processes of its host share. It lasts as long as the DatagramPort.
