@@ -39,9 +39,13 @@ Rights rights_for(uint32_t flags) {
     return rights;
 }
 
-Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* /*endpoint*/,
+Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
                         void* address, size_t size, uint32_t flags) noexcept {
     const Rights rights = rights_for(flags);
+    // Without a handle ob1 sends a large message in fragments, which need no link.
+    if (rights == kRemoteRead && endpoint && endpoint != MCA_BTL_ENDPOINT_ANY &&
+        !engine->prefers_rdma(peer_of(endpoint)))
+        return nullptr;
     Region* region = engine->register_memory(address, size, rights);
     if (!region && (rights & ~kGetDestination) == 0) region = &unregistered;
     if (!region && (rights & kRemoteAtomic)) {
