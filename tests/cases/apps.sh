@@ -2,18 +2,19 @@
 # Debian's MPI programs, unmodified.
 source "$SRC/tests/lib/mpi_tests.sh"
 
-# apps_hpcc_input MATRIX-SIZE: the other benchmarks' sizes follow from the matrix's.
+# apps_hpcc_input MATRIX-SIZE [ROWS COLUMNS]: the other benchmarks' sizes follow from the matrix's.
 apps_hpcc_input() {
     need_command hpcc hpcc
-    # HPL's input, a value a line: one matrix in blocks of 40 on a 2 x 2 grid, and usual algorithms.
-    printf '%s\n' title title HPL.out 8 1 "$1" 1 40 0 1 2 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 \
-        separator 0 0 0 0 >hpccinf.txt
+    # HPL's input, a value a line: one matrix in blocks of 40 on a grid of ranks, and usual algorithms.
+    printf '%s\n' title title HPL.out 8 1 "$1" 1 40 0 1 "${2-2}" "${3-2}" 16.0 1 2 1 4 1 2 1 1 1 1 \
+        1 1 2 64 0 0 1 8 separator 0 0 0 0 >hpccinf.txt
 }
 
+# apps_hpcc_verdict [RANKS]
 apps_hpcc_verdict() {
     expect_output '^Success=1' cat hpccoutf.txt
     expect_count 0 'FAILED|\(failed\)|^MPIRandomAccess(_LCG)?_Errors=[^0]'
-    expect_count 1 '^CommWorldProcs=4$'
+    expect_count 1 "^CommWorldProcs=${1-4}\$"
 }
 
 # apps_hpcc MATRIX-SIZE [MPI_RUN-ARG...]

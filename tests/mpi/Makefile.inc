@@ -15,6 +15,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/atomics.c \
     tests/mpi/buffers.c \
     tests/mpi/collectives.c \
+    tests/mpi/crowd.c \
     tests/mpi/datatypes.c \
     tests/mpi/failure.c \
     tests/mpi/flow.c \

@@ -22,10 +22,10 @@ static const char kUsage[] =
     "  --counters           print every sum as 'counter NAME VALUE'\n";
 
 static const Test* const kTables[] = {
-    kSizeTests,   kBufferTests,     kDatatypeTests,    kModeTests,    kMatchingTests,
-    kFlowTests,   kCollectiveTests, kThreadTests,      kPageTests,    kForkTests,
-    kWindowTests, kAtomicTests,     kTrafficTests,     kFailureTests, kAccountingTests,
-    kMtlTests,    kWindowEdgeTests, kWindowModelTests,
+    kSizeTests,   kBufferTests,     kDatatypeTests,   kModeTests,        kMatchingTests,
+    kFlowTests,   kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
+    kWindowTests, kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
+    kMtlTests,    kCrowdTests,      kWindowEdgeTests, kWindowModelTests,
 };
 
 enum { kMostTests = 512 };

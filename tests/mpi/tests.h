@@ -35,3 +35,4 @@ extern const Test kTrafficTests[];
 extern const Test kFailureTests[];
 extern const Test kAccountingTests[];
 extern const Test kMtlTests[];
+extern const Test kCrowdTests[];

@@ -174,6 +174,13 @@ TEST_F(Devices, FullPkeysComeFirst) {
     EXPECT_TRUE(mentions(log_.texts.at(0), "partition 0x0009"));
 }
 
+TEST_F(Devices, ThePkeyTableIsReadOnlyAsFarAsItIsFilled) {
+    const int64_t before = std::max<int64_t>(softhca_counter("pkey_queries", "long", 0), 0);
+    open("[device long]\n[port 1]\npkey_tbl_len = 128\npkeys = 0xffff, 0x8002\n");
+    EXPECT_EQ(fabric_.ports.at(0).card.pkeys, (std::vector<uint16_t>{0xffff, 0x8002}));
+    EXPECT_LT(softhca_counter("pkey_queries", "long", 0) - before, 16);
+}
+
 TEST_F(Devices, RefreshFollowsAGidAndKeepsItsListener) {
     open(kRoceWithHoles);
     Port& port = fabric_.ports.at(0);
