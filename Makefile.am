@@ -49,4 +49,5 @@ include tests/unit/Makefile.inc
 include tests/common/Makefile.inc
 include tests/verbs/Makefile.inc
 include tests/fuzz/Makefile.inc
+include contrib/bench/scale/Makefile.inc
 include tests/mpi/Makefile.inc
