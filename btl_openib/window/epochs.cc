@@ -156,29 +156,48 @@ void Epochs::advance_deferred_lock() {
 
 void Epochs::await_lock(Target& target) {
     if (target.lock == LockState::kDeferred && target.direct) {
-        target.lock = LockState::kRequested;
-        const bool exclusive = target.lock_mode == kLockExclusive;
-        TicketLock& lock = target.direct->state.lock;
-        const uint32_t ticket = lock.take_ticket();
-        requester_.wait([&] { return lock.try_enter(ticket, exclusive); });
-        target.lock = LockState::kGranted;
-        if (!exclusive) tell_owner(target);
+        lock_directly(target);
     } else if (target.lock == LockState::kDeferred) {
         requester_.ask(target);
     }
     requester_.await_grant(target);
 }
 
-// We have moved a lock on with the processor, and a remote origin may be next.
-void Epochs::tell_owner(Target& target) {
-    if (target.direct->state.queued == 0) return;
+void Epochs::lock_directly(Target& target) {
+    target.lock = LockState::kRequested;
+    const bool exclusive = target.lock_mode == kLockExclusive;
+    TicketLock& lock = target.direct->state.lock;
+    const uint32_t ticket = lock.take_ticket();
+    bool overtook = false;
+    if (!lock.try_enter(ticket, exclusive)) {
+        const Time overdue = exclusive ? Time::max() : Clock::now() + kReaderPatience;
+        requester_.wait([&] {
+            if (lock.try_enter(ticket, exclusive)) return true;
+            overtook = Clock::now() >= overdue && lock.try_overtake();
+            return overtook;
+        });
+    }
+    target.lock = LockState::kGranted;
+    if (overtook) {
+        tell_owner(target, ticket);
+    } else if (!exclusive) {
+        tell_owner(target);
+    }
+}
+
+// We have moved a lock on with the processor, and a remote origin may be next. The owner also takes
+// over a ticket that we no longer need, as we may be outside MPI when its turn comes.
+void Epochs::tell_owner(Target& target, std::optional<uint32_t> spare_ticket) {
+    if (target.direct->state.queued == 0 && !spare_ticket) return;
     if (!target.neighbour) {
         targets_.lock.unlock();
+        if (spare_ticket) responder_.take_spare_ticket(*spare_ticket);
         responder_.admit_queued();
         targets_.lock.lock();
         return;
     }
     targets_.reach(target);
+    if (spare_ticket) requester_.notify(target, Notice::kSpareTicket, *spare_ticket);
     requester_.ask(target);
     requester_.await_reply(target, target.asked);
 }
@@ -317,6 +336,12 @@ void Epochs::close() {
     }
     unlock_touched();
     flush_active(false);
+}
+
+void Epochs::abandon() {
+    if (deferred_.epochs == this) deferred_ = {};
+    const std::lock_guard hold(targets_.lock);
+    transfers_.await_all();
 }
 
 }  // namespace openib::window

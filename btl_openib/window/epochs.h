@@ -53,6 +53,8 @@ public:
 
     // Completes all operations and gives up all locks, whatever the epoch.
     void close();
+    // For when the other ranks may have dropped the window: sends nothing, and awaits only RDMA.
+    void abandon();
 
     // Call it without the targets' lock, before an operation.
     void obtain_deferred_lock_unless(uint32_t rank) {
@@ -86,7 +88,8 @@ private:
 
     void obtain_deferred_lock();
     void await_lock(Target& target);
-    void tell_owner(Target& target);
+    void lock_directly(Target& target);
+    void tell_owner(Target& target, std::optional<uint32_t> spare_ticket = std::nullopt);
     void begin_unlock(Target& target);
     Status end_unlock(Target& target);
     Status unlock_touched();

@@ -20,6 +20,19 @@ public:
         return true;
     }
 
+    // Lets a reader in ahead of its ticket, beside readers that hold the lock. Someone must still
+    // enter and leave with that ticket when its turn comes.
+    bool try_overtake() {
+        uint32_t left = left_;
+        return static_cast<int32_t>(admitted_ - left) > 0 &&
+               left_.compare_exchange_strong(left, left - 1);
+    }
+
+    bool is_waiting(uint32_t ticket) const {
+        const uint32_t admitted = admitted_;
+        return ticket - admitted < next_ - admitted;
+    }
+
     void leave(bool exclusive) {
         if (exclusive) ++admitted_;
         ++left_;

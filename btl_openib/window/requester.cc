@@ -14,7 +14,7 @@ constexpr size_t kMostCostInFlight = size_t{4} << 20;
 constexpr Duration kFirstWake = 8us;
 constexpr Duration kFirstWakePerTarget = 500ns;
 constexpr int kWakeBackOff = 4;
-constexpr Duration kLongestWake = 128ms;
+constexpr Duration kLongestWake = kReaderPatience;
 
 }  // namespace
 
@@ -204,7 +204,7 @@ void Requester::wake_late_targets() {
         if (target->wake_delay == Duration{}) {
             target->wake_delay = kFirstWake + kFirstWakePerTarget * targets_.active.size();
         } else if (now >= target->wake_at) {
-            if (target->wake_delay == kLongestWake) notify(*target, Notice::kProbe);
+            if (target->wake_delay == kLongestWake) notify(*target, Notice::kOverdue);
             messenger_.engine.wake(*target->peer);
             target->wake_delay = std::min(target->wake_delay * kWakeBackOff, kLongestWake);
         } else {

@@ -51,14 +51,47 @@ void Responder::admit_queued() {
 }
 
 void Responder::admit_under_lock() {
-    while (!queue_.empty() && try_enter(queue_.front().header, queue_.front().ticket)) {
-        const Queued& next = queue_.front();
-        AccessList list;
-        decode_accesses(next.body, list);
-        serve(*next.origin, next.header.word, list);
-        queue_.pop_front();
-        --memory_.state.queued;
+    TicketLock& lock = memory_.state.lock;
+    for (; !queue_.empty(); queue_.pop_front(), --memory_.state.queued) {
+        Queued& next = queue_.front();
+        if (next.origin) {
+            if (!try_enter(next.header, next.ticket)) return;
+            serve_queued(next);
+        } else {
+            if (!lock.try_enter(next.ticket, false)) return;
+            lock.leave(false);
+        }
     }
+}
+
+void Responder::serve_queued(Queued& request) {
+    AccessList list;
+    decode_accesses(request.body, list);
+    serve(*std::exchange(request.origin, nullptr), request.header.word, list);
+}
+
+void Responder::let_overtake(uint32_t rank) {
+    const std::lock_guard hold(lock_);
+    const auto reader = std::ranges::find_if(queue_, [rank](const Queued& each) {
+        return each.origin && each.header.rank == rank && (each.header.word & kLockShared);
+    });
+    if (reader == queue_.end() || !memory_.state.lock.try_overtake()) return;
+    ++holders_;
+    held_exclusively_ = false;
+    serve_queued(*reader);
+    admit_under_lock();
+}
+
+bool Responder::take_spare_ticket(uint32_t ticket) {
+    const std::lock_guard hold(lock_);
+    if (!memory_.state.lock.is_waiting(ticket)) return false;
+    const auto later = std::ranges::find_if(queue_, [ticket](const Queued& each) {
+        return static_cast<int32_t>(each.ticket - ticket) > 0;
+    });
+    queue_.insert(later, {nullptr, {}, ticket, {}});
+    ++memory_.state.queued;
+    admit_under_lock();
+    return true;
 }
 
 bool Responder::try_enter(const Header& header, uint32_t ticket) {

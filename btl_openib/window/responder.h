@@ -21,12 +21,16 @@ public:
 
     // Serves the queued requests whose turn has come.
     void admit_queued();
+    // Serves that rank's queued request now, if it and the lock's holders are readers.
+    void let_overtake(uint32_t rank);
+    // Passes the ticket through the lock in its turn. False if it is not waiting.
+    bool take_spare_ticket(uint32_t ticket);
 
 private:
     // An origin sends no request after one with a lock until that is answered, so it has at most
     // one here.
     struct Queued {
-        Peer* origin;
+        Peer* origin;  // null for a spare ticket
         Header header;
         uint32_t ticket;
         Bytes body;
@@ -36,6 +40,7 @@ private:
     bool on_locking_request(Peer& origin, const Header& header, ByteView body,
                             const AccessList& list);
     void admit_under_lock();
+    void serve_queued(Queued& request);
     bool try_enter(const Header& header, uint32_t ticket);
     void serve(Peer& origin, uint32_t flags, const AccessList& list);
     uint32_t carry_out(uint32_t flags, const AccessList& list, std::byte* fetched);
@@ -45,9 +50,9 @@ private:
     Leases& leases_;
     const Descriptor& descriptor_;
 
-    SpinLock lock_;  // for the rest
-    std::deque<Queued> queue_;
-    uint32_t holders_ = 0;  // of those that locked by message
+    SpinLock lock_;             // for the rest
+    std::deque<Queued> queue_;  // by ticket
+    uint32_t holders_ = 0;      // of those that locked by message
     bool held_exclusively_ = false;
 };
 

@@ -45,6 +45,9 @@ public:
     void await(Target& target, uint64_t number) {
         requester_.wait([&] { return target.retired >= number; });
     }
+    void await_all() {
+        requester_.wait([this] { return in_flight_ == 0; });
+    }
 
 private:
     Piece& prepare(Target& target, const Remote& remote);

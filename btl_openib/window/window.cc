@@ -269,6 +269,11 @@ bool Window::on_message(Peer& peer, uint8_t tag, const Header& header, ByteView 
 bool Window::on_notice(Peer& peer, const Header& header, uint64_t value) {
     const auto notice = static_cast<Notice>(header.word);
     if (notice == Notice::kEndLease) return leases_.end(value);
+    if (notice == Notice::kSpareTicket) return responder_.take_spare_ticket(value);
+    if (notice == Notice::kOverdue) {
+        responder_.let_overtake(header.rank);
+        return true;
+    }
     const std::lock_guard hold(targets_.lock);
     Target* target = target_that_is(peer, header.rank);
     if (notice == Notice::kPost) {
@@ -278,7 +283,7 @@ bool Window::on_notice(Peer& peer, const Header& header, uint64_t value) {
     } else if (notice == Notice::kRefusal && target) {
         target->status = Status::kRange;
     } else {
-        return notice == Notice::kProbe;
+        return false;
     }
     return true;
 }

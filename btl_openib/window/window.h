@@ -15,7 +15,7 @@ public:
     Window(Dispatcher& dispatcher, Runner& runner, Setup setup);
     Window(const Window&) = delete;
     Window& operator=(const Window&) = delete;
-    // Every rank must have called epochs().close().
+    // Every rank must have called epochs().close() or abandon().
     ~Window();
 
     const Descriptor& descriptor() const { return descriptor_; }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 
+#include "btl_openib/base/clock.h"
 #include "btl_openib/base/host.h"
 #include "btl_openib/base/limits.h"
 #include "btl_openib/window/reduce.h"
@@ -22,6 +23,10 @@ struct Header {
     uint32_t word;  // a request's flags, a reply's mask of refused accesses, or a Notice
 };
 
+// A reader that has waited this long overtakes the writers that wait for other readers, because
+// those readers may be waiting for it.
+inline constexpr Duration kReaderPatience = std::chrono::milliseconds(128);
+
 // A request's steps happen in this order: lock, accesses or query, unlock, reply.
 inline constexpr uint32_t kLockShared = 1;
 inline constexpr uint32_t kLockExclusive = 2;
@@ -34,9 +39,10 @@ inline constexpr uint32_t kLockFlags = kLockShared | kLockExclusive;
 enum class Notice : uint32_t {
     kPost = 1,
     kComplete,
-    kEndLease,  // the value is the lease
-    kRefusal,   // an access of a request that wanted no reply was out of range
-    kProbe,     // means nothing; the attempt to send it shows whether the peer is lost
+    kEndLease,     // the value is the lease
+    kRefusal,      // an access of a request that wanted no reply was out of range
+    kOverdue,      // a reply is very late; the attempt to send this shows whether the peer is lost
+    kSpareTicket,  // the value is the ticket of a neighbour that has overtaken
 };
 
 // Asks for a Descriptor: of a dynamic window's range, or of the whole of another window.

@@ -8,9 +8,10 @@ rma_all=(rma atomics traffic.mixed windows)
 rma_by_default=(--expect 'put_bytes,get_bytes' --expect-zero 'atomics,software_atomics')
 rma_outside_mpi=(rma.outside_mpi atomics.owner_outside_mpi)
 
-mpi_case both rma/2+1 mpi_tests --nodes na:2,nb:1 -n 3 -- "${rma_by_default[@]}" "${rma_all[@]}"
+mpi_case both rma/2+1 mpi_tests --nodes na:2,nb:1 -n 3 -- "${rma_by_default[@]}" \
+    atomics.reader_overtakes "${rma_all[@]}"
 mpi_case quick rma/1+2-hostile mpi_tests --hostile 1 --nodes na:1,nb:2 -n 3 -- --effort light \
-    --seed 2 "${rma_by_default[@]}" "${rma_outside_mpi[@]}" "${rma_all[@]}"
+    --seed 2 "${rma_by_default[@]}" "${rma_outside_mpi[@]}" atomics.reader_overtakes "${rma_all[@]}"
 mpi_case quick rma/adapter-atomics mpi_tests --nodes na:1,nb:2 -n 3 \
     --mca btl_openib_atomics adapter -- --effort light --seed 3 --expect atomics \
     atomics windows.model windows.misaligned windows.read_only

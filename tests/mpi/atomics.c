@@ -161,6 +161,35 @@ static void readers_and_writers(void) {
     close_test_window(&window);
 }
 
+// A reader keeps its lock until a second has had it too, behind a writer that waits for the first.
+static void reader_overtakes(void) {
+    CHECK(job.size >= 3, "this needs three ranks");
+    for (int owner = 0; owner < 3; ++owner) {
+        TestWindow window = open_test_window(kAllocated, 8);
+        const int64_t one = 1;
+        int64_t seen = -1;
+        for (int role = 0; role < 3; ++role) {
+            const bool writes = role == 1;
+            if (role == 2) sleep_seconds(0.02);
+            if (role != 2) MPI_Barrier(MPI_COMM_WORLD);
+            if (job.rank != role) continue;
+            MPI_Win_lock(writes ? MPI_LOCK_EXCLUSIVE : MPI_LOCK_SHARED, owner, 0, window.handle);
+            MPI_Fetch_and_op(&one, &seen, MPI_INT64_T, owner, 0, MPI_SUM, window.handle);
+            MPI_Win_flush(owner, window.handle);
+        }
+        if (job.rank == 2) MPI_Send(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD);
+        if (job.rank == 0) MPI_Recv(NULL, 0, MPI_INT, 2, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (job.rank < 3) {
+            MPI_Win_unlock(owner, window.handle);
+            CHECK(seen == (3 - job.rank) % 3, "the lock came in turn %d", (int)seen);
+        }
+        // The second reader's ticket must not stay in the way.
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, owner, 0, window.handle);
+        MPI_Win_unlock(owner, window.handle);
+        close_test_window(&window);
+    }
+}
+
 // One window's lock guards another window, as it does where MPI_Win_lock waits for the lock.
 static void lock_guards_other_window(void) {
     int64_t* tickets = allocate(rounds() * sizeof *tickets);
@@ -277,6 +306,7 @@ const Test kAtomicTests[] = {
     {"atomics.accumulate", accumulate, 0},
     {"atomics.readers_and_writers", readers_and_writers, 0},
     {"atomics.lock_guards_other_window", lock_guards_other_window, 0},
+    {"atomics.reader_overtakes", reader_overtakes, kByName},
     {"atomics.locked_increments", locked_increments, kByName},
     {"atomics.owner_outside_mpi", owner_outside_mpi, kByName},
     {"atomics.threads", threads, kThreads | kByName},

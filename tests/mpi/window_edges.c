@@ -319,16 +319,33 @@ static void hints(void) {
     MPI_Info_free(&info);
 }
 
-// The job ends with a window that was never freed, and another whose lock was never released.
+// One window is freed with its lock held, and the job ends with others that were never freed, in
+// the middle of an epoch or after one whose operations needed no reply.
 static void abandoned(void) {
     TestWindow left = open_test_window(kAllocated, 8);
     TestWindow locked = open_test_window(kCreated, 8);
+    TestWindow left_locked = open_test_window(kCreated, 8);
+    TestWindow posted = open_test_window(kCreated, 8);
     const long one = 1;
     MPI_Win_lock_all(0, locked.handle);
     MPI_Accumulate(&one, 1, MPI_LONG, rank_after(1), 0, 1, MPI_LONG, MPI_SUM, locked.handle);
     MPI_Win_free(&locked.handle);
     CHECK(*(long*)locked.memory == 1, "freeing the window lost an operation");
     MPI_Win_fence(0, left.handle);
+
+    MPI_Win_lock_all(0, left_locked.handle);
+    MPI_Accumulate(&one, 1, MPI_LONG, rank_after(1), 0, 1, MPI_LONG, MPI_SUM, left_locked.handle);
+    MPI_Win_flush_all(left_locked.handle);
+
+    MPI_Group all;
+    MPI_Win_get_group(posted.handle, &all);
+    MPI_Win_post(all, 0, posted.handle);
+    MPI_Win_start(all, 0, posted.handle);
+    MPI_Accumulate(&one, 1, MPI_LONG, rank_after(1), 0, 1, MPI_LONG, MPI_SUM, posted.handle);
+    MPI_Win_complete(posted.handle);
+    MPI_Win_wait(posted.handle);
+    MPI_Group_free(&all);
+    CHECK(*(long*)posted.memory == 1, "the operation was not complete");
 }
 
 const Test kWindowEdgeTests[] = {

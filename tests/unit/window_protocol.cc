@@ -155,6 +155,36 @@ TEST(Window, LocksAreGrantedInOrder) {
     EXPECT_EQ(seen[3], 2U);
 }
 
+// Each of two readers holds the lock that the other's next request wants, behind a writer.
+TEST(Window, WaitingWritersDoNotDeadlockLockAll) {
+    WindowCluster all({.nodes = 4});
+    for (const unsigned reader : {0, 1}) {
+        WindowRank& writer = all[reader + 2];
+        ASSERT_EQ(all[reader].epochs().lock_all(true), Status::kOk);
+        ASSERT_EQ(writer.epochs().lock(reader, true, true), Status::kOk);
+        ASSERT_EQ(writer.add(all[reader], 10), Status::kOk);
+        writer.epochs().advance_deferred_lock();
+        ASSERT_TRUE(all.cluster.run_until([&] { return all[reader].messages == 1; }));
+    }
+    for (const unsigned reader : {0, 1}) {
+        uint64_t old = 99;
+        ASSERT_EQ(all[reader].add(all[1 - reader], 1, &old), Status::kOk);
+        ASSERT_EQ(all[reader].epochs().flush(1 - reader, false), Status::kOk);
+        EXPECT_EQ(old, 0U);
+    }
+    ASSERT_EQ(all[0].epochs().unlock_all(), Status::kOk);
+    all.cluster.run_for(5ms);
+    EXPECT_EQ(all[2].messages + all[3].messages, 0U) << "a writer joined the other reader";
+    ASSERT_EQ(all[1].epochs().unlock_all(), Status::kOk);
+    for (const unsigned reader : {0, 1}) {
+        WindowRank& writer = all[reader + 2];
+        ASSERT_EQ(writer.epochs().unlock(reader), Status::kOk);
+        ASSERT_EQ(writer.epochs().lock(reader, true, true), Status::kOk);
+        ASSERT_EQ(writer.epochs().unlock(reader), Status::kOk);
+        EXPECT_EQ(all[reader].words[0], 11U);
+    }
+}
+
 TEST(Window, MalformedMessagesChangeNothing) {
     using namespace window;
     WindowCluster all;

@@ -67,7 +67,7 @@ int Module::open(const Arguments& arguments, const Options& options) {
     setup.size = arguments.size;
     setup.unit = arguments.unit;
     setup.rdma = rdma_allowed();
-    setup.defer_locks = options.defer_locks && !ompi_mpi_thread_multiple;
+    setup.defer_locks = options.defer_locks && !opal_using_threads();
 
     const Hints hints = read_hints(arguments.info, runtime_.settings.adapter_atomics);
     Agreement agreed{setup.rank == 0 ? random_word() >> 1 : INT64_MAX,
@@ -106,10 +106,14 @@ int Module::open(const Arguments& arguments, const Options& options) {
 // order that may differ between them.
 int Module::free_window(ompi_win_t* handle) noexcept {
     const std::unique_ptr<Module> module(&module_of(handle));
-    module->window->epochs().close();
     int finalizing = 0;
     PMPI_Finalized(&finalizing);
-    if (!finalizing) PMPI_Barrier(module->communicator);
+    if (finalizing) {
+        module->window->epochs().abandon();
+    } else {
+        module->window->epochs().close();
+        PMPI_Barrier(module->communicator);
+    }
     return OMPI_SUCCESS;
 }
 
