@@ -63,6 +63,11 @@ Peer& Engine::reach(ProcessName process) {
     return peer;
 }
 
+void Engine::retain(Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    ++peer.users;
+}
+
 void Engine::release(Peer& peer) {
     const std::lock_guard hold(worker_.lock);
     peer.released = true;

@@ -28,7 +28,9 @@ public:
     // Looks the process up; nothing is connected until there is traffic. May block in the
     // directory. Throws Error, with the reason and the remedy, if no path can exist.
     Peer& reach(ProcessName process);
-    // Once for each reach(), when the caller will not use the peer again.
+    // Keeps the sender of a message that is being delivered, as reach() does. Never blocks.
+    void retain(Peer& peer);
+    // Once for each reach() or retain(), when the caller will not use the peer again.
     void release(Peer& peer);
 
     // Handlers of background tags run one call at a time, from progress() or on the service thread.

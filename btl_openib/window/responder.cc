@@ -2,6 +2,12 @@
 
 namespace openib::window {
 
+Responder::~Responder() {
+    for (const Queued& request : queue_) {
+        if (request.origin) messenger_.engine.release(*request.origin);
+    }
+}
+
 bool Responder::on_request(Peer& origin, const Header& header, ByteView body) {
     const uint32_t flags = header.word;
     if (flags == (kQuery | kWantsReply)) [[unlikely]]
@@ -37,6 +43,7 @@ bool Responder::on_locking_request(Peer& origin, const Header& header, ByteView 
     if (mode == 0 || try_enter(header, ticket)) {
         serve(origin, flags, list);
     } else {
+        messenger_.engine.retain(origin);
         queue_.push_back({&origin, header, ticket, {body.begin(), body.end()}});
         // Before the next look at the lock: a neighbour that leaves it later sees this.
         ++memory_.state.queued;
@@ -67,7 +74,8 @@ void Responder::admit_under_lock() {
 void Responder::serve_queued(Queued& request) {
     AccessList list;
     decode_accesses(request.body, list);
-    serve(*std::exchange(request.origin, nullptr), request.header.word, list);
+    serve(*request.origin, request.header.word, list);
+    messenger_.engine.release(*std::exchange(request.origin, nullptr));
 }
 
 void Responder::let_overtake(uint32_t rank) {

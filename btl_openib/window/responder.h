@@ -15,6 +15,9 @@ public:
     Responder(const Messenger& messenger, Exposure& memory, Leases& leases,
               const Descriptor& descriptor)
         : messenger_(messenger), memory_(memory), leases_(leases), descriptor_(descriptor) {}
+    Responder(const Responder&) = delete;
+    Responder& operator=(const Responder&) = delete;
+    ~Responder();
 
     // False if the request is malformed.
     bool on_request(Peer& origin, const Header& header, ByteView body);
@@ -30,7 +33,7 @@ private:
     // An origin sends no request after one with a lock until that is answered, so it has at most
     // one here.
     struct Queued {
-        Peer* origin;  // null for a spare ticket
+        Peer* origin;  // retained; null for a spare ticket
         Header header;
         uint32_t ticket;
         Bytes body;

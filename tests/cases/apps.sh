@@ -74,12 +74,46 @@ apps_eztrace() {
     expect_count 0 '^mpi_(i?send|i?recv|barrier|bcast)_?$'
 }
 
+# apps_beside_tcp RESULTS-SED-SCRIPT REQUESTS PROGRAM...: it gives the same results over TCP as over
+# openib, where rank 1 loses a rail for good after so many requests.
+apps_beside_tcp() {
+    local osc=^ucx
+    [[ $OMPI_SERIES == 4.1 ]] && osc=sm,pt2pt
+    OMPI_MCA_osc=$osc over_tcp expect_success mpi_run -n 4 "${@:3}"
+    sed -nE "$1" stdout | sort >tcp.results
+    [[ -s tcp.results ]] || fail "no results over TCP"
+    SOFTHCA_FAULTS="port_down after=$2 ms=0 rank=1" expect_success mpi_run --nodes na:1,nb:3 \
+        --profile "$SRC/contrib/softhca/profiles/two-rail.ini" -n 4 "${@:3}"
+    grep -q 'recovered the connection' stderr || fail "no rail was lost"
+    sed -nE "$1" stdout | sort | diff tcp.results -
+}
+
+# The order of the accumulates can change the last digits of an energy.
+apps_nwchem() {
+    need_command nwchem.openmpi nwchem-openmpi
+    OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TEST_SECONDS=400 apps_beside_tcp \
+        's/^ *Total (SCF|MP2|DFT) energy[ =]*(-[0-9]+\.[0-9]{7}).*/\1 \2/p' 2000 \
+        nwchem.openmpi "$SRC/tests/mpi/water.nw"
+    expect_equal 'DFT MP2 SCF' "$(cut -d ' ' -f 1 tcp.results | uniq | xargs)"
+}
+
+apps_coarrays() {
+    local program folder=(/usr/lib/*/open-coarrays/openmpi/bin/OpenCoarrays-*-tests)
+    [[ -d ${folder[0]} ]] || skip "needs the Debian package libcoarrays-openmpi-dev"
+    for program in atomics coarray_burgers_pde coarray_distributed_transpose get_array send_array \
+        strided_get increment_my_neighbor static_event_post_issue_293; do
+        apps_beside_tcp 's/.*test passed.*/passed/Ip' 20 "${folder[0]}/$program"
+    done
+}
+
 mpi_case both apps/hpcc apps_hpcc 500
 mpi_case quick apps/netpipe apps_netpipe 4194304
 mpi_case quick apps/mpi4py apps_mpi4py --nodes na:2,nb:1 -n 3
 mpi_case full apps/hpcc-hostile --timeout 400 apps_hpcc 1000 --hostile 1 --timeout 380
 mpi_case full apps/lammps apps_lammps
 mpi_case full apps/eztrace apps_eztrace
+mpi_case full apps/nwchem --timeout 900 apps_nwchem
+mpi_case full apps/coarrays --timeout 600 apps_coarrays
 
 for device in rxe siw; do
     for hosts in 1 2; do

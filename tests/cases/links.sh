@@ -32,6 +32,7 @@ links_soak() {
         expect_success as-softhca-root xargs -P 4 -I SEEDS env SEEDS "$BUILD/tests/unit/unit_tests" \
             --gtest_brief=1 --gtest_filter='Soak.*'
     expect_count 4 '^soak: 250 schedules'
+    expect_count 4 '^window soak: 250 schedules.* [1-9][0-9]* parkings, [1-9][0-9]* datagrams'
 }
 test_case full links/soak --timeout 1800 links_soak
 

@@ -33,7 +33,7 @@ mtl_shortcuts_are() {
 test_case quick mtl/shortcuts-on mtl_shortcuts_are on
 test_case full mtl/shortcuts-off mtl_shortcuts_are off --mca mtl_openib_shortcuts no
 test_case quick mtl/shared-memory mpi_tests --mtl --shared-memory -n 3 -- --effort light \
-    --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.fence
+    --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.allocated
 test_case quick mtl/shared-memory-off mpi_tests --mtl --shared-memory -n 2 \
     --mca mtl_openib_shared_memory no -- --effort light --expect $mtl_adapter_paths sizes.ping_pong
 

@@ -18,11 +18,30 @@ mpi_case quick rma/adapter-atomics mpi_tests --nodes na:1,nb:2 -n 3 \
 mpi_case quick rma/4+4+2 mpi_tests --shared-memory --nodes na:4,nb:4,nc:2 -n 10 -- --effort light \
     "${rma_by_default[@]}" rma.outside_mpi rma.fence atomics.fetch_add_64 atomics.readers_and_writers
 mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light "${rma_all[@]}"
+mpi_case quick rma/within-host mpi_tests --shared-memory -n 3 -- --effort light \
+    --expect-zero ring_messages,send_messages,datagram_messages,put_bytes,get_bytes rma.allocated
 mpi_case both rma/threads mpi_tests --nodes na:2,nb:1 -n 3 -- --effort light \
     threads.one_sided atomics.threads windows.model
 mpi_case quick rma/options-off mpi_tests --nodes na:2,nb:1 -n 3 --mca osc_openib_gather_limit 0 \
     --mca osc_openib_shared_memory no --mca osc_openib_defer_locks 0 -- --effort light --seed 4 \
     atomics windows
+
+# rma_few_links COUNTER MPI_RUN-ARG...: each rank has more peers than links.
+rma_few_links() {
+    mpi_tests --nodes na:2,nb:2,nc:1 -n 5 --mca btl_openib_max_links 2 "${@:2}" -- --effort light \
+        --expect "$1" "${rma_few_links_tests[@]}"
+}
+rma_few_links_tests=(rma.fence windows.model atomics.lock_excludes atomics.owner_outside_mpi)
+rma_few_links_everything() {
+    rma_few_links_tests=("${rma_outside_mpi[@]}" windows.large "${rma_all[@]}")
+    rma_few_links datagram_messages --timeout 280 --hostile 1
+    rma_few_links parkings --timeout 280 --mca btl_openib_use_datagrams 0
+    rma_few_links atomics --timeout 280 --mca btl_openib_atomics adapter
+}
+mpi_case quick rma/datagrams rma_few_links datagram_messages
+mpi_case quick rma/parking rma_few_links parkings --mca btl_openib_use_datagrams 0
+mpi_case full rma/few-links-everything --timeout 900 rma_few_links_everything
+
 mpi_case quick rma/bad-option expect_failure_once "osc_openib_gather_limit is .4x." \
     mpi_run -n 2 --mca osc_openib_gather_limit 4x "$BUILD/examples/pingpong"
 

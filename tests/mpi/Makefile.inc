@@ -63,4 +63,5 @@ tests_mpi_mpi_opencl_LDADD = $(mpi_test_libs) $(OPENCL_LIBS)
 endif
 
 # The cases compile the Fortran programs as a user would, against the installed library.
-EXTRA_DIST += tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 tests/mpi/ring.py
+EXTRA_DIST += tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 tests/mpi/ring.py \
+	tests/mpi/water.nw

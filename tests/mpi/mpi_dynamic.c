@@ -97,6 +97,16 @@ static void await_release(unsigned long long own_connections, int most_descripto
     }
 }
 
+// Only the MTL hears that a job has been disconnected.
+static void await_forgetting(void) {
+    const double deadline = now() + kDeadlineSeconds;
+    const char* pml = getenv("OMPI_MCA_pml");
+    while (pml && strcmp(pml, "cm") == 0 && read_counter("peers") >= (unsigned)job.size) {
+        CHECK(now() < deadline, "%llu peers remain", read_counter("peers"));
+        sleep_seconds(0.02);
+    }
+}
+
 static void meet_jobs(const char* program, const char* role, int rounds, bool stays) {
     exchange_with_all(MPI_COMM_WORLD, job.size);
     const unsigned long long own_connections = stays ? read_counter("connections") : 0;
@@ -109,6 +119,7 @@ static void meet_jobs(const char* program, const char* role, int rounds, bool st
         if (!stays) continue;
         CHECK(read_counter("rail0_bytes") > sent + kMiB, "another transport carried the traffic");
         await_release(own_connections, descriptors);
+        await_forgetting();
         if (round == 0) descriptors = count_descriptors();
         exchange_with_all(MPI_COMM_WORLD, job.size);
     }

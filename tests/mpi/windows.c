@@ -79,27 +79,34 @@ static void move_pieces(const TestWindow* window, char* local, int target, bool 
     }
 }
 
-static void put_and_get(Mode mode) {
+static void put_and_get_in(WindowKind kind, Mode mode) {
     const int bytes = window_bytes();
     char* local = allocate(bytes);
-    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
-        TestWindow window = open_window(kind);
-        for (int step = 0; step < job.size; ++step) {
-            fill_payload(local, bytes, key_of(job.rank, step, kind));
-            begin_epoch(window.handle, mode, step);
-            move_pieces(&window, local, rank_after(step), true, mode == kRequests);
-            end_epoch(window.handle, mode, step);
-            check_payload(window.memory, bytes, key_of(rank_after(-step), step, kind));
+    TestWindow window = open_window(kind);
+    for (int step = 0; step < job.size; ++step) {
+        fill_payload(local, bytes, key_of(job.rank, step, kind));
+        begin_epoch(window.handle, mode, step);
+        move_pieces(&window, local, rank_after(step), true, mode == kRequests);
+        end_epoch(window.handle, mode, step);
+        check_payload(window.memory, bytes, key_of(rank_after(-step), step, kind));
 
-            poison(local, bytes);
-            begin_epoch(window.handle, mode, step);
-            move_pieces(&window, local, rank_after(step), false, mode == kRequests);
-            end_epoch(window.handle, mode, step);
-            check_payload(local, bytes, key_of(job.rank, step, kind));
-        }
-        close_test_window(&window);
+        poison(local, bytes);
+        begin_epoch(window.handle, mode, step);
+        move_pieces(&window, local, rank_after(step), false, mode == kRequests);
+        end_epoch(window.handle, mode, step);
+        check_payload(local, bytes, key_of(job.rank, step, kind));
     }
+    close_test_window(&window);
     free(local);
+}
+
+static void put_and_get(Mode mode) {
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) put_and_get_in(kind, mode);
+}
+
+// Only these windows spare the ranks of a host the adapter.
+static void allocated(void) {
+    for (Mode mode = kFence; mode <= kRequests; ++mode) put_and_get_in(kAllocated, mode);
 }
 
 static void fence(void) { put_and_get(kFence); }
@@ -251,6 +258,7 @@ static void target_outside_mpi(void) {
 
 const Test kWindowTests[] = {
     {"rma.outside_mpi", target_outside_mpi, kByName},
+    {"rma.allocated", allocated, kByName},
     {"rma.fence", fence, 0},
     {"rma.post_start", post_start, 0},
     {"rma.exclusive_lock", exclusive_lock, 0},

@@ -72,7 +72,9 @@ public:
     std::optional<window::Window> window;
 
 private:
-    Peer* reach(uint32_t other) override { return &node_.engine->reach({1, other}); }
+    Peer* reach(uint32_t other) override {
+        return &node_.engine->reach({cluster_.layout.job_per_node ? 1 + other : 1, other});
+    }
 
     void poll() override {
         if (cluster_.step() == 0) std::this_thread::yield();
@@ -185,6 +187,34 @@ TEST(Window, WaitingWritersDoNotDeadlockLockAll) {
     }
 }
 
+// The target has no other use for the waiting rank, and would otherwise forget it.
+TEST(Window, PeersOfOtherJobsLastWhileTheyWaitForTheLock) {
+    for (const bool datagrams : {false, true}) {
+        Layout layout{.job_per_node = true};
+        layout.config.use_datagrams = datagrams;
+        layout.config.idle_link_timeout = 5ms;
+        WindowCluster all(layout);
+        all.cluster[0].peer(1);
+        ASSERT_EQ(all[0].epochs().lock(0, true, true), Status::kOk);
+        ASSERT_EQ(all[1].epochs().lock(0, true, true), Status::kOk);
+        ASSERT_EQ(all[1].add(all[0], 1), Status::kOk);
+        all[1].epochs().advance_deferred_lock();
+        ASSERT_TRUE(all.cluster.run_until([&] { return all[0].messages == 1; }));
+        all.cluster[0].release(1);
+        ASSERT_TRUE(
+            all.cluster.run_until([&] { return all.cluster.total(&Counters::connections) == 0; }));
+        all.cluster.run_for(300ms);
+        ASSERT_EQ(all.cluster[0].counters().peers, 1U);
+
+        ASSERT_EQ(all[0].epochs().unlock(0), Status::kOk);
+        ASSERT_EQ(all[1].epochs().unlock(0), Status::kOk);
+        for (WindowRank& rank : all.ranks) rank.window.reset();
+        EXPECT_EQ(all[0].words[0], 1U);
+        EXPECT_TRUE(
+            all.cluster.run_until([&] { return all.cluster.total(&Counters::peers) == 0; }));
+    }
+}
+
 TEST(Window, MalformedMessagesChangeNothing) {
     using namespace window;
     WindowCluster all;
@@ -251,14 +281,15 @@ public:
             faults += fmt::format("random after={} ms={};", below(150), 1 + below(20));
         if (below(3) == 0) faults += "lost_ack rate=5% count=3;";
         if (below(3) == 0) faults += "fail_register rate=30%;";
+        if (below(3) == 0) faults += "datagram_loss rate=10%; datagram_repeat rate=20%;";
         EXPECT_EQ(softhca_arm_faults(faults.c_str()), 0);
     }
 
-    // Returns the failovers.
-    uint64_t run() {
+    void run(Counters& sums) {
+        const unsigned nodes = all_.cluster.size();
         for (int count = 0; count < 40 && !testing::Test::HasFailure(); ++count) {
-            const unsigned from = below(kNodes);
-            const unsigned to = (from + 1 + below(kNodes - 1)) % kNodes;
+            const unsigned from = below(nodes);
+            const unsigned to = (from + 1 + below(nodes - 1)) % nodes;
             all_.cluster[to].in_mpi = below(3) != 0;
             run_epoch(all_[from], all_[to]);
             all_.cluster[to].in_mpi = true;
@@ -269,11 +300,11 @@ public:
             rank.window.reset();  // which waits for the service thread
             EXPECT_TRUE(rank.words == models_[rank.rank()]);
         }
-        return all_.cluster.total(&Counters::failovers);
+        for (const CounterField& field : kCounterFields)
+            sums.*field.member += all_.cluster.total(field.member);
     }
 
 private:
-    static constexpr unsigned kNodes = 3;
     using Words = std::vector<uint64_t>;
 
     struct Step {
@@ -285,9 +316,16 @@ private:
     size_t below(size_t limit) { return random_() % limit; }
 
     Layout choose_layout() {
-        Layout layout{.nodes = kNodes, .rails = static_cast<unsigned>(1 + below(2))};
+        const bool crowded = below(2) == 0;
+        Layout layout{.nodes = crowded ? 5U : 3U, .rails = static_cast<unsigned>(1 + below(2))};
         layout.device = std::array{"", "", kRoce, kIwarp, kRcOnly, kTiny}[below(6)];
-        layout.config.ring_threshold = 2;
+        layout.job_per_node = below(4) == 0;
+        Config& config = layout.config;
+        config.ring_threshold = 2;
+        config.promotion_threshold = 1 + below(40);
+        if (crowded) config.max_links = 2;
+        if (below(3) == 0) config.use_datagrams = below(2) == 0;
+        if (below(3) == 0) config.idle_link_timeout = 1ms * (1 + below(20));
         return layout;
     }
 
@@ -329,20 +367,21 @@ private:
 
     std::mt19937_64 random_;
     WindowCluster all_;
-    std::vector<Words> models_{kNodes, Words(WindowRank::kWords)};
+    std::vector<Words> models_{all_.cluster.size(), Words(WindowRank::kWords)};
 };
 
 TEST(Soak, WindowsApplyEachOperationOnce) {
-    uint64_t failovers = 0;
+    Counters sums;
     unsigned count = 0;
     for (const uint64_t seed : seeds("OPENIB_SOAK_SEEDS", 4)) {
         SCOPED_TRACE(fmt::format("OPENIB_SOAK_SEEDS={}", seed));
-        failovers += WindowSchedule(seed).run();
+        WindowSchedule(seed).run(sums);
         ASSERT_FALSE(HasFailure());
         ++count;
     }
-    fmt::print("window soak: {} schedules, {} failovers\n", count, failovers);
-    EXPECT_TRUE(count == 1 || failovers >= count);
+    fmt::print("window soak: {} schedules, {} failovers, {} parkings, {} datagrams\n", count,
+               sums.failovers, sums.parkings, sums.datagram_messages);
+    EXPECT_TRUE(count == 1 || sums.failovers >= count);
 }
 
 }  // namespace

@@ -53,10 +53,13 @@ int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** pro
     return OPAL_SUCCESS;
 }
 
-// The peer may still be in use by the MTL, or for one-sided operations. Its links end with a
-// goodbye.
-int del_procs(mca_btl_base_module_t* /*module*/, size_t /*count*/, opal_proc_t** /*processes*/,
-              mca_btl_base_endpoint_t** /*endpoints*/) {
+// Open MPI calls this for a peer that another BTL has won, and in MPI_Finalize, when the MTL may
+// have stopped us already. MPI_Comm_disconnect does not.
+int del_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** /*processes*/,
+              mca_btl_base_endpoint_t** endpoints) noexcept {
+    for (mca_btl_base_endpoint_t* endpoint : std::span(endpoints, count)) {
+        if (engine && endpoint) engine->release(peer_of(endpoint));
+    }
     return OPAL_SUCCESS;
 }
 
