@@ -10,18 +10,18 @@ apps_hpcc_input() {
         1 1 2 64 0 0 1 8 separator 0 0 0 0 >hpccinf.txt
 }
 
-# apps_hpcc_verdict [RANKS]
+# apps_hpcc_verdict RANKS
 apps_hpcc_verdict() {
     expect_output '^Success=1' cat hpccoutf.txt
     expect_count 0 'FAILED|\(failed\)|^MPIRandomAccess(_LCG)?_Errors=[^0]'
-    expect_count 1 "^CommWorldProcs=${1-4}\$"
+    expect_count 1 "^CommWorldProcs=$1\$"
 }
 
 # apps_hpcc MATRIX-SIZE [MPI_RUN-ARG...]
 apps_hpcc() {
     apps_hpcc_input "$1"
     OPENBLAS_NUM_THREADS=1 expect_silent mpi_run "${@:2}" -n 4 hpcc
-    apps_hpcc_verdict
+    apps_hpcc_verdict 4
 }
 
 # apps_netpipe LARGEST-MESSAGE [MPI_RUN-ARG...]

@@ -169,7 +169,7 @@ links_hpcc() {
     OPENBLAS_NUM_THREADS=1 expect_success mpi_run --timeout 1700 -n 4 "${links_striped[@]}" hpcc
     kill "$flapping"
     links_only_recoveries_were_logged
-    apps_hpcc_verdict
+    apps_hpcc_verdict 4
 }
 
 # Taking a Soft-RoCE interface down spoils librdmacm for the boot, so these share none with others.
