@@ -7,8 +7,7 @@ namespace openib {
 namespace {
 
 constexpr Duration kShortestTick = std::chrono::milliseconds(1);
-// Staying awake for a while spares a busy sender the system call that wakes us.
-constexpr unsigned kQuietRoundsBeforeSleep = 8;
+constexpr unsigned kMostQuietRounds = 8;
 constexpr unsigned kPeersPerHold = 32;
 
 }  // namespace
@@ -61,7 +60,9 @@ void Service::run() {
         recall_credits(now);
         if (has_closed(now)) return;
         if (!settled || !work.empty() || worker_.pools.ran_short) quiet_rounds_ = 0;
-        const bool asleep = quiet_rounds_ >= kQuietRoundsBeforeSleep;
+        // Ticking on spares a busy sender the system call that wakes us. After a lone message it
+        // would only disturb the application.
+        const bool asleep = quiet_rounds_ >= std::clamp(busy_rounds_ / 2, 1U, kMostQuietRounds);
         work.set_asleep(asleep);
         next = std::min({work.next_deadline(), asleep ? kNever : now + tick_, close_by_,
                          disarmed_ ? armed_at_ + kShortestTick : kNever});
@@ -86,8 +87,15 @@ void Service::watch_new_adapters() {
     }
 }
 
-void Service::serve_peers(Time now) {
+void Service::count_round(Time now) {
     quiet_rounds_ = worker_.work.empty() ? quiet_rounds_ + 1 : 0;
+    if (quiet_rounds_ != 0) return;
+    const bool follows_on = now - std::exchange(busy_at_, now) < 2 * longest_tick_;
+    busy_rounds_ = follows_on ? std::min(busy_rounds_ + 1, 2 * kMostQuietRounds) : 1;
+}
+
+void Service::serve_peers(Time now) {
+    count_round(now);
     tick_ = worker_.closing ? kShortestTick : std::clamp(2 * tick_, kShortestTick, longest_tick_);
     unsigned served = 0;
     for (WorkItem* item : worker_.work.take(now)) {

@@ -22,6 +22,7 @@ private:
     void run();
     void arm(Time now);
     void watch_new_adapters();
+    void count_round(Time now);
     void serve_peers(Time now);
     bool share_out_links(Time now);
     void recall_credits(Time now);
@@ -37,6 +38,8 @@ private:
     const Duration longest_tick_;
     Duration tick_{};
     unsigned quiet_rounds_ = 0;
+    unsigned busy_rounds_ = 0;  // in close succession
+    Time busy_at_{};
     Time close_by_ = kNever;
     std::thread thread_;
 };
