@@ -57,6 +57,8 @@ libengine_la_SOURCES = \
 	btl_openib/engine/dialling.h \
 	btl_openib/engine/engine.cc \
 	btl_openib/engine/engine.h \
+	btl_openib/engine/events.cc \
+	btl_openib/engine/events.h \
 	btl_openib/engine/handlers.h \
 	btl_openib/engine/inbound.cc \
 	btl_openib/engine/inbound.h \
@@ -68,17 +70,24 @@ libengine_la_SOURCES = \
 	btl_openib/engine/parking.h \
 	btl_openib/engine/path_choice.h \
 	btl_openib/engine/peer.h \
+	btl_openib/engine/peer_summary.h \
 	btl_openib/engine/peer_table.h \
 	btl_openib/engine/port_monitor.cc \
 	btl_openib/engine/port_monitor.h \
 	btl_openib/engine/process.cc \
 	btl_openib/engine/process.h \
+	btl_openib/engine/rail_watch.cc \
+	btl_openib/engine/rail_watch.h \
 	btl_openib/engine/recovery.cc \
 	btl_openib/engine/recovery.h \
 	btl_openib/engine/rings.cc \
 	btl_openib/engine/rings.h \
 	btl_openib/engine/service.cc \
 	btl_openib/engine/service.h \
+	btl_openib/engine/status_tables.cc \
+	btl_openib/engine/status_tables.h \
+	btl_openib/engine/stopped_peers.cc \
+	btl_openib/engine/stopped_peers.h \
 	btl_openib/engine/supervisor.cc \
 	btl_openib/engine/supervisor.h \
 	btl_openib/engine/worker.cc \
@@ -124,6 +133,7 @@ libengine_la_SOURCES = \
 PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 
 include btl_openib/fabric/Makefile.inc
+include btl_openib/health/Makefile.inc
 include btl_openib/match/Makefile.inc
 include btl_openib/window/Makefile.inc
 include btl_openib/status/Makefile.inc

@@ -32,6 +32,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/entry_points.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \
+	opal/mca/common/openib/job_total.cc \
+	opal/mca/common/openib/job_total.h \
 	opal/mca/common/openib/memory_hooks.cc \
 	opal/mca/common/openib/memory_hooks.h \
 	opal/mca/common/openib/monitor.cc \

@@ -97,6 +97,7 @@ struct Config {
     AtomicsMode atomics = AtomicsMode::kAuto;
 
     bool failover = true;
+    bool wait_for_stopped = true;  // needs a name service, and a launcher that reports deaths
     // For these two, and the idle link timeout, 0 is no limit.
     std::chrono::milliseconds link_timeout{8'000};
     std::chrono::milliseconds reconnect_timeout{60'000};

@@ -21,6 +21,9 @@ struct ProcessName {
     uint32_t rank = 0;
 
     uint64_t key() const { return uint64_t{job} << 32 | rank; }
+    static ProcessName from_key(uint64_t key) {
+        return {static_cast<uint32_t>(key >> 32), static_cast<uint32_t>(key)};
+    }
     bool operator==(const ProcessName&) const = default;
 };
 

@@ -27,6 +27,8 @@ public:
     }
 
 private:
+    friend struct EngineTables;
+
     Item* head_ = nullptr;
     Item* tail_ = nullptr;
 };

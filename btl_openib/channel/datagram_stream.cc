@@ -35,8 +35,12 @@ bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
         if (ack_ != Ack::kGap) ack_ = Ack::kNone;
         context.send(address(), channel.secret, header, {payload_of(*fragment), fragment->size});
         context.counters.rail_bytes(destination_->path.local_port) += fragment->size;
-        context.counters.retransmissions += again;
-        if (!again) sent_until_ = header.sequence + 1;
+        if (again) {
+            ++context.counters.retransmissions;
+            ++retransmissions_;
+        } else {
+            sent_until_ = header.sequence + 1;
+        }
     }
     return true;
 }

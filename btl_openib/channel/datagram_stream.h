@@ -85,8 +85,11 @@ public:
     }
     // Timeouts in a row with no word from the peer.
     unsigned silences() const { return silences_; }
+    uint32_t retransmissions() const { return retransmissions_; }
 
 private:
+    friend struct EngineTables;
+
     enum class Ack : uint8_t { kNone, kLater, kNow, kGap };
     static constexpr uint8_t kFirstWindow = 4;
     static constexpr uint8_t kLargestWindow = 64;
@@ -98,6 +101,7 @@ private:
     uint32_t qpn_ = 0;
     uint32_t sent_until_ = kFirstSequence;  // what comes before this is a retransmission
     uint32_t recovering_until_ = kFirstSequence;
+    uint32_t retransmissions_ = 0;
     uint8_t window_ = kFirstWindow;
     uint8_t silences_ = 0;
     Ack ack_ = Ack::kNone;

@@ -84,6 +84,8 @@ public:
     bool pausing = false;  // the peer is asked to hold its messages
 
 private:
+    friend struct EngineTables;
+
     // What waits for other fragments.
     struct Partial {
         Partial() = default;

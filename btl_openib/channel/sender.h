@@ -105,6 +105,8 @@ public:
     bool far_ahead() const { return next_ - acknowledged_ >= kWindow / 8; }
 
 private:
+    friend struct EngineTables;
+
     // Up to this much is taken from the application without holding it back.
     static constexpr size_t kMostQuietBacklog = size_t{256} << 10;
 

@@ -15,11 +15,6 @@ constexpr unsigned kMostCommands = 2;
 // Requests of ours that are out and recent.
 constexpr unsigned kMostAsking = 16;
 
-bool has_own_carrier(const CardPort& port) {
-    return port.datagram_qpn != 0 ||
-           std::ranges::any_of(port.addresses, &PortAddress::listening_port);
-}
-
 Path path_back(const Handshake& message, const Port& port, CarrierKind carrier) {
     Path path;
     path.local_port = message.to_port;
@@ -48,6 +43,9 @@ std::optional<Failure> failure_of(Call call) {
         return std::nullopt;
     } catch (const LimitError& error) {
         return Failure{Cause::kLimit, error.what()};
+    } catch (const std::system_error& error) {
+        return Failure{error.code().value() == EACCES ? Cause::kForbidden : Cause::kBroken,
+                       error.what()};
     } catch (const std::runtime_error& error) {
         return Failure{Cause::kBroken, error.what()};
     }
@@ -73,20 +71,23 @@ Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const
                             [this](const RdmacmCarrier::Event& event) { on_cm_event(event); });
         });
     }
-    if (config.name_service_priority != 0) {
+    if (config.name_service_priority != 0 || context.config.wait_for_stopped) {
         name_service_.emplace(directory, context.control, secret, [this](const Handshake& message) {
             on_message(message, CarrierKind::kNameService);
         });
     }
+    // The first roll call comes a quarter of the way to the timeout.
+    if (context.config.wait_for_stopped)
+        listen_at_ = Clock::now() + std::min<Duration>(context.timeouts.reconnect / 8, 8s);
     context.control.on_each_round([this](Time now) { return tick(now); });
 }
 
 void Connector::listen(Port& port) {
     if (rdmacm_) failure_of([&] { rdmacm_->listen(port); });
-    if (!name_service_ || port.device->iwarp) return;
     const CarrierConfig& config = context_.config.carriers;
+    if (config.name_service_priority == 0 || port.device->iwarp) return;
     const bool first_choice =
-        !has_own_carrier(port.card) ||
+        !port.card.has_own_carrier() ||
         config.name_service_priority > std::max(config.datagram_priority, config.rdmacm_priority);
     // As a fallback it is not needed sooner, and short jobs never pay for the look-up.
     listen_at_ =
@@ -140,6 +141,15 @@ void Connector::reset(ProcessName peer, uint64_t secret, const Path& path, uint6
                       bool goodbye) {
     context_.control.post([=, this] {
         transmit(compose(goodbye ? Step::kGoodbye : Step::kReset, peer, secret, path, id), path);
+    });
+}
+
+void Connector::call_roll(ProcessName peer, uint64_t secret) {
+    context_.control.post([=, this] {
+        const Path path{.mtu = IBV_MTU_256, .carrier = CarrierKind::kNameService};
+        if (closed_) return;
+        transmit(compose(Step::kRollCall, peer, secret, path, 0), path);
+        transmit(compose(Step::kPresent, self_, secret_, path, peer.key()), path);
     });
 }
 
@@ -304,6 +314,7 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
                                                const std::optional<Failure>& failure) {
         --commands_[port];
         if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
+        if (failure && failure->cause == Cause::kForbidden) owner_.on_forbidden(exchange->peer);
         if (exchange->dropped) {
             context_.control.offload({CallQueue::Kind::kDestroy, ports_[port].device->index},
                                      [next = std::move(next)] {});
@@ -367,7 +378,11 @@ void Connector::on_message(const Handshake& message, CarrierKind carrier,
     }
     const Path path = path_back(message, ports_[message.to_port], carrier);
     if (message.step == Step::kRequest) return on_request(message, path, std::move(id));
-    if (!id) on_answer(message, path);
+    if (id) return;
+    if (message.step == Step::kRollCall) return answer(message, path, Step::kPresent);
+    if (message.step != Step::kPresent) return on_answer(message, path);
+    const bool is_echo = message.from == self_;
+    owner_.on_present(is_echo ? ProcessName::from_key(message.link_id) : message.from, is_echo);
 }
 
 void Connector::on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id) {

@@ -23,6 +23,8 @@ public:
     void forget(uint64_t id, bool initiator);
     // Tells the peer, as far as the path's carrier can, that our end of a link has gone.
     void reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id, bool goodbye);
+    // Asks through the name service whether the peer runs, and sends ourselves an echo.
+    void call_roll(ProcessName peer, uint64_t secret);
     void receive(const Handshake& message, CarrierKind carrier);
     // Requests that wait for a link slot.
     uint32_t waiting_requests() const { return waiting_requests_; }

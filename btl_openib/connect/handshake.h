@@ -13,11 +13,13 @@ struct Handshake {
     enum class Step : uint8_t {
         kRequest = 1,
         kReply,
-        kBusy,     // the request is queued
-        kNoRoom,   // for an optional request
-        kLimit,    // the host refuses a queue pair
-        kReset,    // our end of this link, or of this handshake, has gone
-        kGoodbye,  // and so has our engine
+        kBusy,      // the request is queued
+        kNoRoom,    // for an optional request
+        kLimit,     // the host refuses a queue pair
+        kReset,     // our end of this link, or of this handshake, has gone
+        kGoodbye,   // and so has our engine
+        kRollCall,  // through the name service: does the process run?
+        kPresent,   // from ourselves, it is the echo of a call to the process in `link_id`
     };
     static constexpr uint32_t kMagic = 0x6862696f;  // "oibh"
 

@@ -41,6 +41,9 @@ public:
     virtual void on_goodbye(ProcessName peer, uint64_t secret) = 0;
     // This host would not give another queue pair.
     virtual void on_limit() = 0;
+    // The kernel has refused a verb for this peer's link, as it will refuse all others.
+    virtual void on_forbidden(ProcessName peer) = 0;
+    virtual void on_present(ProcessName peer, bool is_echo) = 0;
 
     virtual void send_datagram(const Path& path, ByteView bytes) = 0;
 };

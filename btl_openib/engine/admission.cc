@@ -3,6 +3,7 @@
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/stopped_peers.h"
 #include "btl_openib/engine/worker.h"
 
 namespace openib {
@@ -103,6 +104,17 @@ void Admission::on_goodbye(ProcessName name, uint64_t secret) {
 void Admission::on_limit() {
     const std::lock_guard hold(worker_.lock);
     worker_.slots.on_limit(Clock::now());
+}
+
+void Admission::on_forbidden(ProcessName name) {
+    const std::lock_guard hold(worker_.lock);
+    worker_.link_context.verbs_are_forbidden = true;
+    if (Peer* peer = worker_.peers.find(name)) worker_.work.add_urgent(*peer);
+}
+
+void Admission::on_present(ProcessName name, bool is_echo) {
+    const std::lock_guard hold(worker_.lock);
+    if (Peer* peer = worker_.peers.find(name)) on_roll_call_answer(*peer, is_echo);
 }
 
 void Admission::send_datagram(const Path& path, ByteView bytes) {

@@ -20,6 +20,8 @@ public:
     bool has_link(ProcessName name, uint64_t id) override;
     void on_goodbye(ProcessName name, uint64_t secret) override;
     void on_limit() override;
+    void on_forbidden(ProcessName name) override;
+    void on_present(ProcessName name, bool is_echo) override;
     void send_datagram(const Path& path, ByteView bytes) override;
 
 private:

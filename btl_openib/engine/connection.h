@@ -39,6 +39,16 @@ struct BackOff {
     unsigned times = 0;
 };
 
+// Calls to a silent peer through the name service; see stopped_peers.h.
+struct RollCall {
+    Time next{};
+    uint8_t calls = 0;
+    uint8_t answers = 0;
+    uint8_t echoes = 0;
+    bool awaits_answer = false;
+    bool awaits_echo = false;
+};
+
 struct Connection {
     // Keeps the first. A link's cause is known later than that of the dial that follows it, and a
     // limit explains more than anything else.
@@ -72,6 +82,11 @@ struct Connection {
     uint64_t links_to_replace = 0;
     bool links_at_rest = false;
     bool dormant = false;  // it stopped answering while there was nothing to send
+
+    // A peer that may be stopped.
+    RollCall roll_call;
+    Duration unacknowledged_for{};
+    bool wait_was_told = false;
 
     // Parking.
     uint32_t traffic_when_seen = 0;

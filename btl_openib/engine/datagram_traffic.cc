@@ -293,11 +293,13 @@ void DatagramTraffic::on_pong(const DatagramHeader& header, DatagramAddress from
     Peer* peer = worker_.peers.find(header.from);
     if (!peer || peer->contact.secret != header.reply_secret) return;
     worker_.hosts.note_verdict(peer->contact, from.destination->path, true);
+    worker_.rail_watch.note_pong(*peer);
     DatagramStream& stream = peer->datagrams;
     if (stream.silences() >= kSuspiciousSilences) {
         const Destination* before = stream.address().destination;
         if (before != from.destination)
             worker_.hosts.note_verdict(peer->contact, before->path, false);
+        worker_.rail_watch.suspect(*peer, Clock::now());
         aim(*peer, from);
         stream.start_afresh(peer->sender);
     }

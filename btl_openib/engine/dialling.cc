@@ -276,7 +276,10 @@ Time mind_dials(Worker& worker, Peer& peer, Time now) {
     if (peer.transfers && std::exchange(peer.transfers->lacks_rails, false))
         connection.rails_wanted_until = now + worker.timeouts.attempt;
     const bool wants_rails = now < connection.rails_wanted_until && !worker.closing;
-    if (wants_rails) seek_rails(worker, peer, now);
+    if (wants_rails) {
+        seek_rails(worker, peer, now);
+        worker.rail_watch.suspect(peer, now);
+    }
     return wants_rails || !connection.dials.empty() ? now + worker.timeouts.watch : kNever;
 }
 
@@ -327,6 +330,7 @@ void note_path_failure(Worker& worker, Peer& peer, const Path& path, const Failu
     const PathHealth& health = worker.hosts.health(path);
     if (failure.blames_path() && (health.proven() || since > health.failed_at))
         worker.hosts.note_verdict(peer.contact, path, false);
+    if (failure.blames_path()) worker.rail_watch.suspect(peer, Clock::now());
 }
 
 void on_link_ready(Worker& worker, Link& link) {

@@ -231,6 +231,19 @@ bool Engine::run_one_event(Deliverer deliver) {
     return true;
 }
 
+std::vector<PeerSummary> Engine::peer_summaries() {
+    const std::lock_guard hold(worker_.lock);
+    std::vector<PeerSummary> summaries;
+    for (const Peer& peer : worker_.peers.all()) {
+        if (peer.is_self) continue;
+        const bool has_ring = peer.receiver.has_ring() || peer.sender.ring_seed() != 0;
+        summaries.push_back({peer.name,
+                             peer_state(peer.connected(), has_ring, peer.counted_on_datagrams),
+                             peer.parkings, peer.datagrams.retransmissions()});
+    }
+    return summaries;
+}
+
 // Some change outside the data lock.
 Counters Engine::counters() {
     const std::lock_guard hold(worker_.lock);

@@ -3,6 +3,7 @@
 // completion.
 #pragma once
 
+#include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/engine/port_monitor.h"
 #include "btl_openib/engine/worker.h"
 
@@ -115,8 +116,12 @@ public:
     // As it was published.
     const Card& card() const { return process_.card; }
     Counters counters();
+    // Every other process that it knows, in no order.
+    std::vector<PeerSummary> peer_summaries();
 
 private:
+    friend struct EngineTables;
+
     struct Deliverer {
         void* context;
         void (*call)(void*, Peer&, uint8_t, ByteView);

@@ -72,6 +72,7 @@ struct Peer : WorkItem {
     uint64_t previous_secret = 0;  // of its engine before a restart
     Time wanted_at{};              // when it last deserved a link, or had one
     uint32_t traffic_when_judged = 0;
+    uint32_t parkings = 0;
     uint32_t users = 0;  // calls of Engine::reach that have not been released
     bool released = false;
     bool lost = false;

@@ -53,6 +53,8 @@ public:
     }
 
 private:
+    friend struct EngineTables;
+
     struct Tombstone {
         uint64_t secret;
         uint32_t next_sent;

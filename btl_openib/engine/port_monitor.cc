@@ -4,6 +4,7 @@
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/events.h"
 
 namespace openib {
 namespace {
@@ -113,6 +114,7 @@ void PortMonitor::follow(Port& port) {
                                : port.active ? "has new addresses"
                                              : "is up"));
     const std::lock_guard hold(worker_.lock);
+    if (in_use_[port.index]) record_change(port, fresh);
     apply(port, std::move(fresh));
     in_use_[port.index] = true;
 }
@@ -134,6 +136,25 @@ bool PortMonitor::bring_into_use(Port& fresh) {
                                  fmt::format("port {} has come up, but cannot be used: {}.",
                                              fresh.card.name, error.what()));
         return false;
+    }
+}
+
+void PortMonitor::record_change(const Port& port, const Port& fresh) {
+    const Time now = Clock::now();
+    uint32_t& best = best_megabits_[port.index];
+    if (port.active) best = std::max(best, port.card.megabits);
+    if (port.active && !fresh.active) {
+        down_since_[port.index] = now;
+        record_port_event(
+            worker_, health::Kind::kPortDown, port,
+            given_up_[port.index] ? "its adapter has failed" : "it has lost its link");
+    } else if (!port.active && fresh.active) {
+        const uint32_t megabits = fresh.card.megabits;
+        record_port_event(
+            worker_, health::Kind::kPortUp, port,
+            fmt::format("it runs at {:g} Gb/s{}", megabits / 1e3,
+                        megabits < best ? fmt::format(", degraded from {:g}", best / 1e3) : ""),
+            now - down_since_[port.index]);
     }
 }
 

@@ -21,11 +21,14 @@ private:
     void follow(Port& port);
     bool bring_into_use(Port& fresh);
     void apply(Port& port, Port fresh);
+    void record_change(const Port& port, const Port& fresh);
 
     Worker& worker_;
     Process& process_;
     std::bitset<kMaxPorts> in_use_;
     std::bitset<kMaxPorts> given_up_;
+    std::array<Time, kMaxPorts> down_since_{};
+    std::array<uint32_t, kMaxPorts> best_megabits_{};
     Time poll_at_{};
     Time poll_unused_at_{};
 };

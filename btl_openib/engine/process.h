@@ -8,6 +8,7 @@
 #include "btl_openib/base/timeouts.h"
 #include "btl_openib/engine/handlers.h"
 #include "btl_openib/fabric/fabric.h"
+#include "btl_openib/health/event.h"
 #include "btl_openib/memory/budget.h"
 
 namespace openib {
@@ -21,6 +22,8 @@ struct Host {
     // Runs from Engine::progress, once per peer, after the loss has been reported to the log and
     // before the peer's operations complete as failed.
     std::function<void(Peer&)> on_peer_lost;
+    // Runs on any thread, with the data lock held.
+    std::function<void(health::Event)> on_event{};
 };
 
 struct Process {

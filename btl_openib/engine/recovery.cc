@@ -1,15 +1,12 @@
 #include "btl_openib/engine/recovery.h"
 
-#include <fmt/format.h>
-
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/events.h"
 
 namespace openib {
 namespace {
 
-// All that one cable breaks within this time shares one line of log.
-constexpr auto kLogInterval = std::chrono::seconds(30);
 constexpr auto kRailBarredFor = std::chrono::minutes(10);
 
 // The peer can be back before we have heard of the failure.
@@ -55,6 +52,8 @@ void on_fenced_here(Worker& worker, Peer& peer, Link& link, Time now) {
         connection.first_fault = Fault{link.path(), failure};
         return worker.lose(peer, "Another connection would fail in the same way");
     }
+    if (link.awaits_fence() && failure.is_fault() && failure.cause != Cause::kInlineIgnored)
+        record_outage(worker, peer, link, now);
     if (failure.is_fatal()) worker.hosts.health(link.path()).barred_until = now + kRailBarredFor;
     if (const auto obstacle =
             peer.transfers ? peer.transfers->beyond_recovery(link) : std::nullopt) {
@@ -78,18 +77,6 @@ bool may_retire(const Worker& worker, const Peer& peer, const Link& link) {
     return peer.open() && link.fenced_by_peer() && worker.config.failover;
 }
 
-void report_recovery(Worker& worker, const Peer& peer, const Link& link, Time now) {
-    const Port& port = worker.ports[link.path().local_port];
-    Failure failure = link.failure();
-    if (failure.cause == Cause::kFlushed && !port.active) failure = {Cause::kPortDown};
-    const auto period = std::chrono::system_clock::now().time_since_epoch() / kLogInterval;
-    worker.process.host.log.report(
-        fmt::format("recovered {} {}", port.card.name, period),
-        fmt::format("recovered the connection between {} after {:.2f} s: {}. No data was lost.",
-                    worker.name_both_ends(peer, &link.path()), seconds_of(now - link.state_since()),
-                    failure.text()));
-}
-
 void retire(Worker& worker, Peer& peer, Link& link, Time now) {
     if (peer.sender.link() == &link) {
         peer.sender.unbind();
@@ -103,11 +90,12 @@ void retire(Worker& worker, Peer& peer, Link& link, Time now) {
     const Cause cause = link.failure().cause;
     if (cause == Cause::kParked) {
         ++worker.counters.parkings;
+        ++peer.parkings;
         worker.trace("parked", peer, &link.path());
     } else if (cause != Cause::kInlineIgnored) {
         ++worker.counters.failovers;
         // The end that was only told of the failure leaves the telling to the other.
-        if (link.failure().is_fault()) report_recovery(worker, peer, link, now);
+        if (link.failure().is_fault()) record_recovery(worker, peer, link, now);
     }
 }
 

@@ -58,13 +58,14 @@ void Service::run() {
         const Time now = Clock::now();
         const bool settled = share_out_links(now) && worker_.datagrams.flushed();
         recall_credits(now);
+        const Time rails_due = worker_.rail_watch.serve(now);
         if (has_closed(now)) return;
         if (!settled || !work.empty() || worker_.pools.ran_short) quiet_rounds_ = 0;
         // Ticking on spares a busy sender the system call that wakes us. After a lone message it
         // would only disturb the application.
         const bool asleep = quiet_rounds_ >= std::clamp(busy_rounds_ / 2, 1U, kMostQuietRounds);
         work.set_asleep(asleep);
-        next = std::min({work.next_deadline(), asleep ? kNever : now + tick_, close_by_,
+        next = std::min({work.next_deadline(), asleep ? kNever : now + tick_, close_by_, rails_due,
                          disarmed_ ? armed_at_ + kShortestTick : kNever});
     }
 }

@@ -6,6 +6,7 @@
 #include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/recovery.h"
+#include "btl_openib/engine/stopped_peers.h"
 
 namespace openib {
 namespace {
@@ -61,6 +62,8 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
         peer.sender.pump();
         if (!peer.sender.idle()) peer.notices.solicit(worker.closing);
     }
+    note_unacknowledged_wait(worker, peer, moved);
+    if (moved && peer.links.size() > 1) worker.rail_watch.watch_shares(peer, now);
     if (recovering || !moved) repeat_questions(peer);
     if (recalling) worker.rings.repeat_offer(peer);
 }
@@ -83,12 +86,14 @@ void give_up(Worker& worker, Peer& peer) {
         return worker.lose(
             peer,
             fmt::format("That has not changed for {:g} s (btl_openib_reconnect_timeout)", seconds));
-    worker.lose(
-        peer, fmt::format(
-                  "{} for {:g} s (btl_openib_reconnect_timeout). Check that the peer is "
-                  "running, and the ports with openib_info",
-                  peer.contact.has_card() ? "No path worked" : "Its address could not be looked up",
-                  seconds));
+    const char* advice = connection.roll_call.answers != 0
+                             ? "The peer is running; check the ports with openib_info"
+                             : "Check that the peer is running, and the ports with openib_info. To "
+                               "wait for a rank in a debugger, set that timeout to 0";
+    worker.lose(peer, fmt::format("{} for {:g} s (btl_openib_reconnect_timeout). {}",
+                                  peer.contact.has_card() ? "No path worked"
+                                                          : "Its address could not be looked up",
+                                  seconds, advice));
 }
 
 // Counts the time for which the peer has been wanted and out of reach. False if it is in no
@@ -121,7 +126,7 @@ bool account_trouble(Worker& worker, Peer& peer, Time now, bool moved) {
     if (unheard || connected || !wait_is_excused(worker, peer, now))
         connection.in_trouble_for += elapsed;
     if (connected) return true;
-    if (connection.in_trouble_for >= worker.timeouts.reconnect) {
+    if (has_run_out_of_time(worker, peer, now)) {
         give_up(worker, peer);
     } else if (connection.in_trouble_for > 2 * worker.timeouts.attempt) {
         look_for_new_card(worker, peer, now);
@@ -160,6 +165,8 @@ bool supervise(Worker& worker, Peer& peer, Time now, Time soon) {
     peer.watched = true;
     const bool moved = peer.attended && std::exchange(peer.attended->done_when_served,
                                                       peer.work_done()) != peer.work_done();
+    if (worker.link_context.verbs_are_forbidden && peer.open() && !worker.closing) [[unlikely]]
+        worker.lose(peer, kChangedCredentials);
     Time due = tear_down_links(worker, peer, now);
     bool at_rest = true;
     if (!peer.links.empty()) {

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/events.h"
 
 namespace openib {
 namespace {
@@ -168,10 +169,11 @@ void Worker::lose(Peer& peer, std::string_view reason) {
     peers.set_state(peer, Peer::State::kClosing);
     work.add_urgent(peer);
     const std::optional<Fault>& fault = peer.connection().first_fault;
-    process.host.log.report("lost",
-                            fmt::format("lost the connection between {}: {}{}.",
-                                        name_both_ends(peer, fault ? &fault->path : nullptr),
-                                        fault ? fault->failure.text() + ". " : "", reason));
+    const Path* path = fault ? &fault->path : nullptr;
+    health::Event event = event_between(*this, health::Kind::kLoss, peer, path);
+    event.cause = fmt::format("{}{}", fault ? fault->failure.text() + ". " : "", reason);
+    process.host.log.report("lost", health::describe(event));
+    record(*this, std::move(event));
     LossNotice& notice = losses_.emplace_back(LossNotice{{}, &process.host, &peer});
     notice.run = [](Completion& completion) {
         const auto& loss = static_cast<LossNotice&>(completion);

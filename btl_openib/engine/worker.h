@@ -14,6 +14,7 @@
 #include "btl_openib/engine/peer.h"
 #include "btl_openib/engine/peer_table.h"
 #include "btl_openib/engine/process.h"
+#include "btl_openib/engine/rail_watch.h"
 #include "btl_openib/engine/rings.h"
 
 namespace openib {
@@ -94,6 +95,7 @@ struct Worker {
     DatagramTraffic datagrams;
     Rings rings;
     Parking parking;
+    RailWatch rail_watch{*this};
     Inbound inbound;
     Admission admission;
     Connector connector;

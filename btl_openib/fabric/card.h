@@ -1,6 +1,7 @@
 // The address card: what a process publishes so that others can reach it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -46,6 +47,10 @@ struct CardPort {
     std::vector<uint16_t> pkeys;  // with the membership bit; datagrams use the first
     uint32_t datagram_qpn = 0;    // 0: no datagram carrier
 
+    // It can connect without the name service.
+    bool has_own_carrier() const {
+        return datagram_qpn != 0 || std::ranges::any_of(addresses, &PortAddress::listening_port);
+    }
     bool operator==(const CardPort&) const = default;
 };
 

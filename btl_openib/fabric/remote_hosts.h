@@ -65,6 +65,7 @@ public:
 
 private:
     friend class RemoteHosts;
+    friend struct EngineTables;
 
     RemoteHost* host_ = nullptr;
     std::unique_ptr<uint32_t[]> numbers_;  // each port's UD queue pair, then the listening ports

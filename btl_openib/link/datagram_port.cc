@@ -152,6 +152,8 @@ void DatagramPort::post(const Destination& to, uint32_t qpn, ByteView header, By
     if (code == 0) {
         posted_ = number;
         if (++next_slot_ == sends_) next_slot_ = 0;
+    } else if ((code == -1 ? errno : std::abs(code)) == EACCES) {
+        context_.verbs_are_forbidden = true;
     } else if (std::abs(code) != ENOMEM) {
         restart();
     }

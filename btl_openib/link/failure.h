@@ -17,11 +17,17 @@ enum class Cause : uint8_t {
     kAddressChanged,
     kAdapterFailed,
     kNoAnswer,    // to the handshake
+    kForbidden,   // see kChangedCredentials
     kLimit,       // of this host: locked memory, queue pairs or regions
     kPeerLimit,   // the same at the peer
     kBadRequest,  // the adapter blames the request, so the same path would fail it again
     kProtocol,    // the peer sent what no correct peer sends
 };
+
+// What EACCES from a verb means once the device is open. No other path would do better.
+inline constexpr const char* kChangedCredentials =
+    "Permission denied: the kernel takes no verbs from a process that has called setuid, setgid or "
+    "the like since MPI_Init, even to no effect. Call them before MPI_Init";
 
 struct Failure {
     Cause cause = Cause::kClosed;

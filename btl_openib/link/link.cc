@@ -141,6 +141,7 @@ bool Link::on_refused_post(int code) {
     if (code == ENOMEM || code == EAGAIN) {
         context_.work.add(owner_);
     } else {
+        if (code == EACCES) context_.verbs_are_forbidden = true;
         fail({Cause::kBroken, "ibv_post_send: " + std::generic_category().message(code)});
     }
     return false;

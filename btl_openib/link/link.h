@@ -182,6 +182,8 @@ public:
     bool in_delivery() const { return buffers_lent_ != 0; }
 
 private:
+    friend struct EngineTables;
+
     template <class Post>
     bool post(uint64_t kind, bool signal, unsigned flags, Post post);
     bool on_refused_post(int code);

@@ -19,6 +19,7 @@ struct LinkContext {
     DataLock& lock;
     WorkList& work;
     BufferPool& receive_pool;
+    bool verbs_are_forbidden = false;  // see kChangedCredentials; under the data lock
 };
 
 // The two low bits of a request id. A link's receive has its buffer's address, and so 0.
@@ -55,7 +56,7 @@ auto* create_queue(RegistrationCache& cache, Resource resource, const char* call
         queue = create();
         code = errno;
     }
-    if (!queue && (lacks_room() || code == EACCES || code == EPERM))
+    if (!queue && (lacks_room() || code == EPERM))
         throw LimitError(explain_refusal(resource, code));
     errno = code;
     return created(queue, call);

@@ -45,6 +45,8 @@ public:
     bool lacks_rails = false;  // a large transfer has found fewer than there might be
 
 private:
+    friend struct EngineTables;
+
     bool is_striped(size_t size) const {
         return context_.most_rails > 1 && size >= context_.config.stripe_threshold;
     }

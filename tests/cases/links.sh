@@ -3,6 +3,7 @@
 source "$SRC/tests/lib/mpi_tests.sh"
 
 links_recovered='^openib: .*: recovered the connection between rank .*No data was lost'
+links_health='^openib: [^ ]*: (link health, |[0-9T:.+-]+: (recovered |the link |the rail |port ))'
 links_striped=(--mca btl_openib_stripe_threshold 32k)
 # The adapter gives up in 8 ms, and the engine's own waits shrink with the link timeout.
 links_hasty=(--mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1)
@@ -22,7 +23,7 @@ links_traffic() {
 
 links_only_recoveries_were_logged() {
     grep -Eq "$links_recovered" stderr || fail "no recovery was logged"
-    ! grep -Ev "$links_recovered" stderr || fail "more than recoveries was logged"
+    ! grep -Ev "$links_health" stderr || fail "more than recoveries was logged"
 }
 
 links_soak() {
@@ -70,7 +71,7 @@ links_stops() {
     ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
     grep -Eq "lost the connection between rank . on .* \(soft0:1\) and rank . on .* \(soft0:1\): $1" \
         stderr || fail "no message matches: $1"
-    ! grep '^openib: ' stderr | cut -d: -f2 | sort | uniq -d | grep . || fail "a host spoke twice"
+    ! grep -Ev "$links_health" stderr | grep '^openib: ' | cut -d: -f2 | sort | uniq -d | grep . || fail "a host spoke twice"
 }
 mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
     'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1

@@ -95,11 +95,11 @@ mpi_case quick mpi/profiler expect_output '^ok profiled' mpi_run -n 2 "$BUILD/te
 # mpirun is told to leave the survivors running, so that only the transport can end the job.
 mpi_peer_killed() {
     local keep_running=(--enable-recovery)
-    [[ $OMPI_SERIES == 4.1 ]] || keep_running=(--runtime-options recoverable)
+    [[ $OMPI_SERIES == 4.1 ]] || keep_running=(--runtime-options recoverable --mca btl_openib_wait_for_stopped 0)
     TEST_FLAGS=$SCRATCH capture mpi_run --timeout 90 "${keep_running[@]}" -n 2 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "killed.$1"
     ((STATUS != 124)) || fail "the survivor hung"
-    expect_count 1 '^openib: .*rank 1'
+    expect_count 1 '^openib: .*lost the connection .*rank 1'
     expect_count 0 '^FAILED'
 }
 

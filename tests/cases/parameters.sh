@@ -50,9 +50,9 @@ test_case quick parameters/stock-job parameters_stock_job
 
 parameters_malformed_values() {
     local name names
-    # Any text may be the name of a device file.
+    # Any text may be the name of a file.
     names=$(sed -n '/^<!--/,/^## Accepted without effect/p' "$parameters_page" | parameters_in_tables |
-        grep -v _param_files)
+        grep -Ev "_files?$")
     for name in $names; do
         expect_failure_once '^openib_info: btl_openib_.*"4:x/\?"' \
             on_device env "OMPI_MCA_btl_openib_$name=4:x/?" openib_info

@@ -36,6 +36,69 @@ top_whole_job() {
 }
 test_case quick top/whole-job top_whole_job
 
+# top_peers STATE MPI_RUN-ARGS...
+top_peers() {
+    watched_start 2 --nodes na:1,nb:1 "${@:2}" -- chat 64
+    eventually watched_shows ".hosts[0].ranks[0].peers | length == 1 and
+        (.[0] | .rank == 1 and .host == \"nb\" and .state == \"$1\" and .sent > 3 and .received > 3)"
+}
+
+top_linked_peers() {
+    top_peers ring
+    expect_output '^ +0 +1 nb +ring .* [^ ]+:1$' watched_top --once
+    expect_count 0 '.{81}'
+    kill -STOP "$(<pid.1)"
+    expect_success watched_shows '.hosts[0].ranks[0] | .ports[0] as $port | $port.bytes > 0 and
+        .peers[0].links[0].port == $port.name'
+    kill -CONT "$(<pid.1)"
+    watched_succeeds
+    top_peers linked --mca btl_openib_use_eager_rdma 0
+    watched_succeeds
+}
+test_case quick top/linked-peers top_linked_peers
+
+top_datagram_peers() {
+    need_softhca
+    SOFTHCA_FAULTS='datagram_loss rate=10%' top_peers datagrams --mca btl_openib_use_datagrams 1 \
+        --mca btl_openib_promotion_threshold 1000000
+    eventually watched_shows '.hosts[0].ranks[0].peers[0].retransmissions > 0'
+    watched_succeeds
+}
+test_case quick top/datagram-peers top_datagram_peers
+
+top_parked_peers() {
+    watched_start 2 --mtl --mca btl_openib_idle_link_timeout 0.2 -- wrong-tag
+    eventually watched_shows '.hosts[0].ranks[0].peers[0] | .state == "known" and .parkings == 1'
+}
+test_case quick top/parked-peers top_parked_peers
+
+top_unsent_to_a_stopped_rank() {
+    watched_start 2 -- stream
+    kill -STOP "$(<pid.1)"
+    eventually watched_shows '.waits[1].text |
+        test("^rank 0 has [0-9]+ unsent messages? and [0-9]+ unacknowledged messages for rank 1 .stopped.$")'
+    kill -CONT "$(<pid.1)"
+    watched_succeeds
+}
+test_case quick top/unsent-to-a-stopped-rank top_unsent_to_a_stopped_rank
+
+top_flapping_port() {
+    watched_start 2 -- chat 262144
+    local flap
+    for flap in 1 2; do
+        guest link 0 down
+        eventually watched_shows ".hosts[0].ports[0].state == \"down\" and
+            .hosts[0].ranks[0].health.port_down == $flap"
+        guest link 0 up
+        eventually watched_shows ".hosts[0].ranks | .[0].health.port_up == $flap and
+            all(.[]; .counters.failovers >= $flap)"
+    done
+    expect_output '^rxe0:1 +active .* [2-9]$' watched_top --once
+    expect_count 4 '^[0-9:]{8} port rxe0:1 on .* is down'
+    watched_succeeds
+}
+test_case full top/flapping-port --guest '--memory 2048' top_flapping_port
+
 top_computing_and_stopped() {
     watched_start 2 --mtl -- compute
     kill -STOP "$(<pid.1)"
@@ -76,14 +139,14 @@ top_names_stay_text() {
 socket.sethostname(os.fsencode(sys.argv[1]))
 os.execvp("openib_top", ["openib_top", *sys.argv[2:]])' "$name" "$@"
     }
-    expect_silent top_as_host --json --pid $$
+    expect_silent top_as_host --json --pid $BASHPID
     mv stdout top.json
     expect_success jq -e '"a\"b\\c\n\u001b[2J\ufffd{}%s" as $name | .hosts[0] | .host == $name and
         .ports == [{name: ($name + ":1"), state: "active", gigabits: 200, sent_bytes: 1000,
             received_bytes: null, errors: {symbol_error: 17, local_ack_timeout_err: 3}}]' top.json
-    expect_output '^  errors: symbol_error=17 local_ack_timeout_err=3$' top_as_host --once --pid $$
+    expect_output '^  errors: symbol_error=17 local_ack_timeout_err=3$' top_as_host --once --pid $BASHPID
     expect_count 0 $'\033'
-    expect_silent top_as_host --prometheus --pid $$
+    expect_silent top_as_host --prometheus --pid $BASHPID
     mv stdout host.prom
     expect_output '^openib_port_errors_total\{.*counter="symbol_error"\} 17$' cat host.prom
     expect_silent promtool check metrics <host.prom
@@ -114,7 +177,8 @@ top_killed_job_leaves_nothing() {
         xargs -r readlink | grep -v "^$SCRATCH/" | grep -c openib- || true)"
     watched_kill
     expect_equal '' "$(find tmp -name 'openib*')"
-    expect_output '^No process in view' openib_top --once --pid $$
+    # Not $$, which is the runner's: other cases' jobs descend from it too.
+    expect_output '^No process in view' openib_top --once --pid $BASHPID
 }
 test_case quick top/killed-job-leaves-nothing top_killed_job_leaves_nothing
 

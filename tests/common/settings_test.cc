@@ -125,7 +125,16 @@ std::string summary_of(const Counters& counters, const Values& values = {}) {
     card.ports.resize(2);
     card.ports[0].name = "mlx5_0:1";
     card.ports[1].name = "mlx5_1:1";
-    return format_summary(counters, card, reading_of(values).settings, {1, 3});
+    return format_summary(RankSummary{{1, 3}, card, counters, {}}, reading_of(values).settings);
+}
+
+TEST(Summary, ListsThePeersInEachState) {
+    RankSummary rank{
+        {1, 3}, {}, {}, {{{2, 4}, PeerState::kLinked}, {{1, 9}, PeerState::kWithRing}}};
+    for (const uint32_t peer : {7, 1, 0, 2, 5})
+        rank.peers.push_back({{1, peer}, PeerState::kOnDatagrams});
+    EXPECT_PRED2(has, format_summary(rank, {}),
+                 "peers: 1 with a ring (9), 1 linked, 5 on datagrams (0-2,5,7), 0 only known");
 }
 
 TEST(Summary, GivesRailsAndRatesAndNoHintWhenAllIsWell) {

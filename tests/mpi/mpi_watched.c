@@ -1,7 +1,7 @@
 // Jobs to be looked at from outside. Each rank writes its process id to the file pid.RANK once it
 // is about to get stuck, or busy.
 //
-//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | late
+//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | setgid
 //
 // The first three never end. The others go on until the file "go" exists.
 #include <mpi.h>
@@ -101,6 +101,17 @@ static void late(void) {
     pass_round(values, values + 1, 1, 7);
 }
 
+// From rank 0, which never waits for an answer.
+static void stream(void) {
+    for (int round = 0, over = 0; !over; ++round) {
+        over = round > 3 && may_go();
+        if (rank == 0) MPI_Send(&over, 1, MPI_INT, 1, 1, MPI_COMM_WORLD);
+        if (rank == 1) MPI_Recv(&over, 1, MPI_INT, 0, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (round == 3) announce();
+        if (rank == 0) usleep(2000);
+    }
+}
+
 int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -116,6 +127,11 @@ int main(int argc, char** argv) {
         compute();
     } else if (strcmp(mode, "chat") == 0 && argc > 2) {
         chat(strtol(argv[2], NULL, 0));
+    } else if (strcmp(mode, "stream") == 0) {
+        stream();
+    } else if (strcmp(mode, "setgid") == 0) {
+        if (rank == 1 && setgid(getgid()) != 0) MPI_Abort(MPI_COMM_WORLD, 2);
+        late();
     } else if (strcmp(mode, "late") == 0) {
         late();
     } else {

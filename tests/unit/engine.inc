@@ -4,6 +4,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_costs.cc \
 	tests/unit/engine_datagrams.cc \
 	tests/unit/engine_handshake.cc \
+	tests/unit/engine_health.cc \
 	tests/unit/engine_links.cc \
 	tests/unit/engine_node.cc \
 	tests/unit/engine_rails.cc \
@@ -11,4 +12,5 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_rig.h \
 	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \
-	tests/unit/engine_traffic.cc
+	tests/unit/engine_traffic.cc \
+	tests/unit/health_tally.cc

@@ -35,6 +35,7 @@ Config hasty_config() {
     config.carriers.rdmacm_resolve_timeout = 500ms;
     config.link_timeout = 400ms;
     config.reconnect_timeout = 20s;
+    config.wait_for_stopped = false;  // no launcher reports a node that has gone
     config.stripe_threshold = size_t{32} << 10;
     return config;
 }

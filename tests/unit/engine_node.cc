@@ -37,7 +37,13 @@ void Node::open() {
     Fabric fabric = open_fabric(config, *this);
     for (const auto& device : fabric.devices) contexts.push_back(device->context.get());
     const auto note_loss = [this](Peer& lost) { lost_peers.push_back(lost.name.rank); };
-    engine.emplace(config, std::move(fabric), Host{*this, *this, *this, counters_, note_loss});
+    const auto note_event = [this](health::Event event) {
+        trace(describe(event));
+        const std::lock_guard hold(reports_mutex_);
+        events_.push_back(std::move(event));
+    };
+    engine.emplace(config, std::move(fabric),
+                   Host{*this, *this, *this, counters_, note_loss, note_event});
     window_region = engine->register_memory(window(), cluster_.layout.window_size,
                                             kRemoteRead | kRemoteWrite | kRemoteAtomic);
     window_key_ = window_region->remote;
@@ -218,6 +224,14 @@ std::vector<std::string> Node::reports(std::string_view topic) {
         if (its_topic.starts_with(topic)) texts.push_back(text);
     }
     return texts;
+}
+
+std::vector<health::Event> Node::events(health::Kind kind) {
+    const std::lock_guard hold(reports_mutex_);
+    std::vector<health::Event> found;
+    std::ranges::copy_if(events_, std::back_inserter(found),
+                         [&](const health::Event& event) { return event.kind == kind; });
+    return found;
 }
 
 bool Node::tracing() const { return std::getenv("OPENIB_TEST_TRACE") != nullptr; }

@@ -81,7 +81,8 @@ TEST_P(Recovery, EachKindOfBrokenRequestIsReplayed) {
         cluster[0].put(1, 8, sample(1, 1000));
         return !static_cast<bool>(cluster.settle());
     }));
-    EXPECT_TRUE(mentions(cluster[0].reports("recovered").at(0), "No data was lost"));
+    EXPECT_TRUE(
+        mentions(describe(cluster[0].events(health::Kind::kRecovery).at(0)), "No data was lost"));
 }
 
 TEST_P(Recovery, ADriverThatIsSlowToDestroyAQueuePairHoldsNothingUp) {
@@ -223,7 +224,8 @@ TEST(Recovery, TheDeadlineFindsALinkThatTheAdapterWouldRetryForGood) {
     cluster[1].set_link(SOFTHCA_LINK_SILENT, cluster[0].counters().rail0_bytes != 0 ? 0 : 1);
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
-    EXPECT_TRUE(mentions(cluster[0].reports("recovered").at(0), "btl_openib_link_timeout"));
+    EXPECT_TRUE(mentions(describe(cluster[0].events(health::Kind::kRecovery).at(0)),
+                         "btl_openib_link_timeout"));
 }
 
 TEST(Recovery, ALateWriteCannotLandOnTheReplay) {

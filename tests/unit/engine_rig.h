@@ -97,6 +97,7 @@ public:
     void stop_expecting(unsigned from) { expected_.erase(from); }
     Counters counters() { return engine ? engine->counters() : counters_; }
     std::vector<std::string> reports(std::string_view topic = "");
+    std::vector<health::Event> events(health::Kind kind);
     std::string adapter(unsigned rail = 0) const;
     void arm(const std::string& faults, unsigned rail = 0);
     void set_link(softhca_link state, unsigned rail = 0) const;
@@ -174,6 +175,7 @@ private:
     uint64_t sent_ = 0;
     std::mutex reports_mutex_;
     std::vector<std::pair<std::string, std::string>> reports_;
+    std::vector<health::Event> events_;
 };
 
 // At its end it checks that every verbs object and descriptor has been given back.

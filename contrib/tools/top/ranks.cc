@@ -9,6 +9,8 @@
 #include <fstream>
 #include <map>
 
+#include "btl_openib/base/limits.h"
+#include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/status/board.h"
 #include "contrib/tools/top/board_reader.h"
 #include "contrib/tools/top/files.h"
@@ -95,7 +97,61 @@ void tidy_receives(Json& rank) {
     });
 }
 
-// Null if it is not a rank.
+// A process knows ports by their places on the two cards.
+void tidy_peer(Json& peer, const Json& own_ports) {
+    const auto name_in = [](const Json& ports, int64_t index) {
+        return index >= 0 && index < std::ssize(ports) ? member(ports[index], "name") : Json();
+    };
+    bool linked = false;
+    Json links = Json::array();
+    for (const Json& link : rows(peer, "links")) {
+        const std::string state = string(link, "state");
+        linked = linked || state == "ready" || state == "parking";
+        links.push_back(
+            {{"port", name_in(own_ports, integer(link, "port", -1))},
+             {"remote_port", name_in(rows(peer, "ports"), integer(link, "remote_port", -1))},
+             {"state", state},
+             {"requests_in_flight", integer(link, "requests_in_flight")}});
+    }
+    peer["links"] = std::move(links);
+    const PeerState state =
+        peer_state(linked, integer(peer, "ring_in") + integer(peer, "ring_out") != 0,
+                   member(peer, "on_datagrams") == true);
+    peer["state"] = member(peer, "lost") == true ? "lost"
+                    : string(peer, "phase") != "open"
+                        ? "closed"
+                        : kPeerStateNames.at(static_cast<size_t>(state));
+    for (const char* key :
+         {"ports", "ring_in", "ring_out", "on_datagrams", "lost", "phase", "link_count"})
+        peer.erase(key);
+}
+
+void tidy_peers(Json& rank) {
+    Json::array_t peers;
+    for (Json peer : rows(rank, "peers")) {
+        if (member(peer, "job") == member(rank, "job") &&
+            member(peer, "rank") == member(rank, "rank"))
+            continue;
+        tidy_peer(peer, rows(rank, "ports"));
+        peers.push_back(std::move(peer));
+    }
+    std::ranges::sort(peers, {}, [](const Json& peer) {
+        return std::pair(integer(peer, "job"), integer(peer, "rank"));
+    });
+    rank["peers"] = std::move(peers);
+}
+
+// The fourth counter also has the bytes of any further ports.
+void add_port_bytes(Json& rank) {
+    for (size_t port = 0; port < std::min<size_t>(rows(rank, "ports").size(), kMaxRails); ++port) {
+        const int64_t bytes =
+            integer(member(rank, "counters"), fmt::format("rail{}_bytes", port).c_str());
+        rank["ports"][port]["bytes"] = bytes;
+    }
+}
+
+}  // namespace
+
 Json read_rank(pid_t process, size_t most_rows) {
     std::vector<Json> boards = boards_of(process);
     if (boards.empty()) return nullptr;
@@ -110,6 +166,8 @@ Json read_rank(pid_t process, size_t most_rows) {
     try {
         for (const Json& board : boards) read_board(board, memory, most_rows, rank);
         tidy_receives(rank);
+        tidy_peers(rank);
+        add_port_bytes(rank);
     } catch (const std::exception& error) {
         rank = {{"error", valid_text(error.what())}};
     }
@@ -124,8 +182,6 @@ Json read_rank(pid_t process, size_t most_rows) {
     rank["state"] = state_name(fields["State"]);
     return rank;
 }
-
-}  // namespace
 
 Json read_ranks(const Selection& selection) {
     std::vector<Json> ranks;

@@ -14,6 +14,9 @@ struct Selection {
     size_t most_rows = 256;
 };
 
+// Null if it is not a rank.
+Json read_rank(pid_t process, size_t most_rows);
+
 // An array, in order of job and rank. One that cannot be read has the key "error".
 Json read_ranks(const Selection& selection);
 

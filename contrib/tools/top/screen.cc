@@ -243,10 +243,11 @@ private:
     }
 
     void add_peers(const Json& host, const Json& earlier) {
-        constexpr const char* kRow = "{:>6} {:>6} {:<12} {:>6} {:>6} {:>6} {:>7}  {}";
+        constexpr const char* kRow =
+            "{:>5} {:>5} {:<9.9} {:<9} {:>5} {:>5} {:>6} {:>5} {:>5} {:>4} {}";
         const std::string per = per_second();
-        heading(fmt::format(kRow, "RANK", "PEER", "ON", "OUT" + per, "IN" + per, "UNSENT",
-                            "UNACKED", "LINKS"));
+        heading(fmt::format(kRow, "RANK", "PEER", "ON", "STATE", "OUT" + per, "IN" + per, "UNSENT",
+                            "UNACK", "RETRY", "PARK", "LINKS"));
         for (const Json& rank : rows(host, "ranks")) {
             const Json& peers_before =
                 rows(row_like(rows(earlier, "ranks"), rank, {"pid"}), "peers");
@@ -254,14 +255,19 @@ private:
                 const Json& before = row_like(peers_before, peer, {"rank", "job"});
                 std::vector<std::string> links;
                 for (const Json& link : rows(peer, "links"))
-                    links.push_back(shown(link, "port") + " " + shown(link, "state"));
+                    links.push_back(shown(link, "port") + (string(link, "state") == "ready"
+                                                               ? ""
+                                                               : " " + shown(link, "state")));
                 lines_.push_back({fmt::format(
                     kRow, integer(rank, "rank"), integer(peer, "rank"), shown(peer, "host"),
-                    flow(peer, before, {"sent"}), flow(peer, before, {"received"}),
-                    brief(sum_of(peer, {"unsent"})), brief(sum_of(peer, {"unacknowledged"})),
+                    shown(peer, "state"), flow(peer, before, {"sent"}),
+                    flow(peer, before, {"received"}), brief(sum_of(peer, {"unsent"})),
+                    brief(sum_of(peer, {"unacknowledged"})),
+                    brief(sum_of(peer, {"retransmissions"})), brief(sum_of(peer, {"parkings"})),
                     links.empty() ? "none" : links.front())});
                 for (size_t more = 1; more < links.size(); ++more)
-                    lines_.push_back({fmt::format(kRow, "", "", "", "", "", "", "", links[more])});
+                    lines_.push_back(
+                        {fmt::format(kRow, "", "", "", "", "", "", "", "", "", "", links[more])});
             }
             if (const int64_t more = integer(rank, "peers_omitted"))
                 sentence(

@@ -127,7 +127,7 @@ private:
             std::vector<std::string> parts;
             for (const auto& [key, noun] : {std::pair{"unsent", "unsent message"},
                                             {"unacknowledged", "unacknowledged message"},
-                                            {"transfers", "unfinished transfer"}}) {
+                                            {"transfers", "waiting transfer"}}) {
                 if (const int64_t count = integer(peer, key)) parts.push_back(counted(count, noun));
             }
             if (parts.empty()) continue;

@@ -37,12 +37,14 @@ HostLog::HostLog()
       self_(to_process_name(OPAL_PROC_MY_NAME)),
       tracing_(opal_btl_base_framework.framework_verbose > 0 ||
                ompi_mtl_base_framework.framework_verbose > 0 || verbose_was_requested()) {
-    if (opal_process_info.job_session_dir == nullptr) return;
-    // Hosts may share the folder, and so may a job and those that it spawns.
-    const std::string path =
-        fmt::format("{}/openib-{}-{}", opal_process_info.job_session_dir, host_, self_.job);
-    const int file = open(path.c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    const int file = open(shared_file("").c_str(), O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     if (file >= 0) host_topics_.emplace(file, "open");
+}
+
+// Hosts may share the folder, and so may a job and those that it spawns.
+std::string HostLog::shared_file(std::string_view suffix) const {
+    const char* folder = opal_process_info.job_session_dir;
+    return folder ? fmt::format("{}/openib-{}-{}{}", folder, host_, self_.job, suffix) : "";
 }
 
 void HostLog::report(std::string_view topic, std::string_view text) {
@@ -60,6 +62,8 @@ void HostLog::trace(std::string_view text) {
 void HostLog::print(std::string_view text) const {
     write_line(fmt::format("{}: rank {}", host_, self_.rank), text);
 }
+
+void HostLog::announce(std::string_view text) const { write_line(host_, text); }
 
 bool HostLog::first_on_host(std::string_view topic) {
     const std::lock_guard lock(mutex_);

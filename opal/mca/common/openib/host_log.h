@@ -22,8 +22,13 @@ public:
 
     // Unconditionally, and with the rank.
     void print(std::string_view text) const;
+    // The same, for the whole host.
+    void announce(std::string_view text) const;
 
     const std::string& host() const { return host_; }
+    // A file that the job's ranks on this host share and the launcher removes; empty if none can
+    // be.
+    std::string shared_file(std::string_view suffix) const;
 
 private:
     bool first_on_host(std::string_view topic);

@@ -2,17 +2,22 @@
 
 #include "btl_openib/base/counters.h"
 #include "btl_openib/base/host.h"
+#include "btl_openib/health/journal.h"
 #include "btl_openib/status/board.h"
 
 namespace openib {
 
-// Shows this process to openib_top. The counters must outlive it.
+class Engine;
+
+// Shows this process to openib_top. What it is given must outlive it.
 class Monitor {
 public:
-    Monitor(std::string host, const Directory& directory, const Counters& counters);
+    Monitor(std::string host, const Directory& directory, const Counters& counters,
+            const Engine& engine, const health::Journal& journal);
 
 private:
-    status::Entries entries(const Counters& counters) const;
+    status::Entries entries(const Counters& counters, const Engine& engine,
+                            const health::Journal& journal) const;
 
     const std::string host_;
     const ProcessName self_;

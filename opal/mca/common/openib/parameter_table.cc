@@ -28,21 +28,33 @@ std::optional<bool> read_optional_flag(std::string_view text) {
     return flag < 0 ? std::nullopt : std::optional<bool>(flag == 1);
 }
 
+Summary read_summary(std::string_view text) {
+    if (equal_ignoring_case(text, "total")) return Summary::kTotal;
+    if (equal_ignoring_case(text, "json")) return Summary::kJson;
+    try {
+        return read_flag(text) ? Summary::kRanks : Summary::kNone;
+    } catch (const Error&) {
+        throw Error("expected true, false, total or json");
+    }
+}
+
 void add_ports(ParameterBuilder& add) {
     add.topic("Ports");
     add.text("if_include", ENGINE(fabric.if_include),
-             "Use only these devices or ports, such as mlx5_0,mlx5_1:2. Set at most one of the "
-             "four if_* and ipaddr_* filters");
+             "Use only these devices or ports, such as mlx5_0,mlx5_1:2. Set at most one of this "
+             "and if_exclude");
     add.text("if_exclude", ENGINE(fabric.if_exclude), "Skip these devices or ports");
     add.text("ipaddr_include", ENGINE(fabric.ipaddr_include),
-             "Use only addresses in these IPv4 or IPv6 networks, such as 10.1.0.0/16");
-    add.text("ipaddr_exclude", ENGINE(fabric.ipaddr_exclude), "Skip addresses in these networks");
+             "Use only RoCE and iWARP addresses in these IPv4 or IPv6 networks, such as "
+             "10.1.0.0/16. Set at most one of this and ipaddr_exclude");
+    add.text("ipaddr_exclude", ENGINE(fabric.ipaddr_exclude),
+             "Skip RoCE and iWARP addresses in these networks");
     add.flag("allow_ib", ENGINE(fabric.allow_ib), "Use ports with an InfiniBand link layer");
     add.converted("device_type", ENGINE(fabric.device_type), read_device_type, "all",
                   "Devices to use: all, infiniband (which covers RoCE) or iwarp");
     add.limit("max_btls", ENGINE(fabric.max_ports), "Most ports to use; -1 is no cap");
     add.flag("ignore_locality", ENGINE(fabric.ignore_locality),
-             "Also use adapters that are farther from a bound process than the nearest");
+             "Do not put first the adapters that are nearest to a bound process");
     add.flag("warn_nonexistent_if", ENGINE(fabric.warn_nonexistent_if),
              "Report a filter entry that matches nothing");
     add.text("device_param_files", ENGINE(fabric.device_param_files),
@@ -67,7 +79,8 @@ void add_paths(ParameterBuilder& add) {
         .also("ib_mtu");
     add.clamped("ib_service_level", ENGINE(queue_pair.service_level), 15, "Service level, 0 to 15");
     add.custom("ib_path_record_service_level", "false",
-               "Take the service level from the route, by preferring rdmacm to other methods",
+               "Take the service level from the route, by preferring rdmacm to other methods. That "
+               "is never used on InfiniBand",
                [](std::string_view text, Reading& in) { in.wants_path_record = read_flag(text); });
     add.number("traffic_class", ENGINE(queue_pair.traffic_class), 0, 255,
                "Traffic class of routed packets; on RoCE v2, 4 times the DSCP value");
@@ -193,13 +206,23 @@ void add_rails(ParameterBuilder& add) {
                 "Seconds without an answer on a rail before it counts as failed; 0 is no limit");
     add.seconds("reconnect_timeout", ENGINE(reconnect_timeout),
                 "Seconds of trying to reach a peer again before giving up; 0 is no limit");
+    add.flag("wait_for_stopped", ENGINE(wait_for_stopped),
+             "Wait past reconnect_timeout for a rank of the job that is stopped, as in a debugger");
     add.seconds("close_timeout", ENGINE(close_timeout),
                 "Seconds that MPI_Finalize waits for peers to acknowledge the last messages");
 }
 
 void add_diagnostics(ParameterBuilder& add) {
     add.topic("Diagnostics");
-    add.flag("summary", SETTING(summary), "Print each rank's traffic, with hints, at the end");
+    add.converted("summary", SETTING(summary), read_summary, "false",
+                  "Print each rank's traffic and the job's, with hints, at the end. Also total, "
+                  "for the job's alone, or json");
+    add.text("health_file", SETTING(health.file),
+             "Append each link-health event to this file as a line of JSON; %h is the host, and %u "
+             "the user's id");
+    add.flag("health_syslog", SETTING(health.syslog), "Send each link-health event to syslog");
+    add.seconds("health_interval", SETTING(health.interval),
+                "Least seconds between two of a host's sums of link-health events on stderr");
     add.flag("verbose", SETTING(verbose),
              "Print the ports, and the path chosen for each peer, as btl_base_verbose does");
     add.custom("memory_registration_verbose", "false", "The same as verbose",

@@ -87,6 +87,12 @@ std::vector<std::string> registered_names() {
     return names;
 }
 
+// A rank that has died is then as silent as one that is stopped, and nothing would end the wait.
+bool job_outlives_its_ranks() {
+    const char* recovery = getenv("OMPI_MCA_orte_enable_recovery");
+    return ulfm_enabled() || (recovery != nullptr && parse_boolean(recovery).value_or(true));
+}
+
 // ompi_info shows level 1 unless it is asked for more.
 mca_base_var_info_lvl_t level_of(const Parameter& parameter) {
     constexpr std::array kBasic = {"if_include", "if_exclude", "ipaddr_include", "ipaddr_exclude",
@@ -124,6 +130,7 @@ Settings read_settings() {
     Config& engine = reading.settings.engine;
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
     if (!name_service_is_available()) engine.carriers.name_service_priority = 0;
+    if (!name_service_is_available() || job_outlives_its_ranks()) engine.wait_for_stopped = false;
     return reading.settings;
 }
 

@@ -82,7 +82,11 @@ void look_up(std::unique_ptr<Request> request) {
 
 }  // namespace
 
-bool name_service_is_available() { return PMIx_Initialized() != 0; }
+bool name_service_is_available() {
+    const char* job = getenv("PMIX_NAMESPACE");
+    return PMIx_Initialized() != 0 &&
+           !(job != nullptr && std::string_view(job).starts_with("slurm.pmix."));
+}
 
 PmixDirectory::PmixDirectory()
     : self_(to_process_name(OPAL_PROC_MY_NAME)),

@@ -32,7 +32,8 @@ private:
     bool cards_are_collected_;
 };
 
-// False when Open MPI runs on PMI, or on a PMIx embedded in it: post and await then do nothing.
+// False when Open MPI runs on PMI, on a PMIx embedded in it, or under srun, whose PMIx server has
+// no name service. post and await then do nothing.
 bool name_service_is_available();
 
 }  // namespace openib

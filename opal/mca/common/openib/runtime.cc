@@ -17,12 +17,14 @@ Runtime* runtime = nullptr;
 unsigned users = 0;
 pid_t owner = 0;
 bool wanted = false;
+bool exiting = false;
 
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
 // get no goodbye.
 void release_after_finalize() {
     int finalized = 0;
     PMPI_Finalized(&finalized);
+    exiting = finalized != 0;
     while (finalized && users != 0 && getpid() == owner) Runtime::release();
 }
 
@@ -45,6 +47,18 @@ void report_left_out(const Fabric& fabric, Log& log) {
                 reasons.empty() ? none : reasons));
     }
     for (const std::string& reason : fabric.left_out) log.trace("left out " + reason);
+}
+
+// Otherwise the first message would only find that the ports share no connection method.
+void report_missing_carrier(const Card& card, const Directory& directory, Log& log) {
+    if (name_service_is_available() || directory.job_size() == 1 ||
+        std::ranges::any_of(card.ports, &CardPort::has_own_carrier))
+        return;
+    log.report("carrier",
+               fmt::format("{} can connect only through the launcher's name service, and this "
+                           "launcher has none. Start the job with mpirun in place of srun, or "
+                           "allow udcm or rdmacm if the device has them.",
+                           card.ports.front().name));
 }
 
 }  // namespace
@@ -70,13 +84,18 @@ Runtime* Runtime::acquire() {
 
 void Runtime::release() {
     if (users == 0 || --users != 0) return;
-    if (runtime->settings.summary) {
-        const std::string summary =
-            format_summary(runtime->engine().counters(), runtime->engine().card(),
-                           runtime->settings, runtime->directory_.self());
-        fputs(summary.c_str(), stderr);
-    }
+    if (runtime->settings.summary != Summary::kNone) runtime->print_summary();
     delete std::exchange(runtime, nullptr);
+}
+
+void Runtime::print_summary() {
+    const RankSummary own{directory_.self(), engine_->card(), engine_->counters(),
+                          engine_->peer_summaries()};
+    std::string text = format_summary(own, settings);
+    // At exit the launcher has gone, and with it the way to another rank's address.
+    if (const auto total = exiting ? std::nullopt : job_total_->gather(own.counters))
+        text += format_summary(*total, settings);
+    fputs(text.c_str(), stderr);
 }
 
 Runtime* Runtime::running() { return runtime; }
@@ -98,9 +117,17 @@ bool Runtime::start() {
             const auto on_peer_lost = [this](Peer& peer) {
                 if (!survive_loss || !survive_loss(peer)) abort_job();
             };
+            journal_.emplace(settings.health, log.host(), log.shared_file("-health"),
+                             [this](std::string_view text) { log.announce(text); });
+            const auto on_event = [this](health::Event event) {
+                journal_->record(std::move(event));
+            };
             engine_.emplace(settings.engine, std::move(fabric),
-                            Host{directory_, hooks_, log, counters, on_peer_lost});
-            monitor_.emplace(log.host(), directory_, counters);
+                            Host{directory_, hooks_, log, counters, on_peer_lost, on_event});
+            if (settings.summary != Summary::kNone)
+                job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
+            monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
+            report_missing_carrier(engine_->card(), directory_, log);
             return true;
         }
     } catch (const std::exception& error) {
@@ -128,6 +155,7 @@ Peer* Runtime::reach(const opal_proc_t* process) {
 }
 
 void Runtime::abort_job() {
+    if (runtime && runtime->journal_) runtime->journal_->close(/*aborting=*/true);
     // The rank that prints the reason for this host may be another, and a moment behind. And once
     // we exit, a rank that is still starting can no longer tell that the reason has been printed.
     std::this_thread::sleep_for(std::chrono::seconds(1));

@@ -4,6 +4,7 @@
 #include "btl_openib/engine/engine.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
+#include "opal/mca/common/openib/job_total.h"
 #include "opal/mca/common/openib/memory_hooks.h"
 #include "opal/mca/common/openib/monitor.h"
 #include "opal/mca/common/openib/pmix_directory.h"
@@ -11,7 +12,8 @@
 
 namespace openib {
 
-// The engine's tags: below these Open MPI's own BTL tags, and above them the windows'.
+// The engine's tags: below these Open MPI's own BTL tags, and above them the windows' and
+// JobTotal's.
 inline constexpr uint8_t kFirstMtlTag = 0xf0;
 inline constexpr uint8_t kLastMtlTag = kFirstBackgroundTag - 1;
 
@@ -53,10 +55,13 @@ public:
 
 private:
     bool start();
+    void print_summary();
 
     PmixDirectory directory_;
     MemoryHooks hooks_;
+    std::optional<health::Journal> journal_;
     std::optional<Engine> engine_;
+    std::optional<JobTotal> job_total_;
     std::optional<Monitor> monitor_;
 };
 

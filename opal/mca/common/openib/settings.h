@@ -4,12 +4,16 @@
 #include <optional>
 
 #include "btl_openib/base/config.h"
+#include "btl_openib/health/journal_config.h"
 
 namespace openib {
 
+enum class Summary : uint8_t { kNone, kRanks, kTotal, kJson };
+
 struct Settings {
     Config engine;
-    bool summary = false;
+    Summary summary = Summary::kNone;
+    health::JournalConfig health;
     bool verbose = false;
     bool adapter_atomics = false;  // for windows
     // Microseconds and Mb/s from latency_X and bandwidth_X; see read_port_ratings.

@@ -3,10 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <vector>
+
+#include "btl_openib/base/text.h"
 
 namespace openib {
 namespace {
+
+using Json = nlohmann::ordered_json;
+using Hints = std::vector<const char*>;
 
 // Below this many events a rate says little.
 constexpr uint64_t kEnoughToJudge = 100;
@@ -24,7 +30,7 @@ std::string ports_line(Counters counters, const Card& card) {
     if (card.ports.empty()) return "ports: none";
     std::string line = "ports:";
     for (size_t port = 0; port < card.ports.size(); ++port) {
-        line += " " + card.ports[port].name;
+        line += " " + printable(card.ports[port].name);
         if (port + 1 == card.ports.size()) {
             line += " " + bytes(counters.rail_bytes(port));
         } else if (port + 1 < kMaxRails) {
@@ -96,36 +102,126 @@ const char* failure_hint(const Counters& counters, const Config& /*config*/) {
            "one with btl_openib_if_exclude";
 }
 
-}  // namespace
-
-std::string format_summary(const Counters& counters, const Card& card, const Settings& settings,
-                           ProcessName self) {
-    std::vector<std::string> lines{
-        ports_line(counters, card),
-        fmt::format(
-            "ring {} ({}), send {} ({}), put {} ({}), get {} ({}), atomics {} ({} in software)",
-            counters.ring_messages, bytes(counters.ring_bytes), counters.send_messages,
-            bytes(counters.send_bytes), counters.put_messages, bytes(counters.put_bytes),
-            counters.get_messages, bytes(counters.get_bytes),
-            counters.atomics + counters.software_atomics, counters.software_atomics),
-        cache_line(counters),
-        fmt::format("connections {}, credit stalls {}, failovers {}", counters.connections,
-                    counters.credit_stalls, counters.failovers),
-        fmt::format("peers: {} on links (cap {}), {} on datagrams, {} with rings; parkings {}, "
-                    "datagrams {} ({}), retransmissions {}",
-                    counters.linked_peers, counters.link_cap, counters.datagram_peers,
-                    counters.rings, counters.parkings, counters.datagram_messages,
-                    bytes(counters.datagram_bytes), counters.retransmissions)};
+Hints hints_for(const Counters& counters, const Config& config) {
+    Hints hints;
     for (const auto advise : {cache_hint, ring_hint, stall_hint, parking_hint, failure_hint}) {
-        if (const char* hint = advise(counters, settings.engine)) {
-            lines.push_back(fmt::format("hint: {}", hint));
-        }
+        if (const char* hint = advise(counters, config)) hints.push_back(hint);
+    }
+    return hints;
+}
+
+// "1-3,7", for peers in order. Those of other jobs are only counted.
+std::string rank_ranges(const RankSummary& rank, PeerState state) {
+    constexpr size_t kMostRanges = 8;
+    std::vector<std::pair<uint32_t, uint32_t>> ranges;
+    for (const PeerSummary& peer : rank.peers) {
+        if (peer.state != state || peer.name.job != rank.name.job) continue;
+        if (ranges.empty() || ranges.back().second + 1 != peer.name.rank)
+            ranges.emplace_back(peer.name.rank, 0);
+        ranges.back().second = peer.name.rank;
     }
     std::string text;
-    for (const std::string& line : lines) {
-        text += fmt::format("openib: {}: rank {}: {}\n", card.host, self.rank, line);
+    for (size_t at = 0; at < std::min(ranges.size(), kMostRanges); ++at) {
+        const auto [first, last] = ranges[at];
+        text += fmt::format("{}{}", at == 0 ? "" : ",", first);
+        if (last != first) text += fmt::format("-{}", last);
     }
+    return ranges.size() > kMostRanges ? text + ",..." : text;
+}
+
+std::string peers_line(const RankSummary& rank) {
+    std::vector<std::string> parts;
+    for (const auto& [state, phrase] : {std::pair{PeerState::kWithRing, "with a ring"},
+                                        {PeerState::kLinked, "linked"},
+                                        {PeerState::kOnDatagrams, "on datagrams"},
+                                        {PeerState::kKnown, "only known"}}) {
+        const std::string ranks = rank_ranges(rank, state);
+        parts.push_back(fmt::format("{} {}{}",
+                                    std::ranges::count(rank.peers, state, &PeerSummary::state),
+                                    phrase, ranks.empty() ? "" : " (" + ranks + ")"));
+    }
+    return fmt::format("peers: {}; link cap {}", fmt::join(parts, ", "), rank.counters.link_cap);
+}
+
+std::string lines_of(const std::string& host, const std::string& who, const Counters& counters,
+                     std::string ports, std::string peers, const Hints& hints) {
+    std::vector<std::string> lines{
+        std::move(ports),
+        fmt::format("ring {} ({}), send {} ({}), datagram {} ({}), put {} ({}), get {} ({}), "
+                    "atomics {} ({} in software)",
+                    counters.ring_messages, bytes(counters.ring_bytes), counters.send_messages,
+                    bytes(counters.send_bytes), counters.datagram_messages,
+                    bytes(counters.datagram_bytes), counters.put_messages,
+                    bytes(counters.put_bytes), counters.get_messages, bytes(counters.get_bytes),
+                    counters.atomics + counters.software_atomics, counters.software_atomics),
+        cache_line(counters), std::move(peers),
+        fmt::format(
+            "connections {}, credit stalls {}, failovers {}, parkings {}, retransmissions {}",
+            counters.connections, counters.credit_stalls, counters.failovers, counters.parkings,
+            counters.retransmissions)};
+    for (const char* hint : hints) lines.push_back(fmt::format("hint: {}", hint));
+    std::string text;
+    for (const std::string& line : lines)
+        text += fmt::format("openib: {}: {}: {}\n", printable(host), who, line);
     return text;
+}
+
+std::string json_line(Json object, const Counters& counters, const Hints& hints) {
+    for (const CounterField& field : kCounterFields)
+        object["counters"][field.name] = counters.*field.member;
+    object["hints"] = hints;
+    return object.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
+}
+
+std::string json_of(const RankSummary& rank, const Config& config) {
+    Json object = {{"summary", "rank"},
+                   {"job", rank.name.job},
+                   {"rank", rank.name.rank},
+                   {"host", rank.card.host},
+                   {"ports", Json::array()}};
+    for (const CardPort& port : rank.card.ports) object["ports"].push_back(port.name);
+    for (size_t state = 0; state < kPeerStateNames.size(); ++state) {
+        object["peers"][kPeerStateNames.at(state)] =
+            std::ranges::count(rank.peers, static_cast<PeerState>(state), &PeerSummary::state);
+    }
+    return json_line(std::move(object), rank.counters, hints_for(rank.counters, config));
+}
+
+}  // namespace
+
+std::string format_summary(RankSummary rank, const Settings& settings) {
+    if (settings.summary == Summary::kTotal) return "";
+    if (settings.summary == Summary::kJson) return json_of(rank, settings.engine);
+    std::ranges::sort(rank.peers, {}, [](const PeerSummary& peer) { return peer.name.key(); });
+    return lines_of(rank.card.host, fmt::format("rank {}", rank.name.rank), rank.counters,
+                    ports_line(rank.counters, rank.card), peers_line(rank),
+                    hints_for(rank.counters, settings.engine));
+}
+
+std::string format_summary(const JobSummary& job, const Settings& settings) {
+    const Counters& sum = job.counters;
+    // The hints judge one rank, so they are given the average one.
+    Counters mean;
+    for (const CounterField& field : kCounterFields)
+        mean.*field.member = (sum.*field.member + job.ranks_counted - 1) / job.ranks_counted;
+    const Hints hints = hints_for(mean, settings.engine);
+    if (settings.summary == Summary::kJson) {
+        return json_line({{"summary", "job"},
+                          {"job", job.job},
+                          {"size", job.size},
+                          {"ranks_counted", job.ranks_counted}},
+                         sum, hints);
+    }
+    const std::string who = job.ranks_counted == job.size
+                                ? fmt::format("all {} ranks", job.size)
+                                : fmt::format("{} of {} ranks", job.ranks_counted, job.size);
+    return lines_of(
+        job.host, who, sum,
+        fmt::format("ports: first {}, second {}, third {}, others {}", bytes(sum.rail0_bytes),
+                    bytes(sum.rail1_bytes), bytes(sum.rail2_bytes), bytes(sum.rail3_bytes)),
+        fmt::format("peers: {}, of which {} linked, {} with a ring, {} on datagrams", sum.peers,
+                    sum.linked_peers, sum.rings, sum.datagram_peers),
+        hints);
 }
 
 }  // namespace openib

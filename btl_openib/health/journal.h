@@ -1,0 +1,67 @@
+// The account of link health: gives each event to stderr, syslog, a file and openib_top.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "btl_openib/health/journal_config.h"
+#include "btl_openib/health/tally.h"
+#include "btl_openib/status/board.h"
+
+namespace openib::health {
+
+// Thread safe. It has a thread from the first event on, because every destination can block.
+class Journal {
+public:
+    using Print = std::function<void(std::string_view)>;
+
+    // The job's processes on this host give the same `tally_path`.
+    Journal(const JournalConfig& config, const std::string& host, const std::string& tally_path,
+            Print print);
+    Journal(const Journal&) = delete;
+    Journal& operator=(const Journal&) = delete;
+    ~Journal() { close(false); }
+
+    // Does not block.
+    void record(Event event);
+    // Writes out what is left. Later events reach only openib_top.
+    void close(bool aborting);
+
+    status::Entries status_entries() const;
+
+private:
+    struct Recent {
+        int64_t unix_ms;
+        std::array<char, 376> text;
+    };
+    struct PortOutages {
+        std::array<char, 72> port;
+        uint64_t count;
+    };
+
+    void show(const Event& event);
+    void serve();
+    Time write_out(const std::vector<Event>& events);
+    void append_to_file(const std::vector<Event>& events);
+    void complain_of_file();
+
+    const JournalConfig config_;
+    const std::string path_;
+    const Print print_;
+    HostTally tally_;
+    bool has_complained_ = false;
+
+    std::mutex mutex_;
+    std::condition_variable arrival_;
+    std::vector<Event> waiting_;
+    uint64_t dropped_ = 0;
+    bool closed_ = false;
+    std::thread thread_;
+
+    std::array<uint64_t, kKindNames.size()> counts_{};
+    std::vector<Recent> recent_;
+    std::vector<PortOutages> outages_;
+};
+
+}  // namespace openib::health
