@@ -1,5 +1,6 @@
 bin_PROGRAMS += openib_perftest
 openib_perftest_SOURCES = \
+    btl_openib/base/text.cc \
     contrib/bench/perftest/counted.cc \
     contrib/bench/perftest/counted.h \
     contrib/bench/perftest/counted_window.cc \
@@ -22,15 +23,22 @@ openib_perftest_SOURCES = \
     contrib/bench/perftest/pairs.h \
     contrib/bench/perftest/payload.cc \
     contrib/bench/perftest/payload.h \
+    contrib/bench/perftest/rails.cc \
+    contrib/bench/perftest/rails.h \
     contrib/bench/perftest/results.h \
     contrib/bench/perftest/slow_links.h \
     contrib/bench/perftest/terminal.cc \
     contrib/bench/perftest/terminal.h \
     contrib/bench/perftest/timing.h \
+    contrib/bench/perftest/transport.cc \
+    contrib/bench/perftest/transport.h \
     contrib/bench/perftest/turn.cc \
     contrib/bench/perftest/turn.h \
     contrib/bench/perftest/two_sided.cc \
-    contrib/bench/perftest/two_sided.h
+    contrib/bench/perftest/two_sided.h \
+    contrib/tools/top/board_reader.cc \
+    contrib/tools/top/ranks.cc \
+    contrib/tools/top/remote_memory.cc
 openib_perftest_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
 openib_perftest_LDADD = $(MPI_LIBS)
 

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # openib_perftest, and the benchmark that drives it. No case depends on how fast the machine is.
 
+source "$SRC/tests/lib/mpi_tests.sh"
+
 # perftest_check_json FILE PYTHON-EXPRESSION, about `report`
 perftest_check_json() {
     need_command python3 python3
@@ -82,6 +84,60 @@ perftest_slow_link_json() {
         all(link["slow"] == ("nc" in link["hosts"]) for link in report["links"])'
 }
 test_case full perftest/slow-link-json perftest_slow_link_json
+
+# perftest_rails 'KEY...' NODES ARGS...: two rails, of which the second has these keys on nb.
+perftest_rails() {
+    need_softhca
+    cp "$SRC/contrib/softhca/profiles/two-rail.ini" usual.ini
+    printf '%s\n' "$1" | cat usual.ini - >nb.ini
+    local nodes=$2
+    mpi_run --nodes "${nodes// /:1,}:1" -n "$(wc -w <<<"$nodes")" "$SRC/tests/lib/by-rank" \
+        'SOFTHCA_PROFILE=usual.ini nb.ini usual.ini' openib_perftest --pairs --seconds 0.002 "${@:3}"
+}
+
+perftest_sound_rails() {
+    expect_success perftest_rails '' 'na nb' --check --slow-factor 1000
+    expect_count 1 '^Transport: openib [BM]TL, on 1 of 1 links'
+    expect_count 1 '^Sound rails: 2 of 2'
+}
+mpi_case quick perftest/sound-rails perftest_sound_rails
+
+perftest_bad_port() {
+    capture perftest_rails 'silent = yes' 'na nb nc' --check
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^Bad port: nb soft1:1 '
+    expect_count 1 '^(Bad port|Dead rail)'
+}
+test_case quick perftest/bad-port perftest_bad_port
+
+perftest_dead_rail() {
+    expect_success perftest_rails 'silent = yes' 'na nb'
+    expect_count 1 '^Dead rail: na soft1:1 .* - nb soft1:1 '
+    expect_success perftest_rails 'silent = yes' 'na nb' --json
+    perftest_check_json stdout 'not report["healthy"] and
+        [rail["state"] for rail in report["links"][0]["rails"]] == ["sound", "dead"]'
+}
+mpi_case full perftest/dead-rail perftest_dead_rail
+
+perftest_slow_rail() {
+    expect_success perftest_rails 'bytes_per_second = 1M' 'na nb' --slow-factor 4
+    expect_count 1 '^Slow rail: na soft1:1 .* - nb soft1:1 '
+}
+test_case full perftest/slow-rail perftest_slow_rail
+
+perftest_missing_port() {
+    capture perftest_rails 'state = down' 'na nb' --check
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^Missing port: nb uses 1, and others use 2'
+}
+test_case quick perftest/missing-port perftest_missing_port
+
+perftest_other_transport() {
+    capture over_tcp mpi_run -n 2 openib_perftest --pairs --per-rank --check --seconds 0.002
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^Transport: pml ob1, btl tcp \(NOT openib\), on 1 of 1 links'
+}
+test_case quick perftest/other-transport perftest_other_transport
 
 perftest_benchmark() {
     need_softhca

@@ -18,6 +18,7 @@
 #include "contrib/bench/perftest/one_sided.h"
 #include "contrib/bench/perftest/options.h"
 #include "contrib/bench/perftest/pairs.h"
+#include "contrib/bench/perftest/rails.h"
 #include "contrib/bench/perftest/terminal.h"
 #include "contrib/bench/perftest/two_sided.h"
 
@@ -148,7 +149,8 @@ void run_tests(const Options& options, double mib_before_init, const Record& rec
     rest_until_all_arrive(MPI_COMM_WORLD);
 }
 
-void run(const Options& options) {
+int run(const Options& options) {
+    if (options.pairs) prepare_for_pairs();
     const double mib_before_init = private_mib();
     const int level = wants(options, Test::kThreadRate) ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     int provided = 0;
@@ -158,10 +160,12 @@ void run(const Options& options) {
 
     const Setting setting = find_setting();
     const bool prints = rank_in(MPI_COMM_WORLD) == 0;
+    int status = EXIT_SUCCESS;
     if (options.pairs) {
         const Fabric fabric = measure_pairs(options);
         if (prints && options.json) std::puts(to_json(setting, fabric).c_str());
         if (prints && !options.json) print_fabric(fabric);
+        if (prints && options.check && !is_healthy(fabric)) status = kFaultFound;
     } else if (options.json) {
         std::vector<Figure> figures;
         run_tests(options, mib_before_init, [&](const Figure& each) { figures.push_back(each); });
@@ -175,6 +179,7 @@ void run(const Options& options) {
     }
     std::fflush(stdout);
     MPI_Finalize();
+    return status;
 }
 
 // Before MPI_Init, only the launcher knows the rank. The others must not fail: mpirun would end
@@ -193,8 +198,7 @@ int main(int argc, char** argv) try {
     using namespace openib::perftest;
     const auto parsed = parse_options(argc, argv);
     if (const auto* exit = std::get_if<EarlyExit>(&parsed)) return exit_early(*exit);
-    run(std::get<Options>(parsed));
-    return EXIT_SUCCESS;
+    return run(std::get<Options>(parsed));
 } catch (const std::exception& error) {
     std::fprintf(stderr, "openib_perftest: %s\n", error.what());
     return EXIT_FAILURE;

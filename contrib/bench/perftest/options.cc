@@ -61,10 +61,15 @@ std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
         ->check(CLI::Range(1, 256));
     app.add_option("--seconds", options.seconds, "Time to spend on each figure (0.1)")
         ->check(CLI::Range(0.001, 3600.0));
-    auto* pairs = app.add_flag("--pairs", options.pairs,
-                               "Test every pair of hosts, draw a heat map and name the slow links")
-                      ->excludes(test_option, size_option);
+    auto* pairs =
+        app.add_flag(
+               "--pairs", options.pairs,
+               "Test every pair of hosts on every rail, and name the slow links and bad ports")
+            ->excludes(test_option, size_option);
     app.add_flag("--per-rank", options.per_rank, "Test every pair of ranks instead")->needs(pairs);
+    app.add_flag("--check", options.check,
+                 "Exit with 3 if a link or rail is bad, a port is missing, or openib was not used")
+        ->needs(pairs);
     app.add_option("--slow-factor", options.slow_factor,
                    "How many times worse than the typical link a slow one is (2)")
         ->check(CLI::Range(1.01, 1e6))

@@ -8,6 +8,7 @@
 namespace openib::perftest {
 
 constexpr int kUsageError = 2;
+constexpr int kFaultFound = 3;
 
 enum class Test {
     kMemory,  // first, before the others have left their buffers behind
@@ -31,6 +32,7 @@ struct Options {
     double seconds = 0.1;  // spent on each timed figure
     bool pairs = false;
     bool per_rank = false;
+    bool check = false;
     double slow_factor = 2;
     bool json = false;
     std::string lockstep;  // a socket

@@ -1,43 +1,58 @@
 #include "contrib/bench/perftest/pairs.h"
 
 #include <algorithm>
-#include <array>
-#include <map>
+#include <cstdlib>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <numeric>
+#include <set>
 #include <span>
 
 #include "contrib/bench/perftest/job.h"
+#include "contrib/bench/perftest/rails.h"
 #include "contrib/bench/perftest/slow_links.h"
 #include "contrib/bench/perftest/terminal.h"
-#include "contrib/bench/perftest/two_sided.h"
+#include "contrib/bench/perftest/transport.h"
 
 namespace openib::perftest {
+
+// NOLINTBEGIN(misc-use-internal-linkage): found by nlohmann::json
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Port, name, link_layer, megabits, active)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(End, name, rank, has_mtl, other_transport, max_rails, ports)
+// NOLINTEND(misc-use-internal-linkage)
+
 namespace {
 
-constexpr size_t kLatencySize = 8;
-constexpr size_t kBandwidthSize = size_t{1} << 20;
-
-struct End {
-    std::string name;
-    int rank;
-};
+std::vector<End> gather_ends() {
+    const EngineView engine = view_engine(MPI_PROC_NULL);
+    const End own{host_name(),      rank_in(MPI_COMM_WORLD),
+                  engine.has_mtl,   other_components(!engine.ports.empty()),
+                  engine.max_rails, engine.ports};
+    // Unlike JSON's text, this form carries a host name that is not UTF-8.
+    const std::vector<uint8_t> packed = nlohmann::json::to_msgpack(own);
+    const int size = int(packed.size());
+    std::vector<int> sizes(size_of(MPI_COMM_WORLD));
+    MPI_Allgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, MPI_COMM_WORLD);
+    std::vector<int> starts(sizes.size());
+    std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), 0);
+    std::vector<uint8_t> all(starts.back() + sizes.back());
+    MPI_Allgatherv(packed.data(), size, MPI_BYTE, all.data(), sizes.data(), starts.data(), MPI_BYTE,
+                   MPI_COMM_WORLD);
+    std::vector<End> ends;
+    for (size_t rank = 0; rank < sizes.size(); ++rank) {
+        const auto first = all.begin() + starts[rank];
+        ends.push_back(nlohmann::json::from_msgpack(first, first + sizes[rank]));
+    }
+    return ends;
+}
 
 // The lowest rank of each host, or every rank.
 std::vector<End> find_ends(bool per_rank) {
-    using Name = std::array<char, MPI_MAX_PROCESSOR_NAME>;
-    std::vector<Name> hosts(size_of(MPI_COMM_WORLD));
-    Name own{};
-    host_name().copy(own.data(), own.size() - 1);
-    MPI_Allgather(&own, sizeof own, MPI_CHAR, hosts.data(), sizeof own, MPI_CHAR, MPI_COMM_WORLD);
-
     std::vector<End> ends;
-    std::map<std::string, int> ranks_on;
-    for (int rank = 0; rank < int(hosts.size()); ++rank) {
-        const std::string host = hosts[rank].data();
-        if (per_rank) {
-            ends.push_back({host + ":" + std::to_string(rank), rank});
-        } else if (ranks_on[host]++ == 0) {
-            ends.push_back({host, rank});
-        }
+    std::set<std::string> names;
+    for (End& end : gather_ends()) {
+        if (per_rank) end.name += ":" + std::to_string(end.rank);
+        if (names.insert(end.name).second) ends.push_back(std::move(end));
     }
     return ends;
 }
@@ -55,26 +70,20 @@ std::vector<Link> disjoint_links(int count, int sum) {
 
 // Measures links that share no end, all at once. Every rank gets the figures.
 void measure_together(const std::vector<End>& ends, std::span<Link> links, double seconds) {
+    static_assert(std::is_trivially_copyable_v<Link>);
     const int rank = rank_in(MPI_COMM_WORLD);
-    std::vector<double> figures(2 * links.size());
+    std::vector<std::byte> results(links.size_bytes());  // zero but for the link that we lead
     for (size_t i = 0; i < links.size(); ++i) {
         const int first = ends[links[i].first].rank;
         const int second = ends[links[i].second].rank;
         if (rank != first && rank != second) continue;
         const int other = rank == first ? second : first;
-        const Partner forth{MPI_COMM_WORLD, other, other, rank == first};
-        const Partner back{MPI_COMM_WORLD, other, other, rank == second};
-        figures[2 * i] = measure_latency(forth, kLatencySize, seconds);
-        const double bandwidth = measure_bandwidth(forth, kBandwidthSize, seconds);
-        figures[2 * i + 1] = std::min(bandwidth, measure_bandwidth(back, kBandwidthSize, seconds));
+        measure_link({MPI_COMM_WORLD, other, other, rank == first}, ends, seconds, links[i]);
+        if (rank == first) std::memcpy(&results[i * sizeof(Link)], &links[i], sizeof(Link));
     }
     rest_until_all_arrive(MPI_COMM_WORLD);
-    MPI_Allreduce(MPI_IN_PLACE, figures.data(), int(figures.size()), MPI_DOUBLE, MPI_MAX,
+    MPI_Allreduce(results.data(), links.data(), int(results.size()), MPI_BYTE, MPI_BOR,
                   MPI_COMM_WORLD);
-    for (size_t i = 0; i < links.size(); ++i) {
-        links[i].latency = figures[2 * i];
-        links[i].bandwidth = figures[2 * i + 1];
-    }
 }
 
 void report_progress(const char* activity, size_t done, size_t total) {
@@ -82,31 +91,39 @@ void report_progress(const char* activity, size_t done, size_t total) {
 }
 
 // A link may only have looked slow beside the others' traffic, so it gets a second try alone.
-void retest_slow_links(const std::vector<End>& ends, Fabric& fabric, double seconds) {
-    const auto suspects = size_t(std::ranges::count_if(fabric.links, &Link::slow));
+void retest_slow_links(Fabric& fabric, double seconds) {
+    const auto is_suspect = [](const Link& link) {
+        return link.slow || link.has_rail(Rail::kSlow);
+    };
+    const auto suspects = size_t(std::ranges::count_if(fabric.links, is_suspect));
     size_t done = 0;
     for (Link& link : fabric.links) {
-        if (!link.slow) continue;
-        Link alone = link;
-        measure_together(ends, {&alone, 1}, seconds);
-        link.latency = std::min(link.latency, alone.latency);
-        link.bandwidth = std::max(link.bandwidth, alone.bandwidth);
+        if (!is_suspect(link)) continue;
+        Link alone{.first = link.first, .second = link.second};
+        measure_together(fabric.ends, {&alone, 1}, seconds);
+        alone.latency = std::min(link.latency, alone.latency);
+        alone.bandwidth = std::max(link.bandwidth, alone.bandwidth);
+        link = alone;
         report_progress("Retested", ++done, suspects);
     }
 }
 
 }  // namespace
 
+// A further rail is made only while the engine has links to spare, so finished ones must go soon.
+void prepare_for_pairs() {
+    setenv("OMPI_MCA_btl_openib_idle_link_timeout", "2", /*replace=*/0);
+    setenv("OMPI_MCA_btl_openib_use_datagrams", "0", /*replace=*/0);
+}
+
 Fabric measure_pairs(const Options& options) {
-    const std::vector<End> ends = find_ends(options.per_rank);
+    Fabric fabric{.ends = find_ends(options.per_rank)};
+    const std::vector<End>& ends = fabric.ends;
     const int count = int(ends.size());
     if (count < 2) {
         refuse("--pairs needs two hosts, but all ranks are on " + ends[0].name +
                "; add hosts, or --per-rank");
     }
-    Fabric fabric;
-    for (const End& end : ends) fabric.ends.push_back(end.name);
-
     for (int sum = 0; sum < count; ++sum) {
         std::vector<Link> links = disjoint_links(count, sum);
         if (links.empty()) continue;
@@ -118,7 +135,7 @@ Fabric measure_pairs(const Options& options) {
                       [](const Link& link) { return std::pair(link.first, link.second); });
     find_typical_link(fabric);
     mark_slow_links(fabric, options.slow_factor);
-    retest_slow_links(ends, fabric, options.seconds);
+    retest_slow_links(fabric, options.seconds);
     mark_slow_links(fabric, options.slow_factor);
     return fabric;
 }

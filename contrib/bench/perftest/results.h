@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -23,17 +26,62 @@ struct Figure {
 
 using Record = std::function<void(const Figure&)>;
 
+constexpr size_t kMostRails = 4;
+
+struct Port {
+    std::string name;
+    std::string link_layer;
+    int megabits = 0;
+    bool active = false;
+};
+
+// A host, or with --per-rank a rank.
+struct End {
+    int active_ports() const { return int(std::ranges::count_if(ports, &Port::active)); }
+
+    std::string name;
+    int rank = 0;
+    bool has_mtl = false;
+    std::string other_transport;  // for what the engine does not carry
+    int max_rails = 0;
+    std::vector<Port> ports;
+};
+
+struct Rail {
+    enum State : int { kSound, kSlow, kDead };
+
+    int first_port = 0;  // indices into End::ports
+    int second_port = 0;
+    State state = kSound;
+    double share = 0;  // of the link's bytes
+};
+
 struct Link {
+    std::span<Rail> rails() { return {all_rails.data(), rail_count}; }
+    std::span<const Rail> rails() const { return {all_rails.data(), rail_count}; }
+    bool has_rail(Rail::State state) const {
+        return std::ranges::count(rails(), state, &Rail::state) != 0;
+    }
+
     int first = 0;  // indices into Fabric::ends
     int second = 0;
     double latency = 0;    // us
     double bandwidth = 0;  // MB/s, in the slower direction
     bool slow = false;
+    bool over_openib = false;
+    size_t rail_count = 0;
+    std::array<Rail, kMostRails> all_rails{};
 };
 
 struct Fabric {
-    std::vector<std::string> ends;
-    std::vector<Link> links;
+    std::string transport_of(const Link& link) const {
+        const End& end = ends[link.first];
+        if (!link.over_openib) return end.other_transport;
+        return end.has_mtl ? "openib MTL" : "openib BTL";
+    }
+
+    std::vector<End> ends;
+    std::vector<Link> links{};
     double typical_latency = 0;
     double typical_bandwidth = 0;
 };

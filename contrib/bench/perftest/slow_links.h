@@ -28,7 +28,15 @@ inline void find_typical_link(Fabric& fabric) {
 }
 
 inline void mark_slow_links(Fabric& fabric, double slow_factor) {
-    for (Link& link : fabric.links) link.slow = slowdown(fabric, link) >= slow_factor;
+    for (Link& link : fabric.links) {
+        link.slow = slowdown(fabric, link) >= slow_factor;
+        // Striping gives each rail the share that lets all finish together.
+        const double best = std::ranges::max(link.all_rails, {}, &Rail::share).share;
+        for (Rail& rail : link.rails()) {
+            if (rail.state == Rail::kDead) continue;
+            rail.state = rail.share * slow_factor < best ? Rail::kSlow : Rail::kSound;
+        }
+    }
 }
 
 }  // namespace openib::perftest

@@ -8,7 +8,10 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <map>
 
+#include "btl_openib/base/text.h"
+#include "contrib/bench/perftest/rails.h"
 #include "contrib/bench/perftest/slow_links.h"
 
 namespace openib::perftest {
@@ -45,6 +48,8 @@ const Shade& shade_of(double slowdown) {
                          [&](const Shade& shade) { return slowdown >= shade.from_slowdown; });
 }
 
+std::string name_of(const Fabric& fabric, size_t end) { return printable(fabric.ends[end].name); }
+
 void print_heat_map(const Fabric& fabric) {
     const size_t count = fabric.ends.size();
     std::vector<const Shade*> cells(count * count);
@@ -53,14 +58,14 @@ void print_heat_map(const Fabric& fabric) {
             &shade_of(slowdown(fabric, link));
     }
     size_t width = 0;
-    for (const auto& name : fabric.ends) width = std::max(width, name.size());
+    for (size_t end = 0; end < count; ++end) width = std::max(width, name_of(fabric, end).size());
 
     fmt::print("{:{}} {:4} ", "", width, "");
     for (size_t column = 0; column < count; column += kColumnsPerLabel) {
         fmt::print("{:<{}}", column, 2 * kColumnsPerLabel);
     }
     for (size_t row = 0; row < count; ++row) {
-        fmt::print("\n{:{}} {:4} ", fabric.ends[row], width, row);
+        fmt::print("\n{:{}} {:4} ", name_of(fabric, row), width, row);
         for (size_t column = 0; column < count; ++column) {
             const Shade* shade = cells[row * count + column];
             fmt::print("{}", shade != nullptr ? paint(*shade) : "  ");
@@ -84,17 +89,65 @@ void print_slow_links(const Fabric& fabric) {
     std::vector<size_t> slow_links_of(fabric.ends.size());
     for (const Link& link : slow) {
         fmt::print("Slow link: {} - {}: {:.2f} us, {:.0f} MB/s, {:.1f} times slower\n",
-                   fabric.ends[link.first], fabric.ends[link.second], link.latency, link.bandwidth,
-                   slowdown(fabric, link));
+                   name_of(fabric, link.first), name_of(fabric, link.second), link.latency,
+                   link.bandwidth, slowdown(fabric, link));
         ++slow_links_of[link.first];
         ++slow_links_of[link.second];
     }
     for (size_t end = 0; end < fabric.ends.size(); ++end) {
         if (slow_links_of[end] + 1 < fabric.ends.size()) continue;
         fmt::print("Every link of {} is slow: check its adapter, cable and load.\n",
-                   fabric.ends[end]);
+                   name_of(fabric, end));
     }
     if (slow.empty()) fmt::print("No slow link among {}.\n", fabric.links.size());
+}
+
+void print_transports(const Fabric& fabric) {
+    std::map<std::string, size_t> links_on;
+    for (const Link& link : fabric.links)
+        ++links_on[fabric.transport_of(link) + (link.over_openib ? "" : " (NOT openib)")];
+    for (const auto& [transport, count] : links_on)
+        fmt::print("Transport: {}, on {} of {} links\n", transport, count, fabric.links.size());
+}
+
+std::string name_port(const Fabric& fabric, int end, int index) {
+    const Port& port = fabric.ends[end].ports[index];
+    return fmt::format("{} {} ({:g} Gb/s)", name_of(fabric, end), printable(port.name),
+                       port.megabits / 1e3);
+}
+
+// A bad port has a bad rail to every host, and one line says that.
+void print_bad_rails(const Fabric& fabric) {
+    const std::vector<std::pair<int, int>> bad_ports = find_bad_ports(fabric);
+    for (const auto& [end, port] : bad_ports) {
+        fmt::print("Bad port: {}: all its rails are dead or slow.\n", name_port(fabric, end, port));
+    }
+    const auto is_named = [&](int end, int port) {
+        return std::ranges::binary_search(bad_ports, std::pair(end, port));
+    };
+    size_t rails = 0;
+    size_t sound = 0;
+    for (const Link& link : fabric.links) {
+        for (const Rail& rail : link.rails()) {
+            ++rails;
+            sound += size_t(rail.state == Rail::kSound);
+            if (rail.state == Rail::kSound || is_named(link.first, rail.first_port) ||
+                is_named(link.second, rail.second_port))
+                continue;
+            fmt::print("{} rail: {} - {}: {:.0f}% of the link's bytes\n",
+                       rail.state == Rail::kDead ? "Dead" : "Slow",
+                       name_port(fabric, link.first, rail.first_port),
+                       name_port(fabric, link.second, rail.second_port), 100 * rail.share);
+        }
+    }
+    const int usual = usual_port_count(fabric);
+    for (size_t end = 0; end < fabric.ends.size(); ++end) {
+        const int active = fabric.ends[end].active_ports();
+        if (active >= usual) continue;
+        fmt::print("Missing port: {} uses {}, and others use {}. Run openib_info there.\n",
+                   name_of(fabric, end), active, usual);
+    }
+    if (rails != 0) fmt::print("Sound rails: {} of {}.\n", sound, rails);
 }
 
 }  // namespace
@@ -109,20 +162,22 @@ void FigureTable::print(const Figure& figure) {
 }
 
 void print_setting(const Setting& setting) {
-    fmt::print("{}: rank 0 on {}, rank {} on {}\n", setting.mpi, setting.first_host,
-               setting.ranks - 1, setting.last_host);
+    fmt::print("{}: rank 0 on {}, rank {} on {}\n", setting.mpi, printable(setting.first_host),
+               setting.ranks - 1, printable(setting.last_host));
 }
 
 void print_fabric(const Fabric& fabric) {
+    print_transports(fabric);
     fmt::print("Typical link: {:.2f} us at 8 bytes, {:.0f} MB/s at 1 MiB\n\n",
                fabric.typical_latency, fabric.typical_bandwidth);
     if (fabric.links.size() == 1) {
         fmt::print("{} - {} is the only link, so there is none to compare it with.\n",
-                   fabric.ends[0], fabric.ends[1]);
-        return;
+                   name_of(fabric, 0), name_of(fabric, 1));
+    } else {
+        print_heat_map(fabric);
+        print_slow_links(fabric);
     }
-    print_heat_map(fabric);
-    print_slow_links(fabric);
+    print_bad_rails(fabric);
 }
 
 void print_progress(const char* activity, size_t done, size_t total) {
