@@ -1,0 +1,64 @@
+# shellcheck shell=bash disable=SC2317 # functions called by name
+# The srun recipe of docs/administration.md, under a real Slurm with two pretend nodes.
+
+# slurm_recipe LINES PROGRAM...: runs the manual's batch script with LINES before its srun.
+slurm_recipe() {
+    need_softhca
+    need_command slurmd slurm-wlm
+    need_command modulecmd environment-modules
+    ((EUID == 0)) || skip "needs root"
+    # The staged module names the prefix that it would be installed in.
+    mkdir -p modules
+    local installed
+    installed=$(sed -n 's/^prefix = //p' "$BUILD/Makefile")
+    sed "s|{$installed/|{$PREFIX/|" "$PREFIX/share/openib/modulefiles/openib" >modules/openib
+    printf '#!/bin/bash\n' >program
+    printf '%q ' exec env LD_PRELOAD="$COMPONENTS/libsofthca.so" "${@:2}" >>program
+    chmod +x program
+    {
+        printf '%s\n' '#!/bin/bash -e' '#SBATCH --nodes 2 --ntasks-per-node 2 --output job.out --error job.err' \
+            'source /usr/share/modules/init/bash' "module use $PWD/modules"
+        sed -n '/^## Slurm/,/^## [^S]/s/^    //p' "$SRC/docs/administration.md" |
+            sed -n '/^module load/,/^srun/p' | awk -v more="$1" '/^srun/ { print more } { print }'
+    } >job.sh
+    grep -q '^srun .*\./program$' job.sh || fail "the manual has no recipe"
+    OMPI_MCA_mpi_yield_when_idle=1 capture with_deadline 200 "$SRC/tests/lib/pretend-slurm" sbatch --quiet --wait job.sh
+    cat job.out >>stdout
+    cat job.err >>stderr
+    cat job.out job.err >&9
+}
+
+slurm_mtl_line() {
+    sed -n '/^## Slurm/,/^## [^S]/s/^    \(export .*pml=cm.*\)/\1/p' "$SRC/docs/administration.md" | grep .
+}
+
+# slurm_pairs TRANSPORT LINES: openib between the nodes, and shared memory within them.
+slurm_pairs() {
+    slurm_recipe "$2" openib_perftest --pairs --per-rank --seconds 0.002
+    expect_equal 0 "$STATUS"
+    expect_count 1 "^Transport: openib $1, on 4 of 6 links"
+    expect_count 1 '^Transport: pml .*, btl (vader|sm) \(NOT openib\), on 2 of 6 links'
+    expect_count 0 '^openib: '
+}
+slurm_btl() { slurm_pairs BTL ''; }
+slurm_mtl() { slurm_pairs MTL "$(slurm_mtl_line)"; }
+test_case full slurm/btl --timeout 300 slurm_btl
+test_case full slurm/mtl --timeout 300 slurm_mtl
+
+slurm_windows() {
+    slurm_recipe 'export OMPI_MCA_btl_openib_summary=total' "$BUILD/tests/mpi/mpi_tests" --effort light \
+        --expect put_bytes rma.fence atomics.fetch_add_64 atomics.lock_excludes
+    expect_equal 0 "$STATUS"
+    expect_count 3 '^ok '
+    expect_count 1 '^openib: na: all 4 ranks: ports: '
+}
+test_case full slurm/windows --timeout 300 slurm_windows
+
+# Slurm's PMIx server has no name service, and this device no other way to connect.
+slurm_no_carrier() {
+    SOFTHCA_PROFILE=$SRC/contrib/softhca/profiles/rc-only.ini slurm_recipe '' openib_perftest --sizes 8
+    ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+    expect_count 2 "^openib: n[ab]: soft0:1 can connect only through the launcher's name service"
+    expect_count 0 'No path worked'
+}
+test_case full slurm/no-carrier --timeout 300 slurm_no_carrier
