@@ -97,11 +97,12 @@ apps_nwchem() {
     expect_equal 'DFT MP2 SCF' "$(cut -d ' ' -f 1 tcp.results | uniq | xargs)"
 }
 
+# Not coarray_burgers_pde, whose numbers change from run to run over TCP too.
 apps_coarrays() {
     local program folder=(/usr/lib/*/open-coarrays/openmpi/bin/OpenCoarrays-*-tests)
     [[ -d ${folder[0]} ]] || skip "needs the Debian package libcoarrays-openmpi-dev"
-    for program in atomics coarray_burgers_pde coarray_distributed_transpose get_array send_array \
-        strided_get increment_my_neighbor static_event_post_issue_293; do
+    for program in atomics coarray_distributed_transpose get_array send_array strided_get \
+        increment_my_neighbor static_event_post_issue_293; do
         apps_beside_tcp 's/.*test passed.*/passed/Ip' 20 "${folder[0]}/$program"
     done
 }

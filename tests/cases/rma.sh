@@ -9,7 +9,7 @@ rma_by_default=(--expect 'put_bytes,get_bytes' --expect-zero 'atomics,software_a
 rma_outside_mpi=(rma.outside_mpi atomics.owner_outside_mpi)
 
 mpi_case both rma/2+1 mpi_tests --nodes na:2,nb:1 -n 3 -- "${rma_by_default[@]}" \
-    atomics.reader_overtakes "${rma_all[@]}"
+    atomics.reader_overtakes windows.one_message_epochs "${rma_all[@]}"
 mpi_case quick rma/1+2-hostile mpi_tests --hostile 1 --nodes na:1,nb:2 -n 3 -- --effort light \
     --seed 2 "${rma_by_default[@]}" "${rma_outside_mpi[@]}" atomics.reader_overtakes "${rma_all[@]}"
 mpi_case quick rma/adapter-atomics mpi_tests --nodes na:1,nb:2 -n 3 \

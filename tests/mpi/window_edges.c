@@ -156,6 +156,28 @@ static uint64_t messages_sent(void) {
     return read_counter("ring_messages") + read_counter("send_messages");
 }
 
+// The job is MPI_THREAD_FUNNELED, as a coarray program is, which does this for every element.
+static void one_message_epochs(void) {
+    enum { kRounds = 100 };
+    TestWindow window = open_test_window(kCreated, sizeof(long));
+    const int target = job.size - 1;
+    const uint64_t before = messages_sent() + read_counter("datagram_messages");
+    const uint64_t transfers = read_counter("put_bytes") + read_counter("get_bytes");
+    for (long round = 0, got = -1; job.rank == 0 && round < kRounds; ++round) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window.handle);
+        MPI_Put(&round, 1, MPI_LONG, target, 0, 1, MPI_LONG, window.handle);
+        MPI_Win_unlock(target, window.handle);
+        MPI_Win_lock(MPI_LOCK_SHARED, target, 0, window.handle);
+        MPI_Get(&got, 1, MPI_LONG, target, 0, 1, MPI_LONG, window.handle);
+        MPI_Win_unlock(target, window.handle);
+        CHECK(got == round, "got %ld in round %ld", got, round);
+    }
+    const uint64_t sent = messages_sent() + read_counter("datagram_messages") - before;
+    CHECK(sent < 3 * kRounds, "%d epochs took %d messages", 2 * kRounds, (int)sent);
+    CHECK(read_counter("put_bytes") + read_counter("get_bytes") == transfers, "they took RDMA");
+    close_test_window(&window);
+}
+
 static void many_blocks(void) {
     enum { kBlocks = 5000, kBlock = 16, kStride = 32, kRounds = 3 };
     static int ones[kBlocks * kBlock];
@@ -355,6 +377,7 @@ const Test kWindowEdgeTests[] = {
     {"windows.misaligned", misaligned, 0},
     {"windows.read_only", read_only, 0},
     {"windows.large", large, kByName},
+    {"windows.one_message_epochs", one_message_epochs, kByName},
     {"windows.many_blocks", many_blocks, 0},
     {"windows.bad_range", bad_range, 0},
     {"windows.detached", detached, 0},

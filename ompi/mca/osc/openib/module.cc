@@ -67,7 +67,7 @@ int Module::open(const Arguments& arguments, const Options& options) {
     setup.size = arguments.size;
     setup.unit = arguments.unit;
     setup.rdma = rdma_allowed();
-    setup.defer_locks = options.defer_locks && !opal_using_threads();
+    setup.defer_locks = options.defer_locks && !calls_can_overlap();
 
     const Hints hints = read_hints(arguments.info, runtime_.settings.adapter_atomics);
     Agreement agreed{setup.rank == 0 ? random_word() >> 1 : INT64_MAX,

@@ -68,7 +68,7 @@ int complete_finished(Module& module) {
 
 // With threads, a call can still arrive after the last window has gone; no lock is deferred then.
 int progress_windows() noexcept {
-    if (!opal_using_threads() && shared && shared->dispatcher.deferred_lock.target) [[unlikely]]
+    if (!calls_can_overlap() && shared && shared->dispatcher.deferred_lock.target) [[unlikely]]
         shared->dispatcher.deferred_lock.epochs->advance_deferred_lock();
     return any_requests.load(std::memory_order_relaxed) ? progress_requests() : 0;
 }
