@@ -7,17 +7,12 @@ slurm_recipe() {
     need_command slurmd slurm-wlm
     need_command modulecmd environment-modules
     ((EUID == 0)) || skip "needs root"
-    # The staged module names the prefix that it would be installed in.
-    mkdir -p modules
-    local installed
-    installed=$(sed -n 's/^prefix = //p' "$BUILD/Makefile")
-    sed "s|{$installed/|{$PREFIX/|" "$PREFIX/share/openib/modulefiles/openib" >modules/openib
     printf '#!/bin/bash\n' >program
     printf '%q ' exec env LD_PRELOAD="$COMPONENTS/libsofthca.so" "${@:2}" >>program
     chmod +x program
     {
         printf '%s\n' '#!/bin/bash -e' '#SBATCH --nodes 2 --ntasks-per-node 2 --output job.out --error job.err' \
-            'source /usr/share/modules/init/bash' "module use $PWD/modules"
+            'source /usr/share/modules/init/bash' "module use $PREFIX/share/openib/modulefiles"
         sed -n '/^## Slurm/,/^## [^S]/s/^    //p' "$SRC/docs/administration.md" |
             sed -n '/^module load/,/^srun/p' | awk -v more="$1" '/^srun/ { print more } { print }'
     } >job.sh
@@ -62,3 +57,26 @@ slurm_no_carrier() {
     expect_count 0 'No path worked'
 }
 test_case full slurm/no-carrier --timeout 300 slurm_no_carrier
+
+# slurm_beside: the lines on standard input run beside srun, once all four ranks have started.
+slurm_beside() {
+    {
+        echo 'until [[ -f pid.0 && -f pid.1 && -f pid.2 && -f pid.3 ]]; do sleep 0.1; done'
+        cat
+    } >beside.sh
+    echo 'bash beside.sh &'
+}
+
+# The manual's command for a whole job.
+slurm_top() {
+    local command
+    command=$(grep -o 'srun --overlap [^`]*' "$SRC/docs/administration.md")
+    slurm_recipe "$(slurm_mtl_line && slurm_beside <<END
+until grep -qs 'which waits' top.txt || ((SECONDS > 90)); do ${command/JOB/\$SLURM_JOB_ID} >top.txt; done
+kill "\$(<pid.0)"
+END
+    )" "$BUILD/tests/mpi/mpi_watched" ring
+    expect_output '^rank 0 waits for rank 1, which waits for rank 2, which waits for rank 3' cat top.txt
+    expect_count 2 '^PORT on n[ab] '
+}
+test_case full slurm/top --timeout 300 slurm_top
