@@ -234,7 +234,7 @@ bool Engine::run_one_event(Deliverer deliver) {
 std::vector<PeerSummary> Engine::peer_summaries() {
     const std::lock_guard hold(worker_.lock);
     std::vector<PeerSummary> summaries;
-    for (const Peer& peer : worker_.peers.all()) {
+    for (const auto& [key, peer] : worker_.peers.all()) {
         if (peer.is_self) continue;
         const bool has_ring = peer.receiver.has_ring() || peer.sender.ring_seed() != 0;
         summaries.push_back({peer.name,

@@ -1,7 +1,6 @@
 // The peers, by name. Used under the data lock.
 #pragma once
 
-#include <ranges>
 #include <unordered_map>
 
 #include "btl_openib/engine/peer.h"
@@ -33,7 +32,7 @@ public:
         const auto found = peers_.find(name.key());
         return found == peers_.end() ? nullptr : &found->second;
     }
-    auto all() { return std::views::values(peers_); }
+    std::unordered_map<uint64_t, Peer>& all() { return peers_; }
 
     void set_state(Peer& peer, Peer::State state) {
         present_ += (peer.state == Peer::State::kGone) - (state == Peer::State::kGone);

@@ -29,7 +29,7 @@ Service::~Service() {
         const std::lock_guard hold(worker_.lock);
         worker_.closing = true;
         worker_.inbound.resume_all();
-        for (Peer& peer : worker_.peers.all()) {
+        for (auto& [key, peer] : worker_.peers.all()) {
             peer.sender.allow_soliciting();
             worker_.work.add(peer);
         }
@@ -138,7 +138,7 @@ bool Service::has_closed(Time now) {
     if (!worker_.closing) return false;
     close_by_ = std::min(close_by_, now + worker_.config.close_timeout);
     if (now < close_by_) return worker_.peers.all_gone() && worker_.datagrams.flushed();
-    for (Peer& peer : worker_.peers.all()) {
+    for (auto& [key, peer] : worker_.peers.all()) {
         // Within a job, every rank has had what it needs before any starts to close.
         if (peer.open() && !peer.sender.idle() && peer.name.job != worker_.process.name.job)
             worker_.lose(peer,

@@ -31,7 +31,8 @@ private:
     void publish_card(ByteView /*card*/) override {}
     std::optional<Bytes> fetch_card(ProcessName /*process*/) override { return std::nullopt; }
     void post(const std::string& /*key*/, ByteView /*value*/) override {}
-    void await(const std::string& /*key*/, std::function<void(Bytes)> /*arrived*/) override {}
+    void await(const std::string& /*key*/,
+               std::function<void(std::vector<Bytes>)> /*arrived*/) override {}
     bool watch(ReleaseLog& /*log*/) override { return false; }
     void unwatch() override {}
     void report(std::string_view /*topic*/, std::string_view /*text*/) override {}

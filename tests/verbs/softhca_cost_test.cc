@@ -36,7 +36,7 @@ void limit_memlock(rlim_t bytes) {
 TEST_F(Costs, CommandsAreCountedForTheDeviceThatRunsThem) {
     use_device("[device counted]");
     const int64_t before = total("commands");
-    Pair({.device = 1}, {});
+    { const Pair made_and_destroyed({.device = 1}, {}); }
     EXPECT_EQ(total("commands") - before, 10);
     EXPECT_EQ(softhca_counter("commands", "counted", 0), 5);
     EXPECT_EQ(softhca_counter("created_qps", "counted", 0), 1);
