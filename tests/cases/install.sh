@@ -118,6 +118,12 @@ install_distcheck() {
         DISTCHECK_CONFIGURE_FLAGS="CC='ccache gcc' CXX='ccache g++'"
 }
 
+install_files_compile_alone() {
+    git -C "$SRC" rev-parse HEAD || skip "needs a git clone"
+    "$SRC/contrib/lint" includes
+}
+
+test_case full install/file-by-file --timeout 3600 install_files_compile_alone
 test_case full install/private-prefix --timeout 1800 install_private_prefix
 test_case full install/distcheck --timeout 3600 install_distcheck
 for install_suite in bookworm trixie; do
