@@ -118,6 +118,7 @@ install_distcheck() {
         DISTCHECK_CONFIGURE_FLAGS="CC='ccache gcc' CXX='ccache g++'"
 }
 
+# shellcheck disable=SC2031 # another case changes its own copy
 install_files_compile_alone() {
     git -C "$SRC" rev-parse HEAD || skip "needs a git clone"
     "$SRC/contrib/lint" includes
