@@ -17,7 +17,7 @@ struct CallQueue {
     enum class Kind : uint8_t { kCommands, kAddresses, kFlush, kDestroy, kCards, kMemory };
 
     Kind kind;
-    uint8_t index = 0;  // of the port or the adapter
+    uint8_t index = 0;  // of the port
 
     auto operator<=>(const CallQueue&) const = default;
 };

@@ -165,7 +165,11 @@ Time Connector::tick(Time now) {
     start_queued(now);
     Time next = listen_at_;
     for (const auto& [key, exchange] : exchanges_) {
-        if (exchange->stage != Exchange::Stage::kAsking || exchange->cm_id) continue;
+        // While our adapter is at work, a repeated request tells the peer that we have not given
+        // up.
+        const bool connecting = key.second && exchange->stage == Exchange::Stage::kConnecting;
+        if ((exchange->stage != Exchange::Stage::kAsking && !connecting) || exchange->cm_id)
+            continue;
         if (now >= exchange->resend_at) send_request(*exchange, now);
         next = std::min(next, exchange->resend_at);
     }
@@ -261,6 +265,7 @@ void Connector::send_request(Exchange& exchange, Time now) {
 
 void Connector::connect(const ExchangeRef& exchange) {
     exchange->stage = Exchange::Stage::kConnecting;
+    exchange->resend_at = Clock::now() + context_.timeouts.attempt / 2;
     const Path& path = exchange->terms.path;
     const Handshake& heard = exchange->heard;
     const auto queue_pair = exchange->queue_pair;
@@ -316,7 +321,7 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
         if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
         if (failure && failure->cause == Cause::kForbidden) owner_.on_forbidden(exchange->peer);
         if (exchange->dropped) {
-            context_.control.offload({CallQueue::Kind::kDestroy, ports_[port].device->index},
+            context_.control.offload({CallQueue::Kind::kDestroy, port},
                                      [next = std::move(next)] {});
         } else if (failure) {
             fail(exchange, *failure);
@@ -365,7 +370,7 @@ void Connector::discard(Exchange& exchange) {
     if (!exchange.queue_pair && !exchange.cm_id) return;
     // A queue pair goes before its id: a pair destroys its second member first.
     context_.control.offload(
-        {CallQueue::Kind::kDestroy, ports_[exchange.terms.path.local_port].device->index},
+        {CallQueue::Kind::kDestroy, exchange.terms.path.local_port},
         [held = std::pair(std::move(exchange.cm_id), std::move(exchange.queue_pair))] {});
 }
 
@@ -390,8 +395,10 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     ExchangeRef exchange = find({request.link_id, false});
     if (exchange && !id) {  // our answer is late, or was lost
         exchange->heard_at = now;
-        if (exchange->stage == Exchange::Stage::kAccepted) return transmit(exchange->reply, path);
-        return answer(request, path, Step::kBusy);
+        if (exchange->stage != Exchange::Stage::kAccepted)
+            return answer(request, path, Step::kBusy);
+        owner_.on_request_repeated(request.from);
+        return transmit(exchange->reply, path);
     }
     const Port& port = ports_[request.to_port];
     ExchangeRef own = crossing_dial(request.from, path);
@@ -448,8 +455,10 @@ Connector::ExchangeRef Connector::queue_request(const Handshake& request, bool t
 void Connector::on_answer(const Handshake& message, const Path& path) {
     if (message.step == Step::kGoodbye) owner_.on_goodbye(message.from, message.reply_secret);
     if (message.step == Step::kReset || message.step == Step::kGoodbye) {
-        if (const ExchangeRef request = find({message.link_id, false}))
-            fail(request, {Cause::kPeerClosed});
+        for (const bool initiator : {false, true}) {
+            if (const ExchangeRef ended = find({message.link_id, initiator}))
+                fail(ended, {Cause::kPeerClosed});
+        }
         return owner_.on_failure(message.from, message.link_id, {Cause::kPeerClosed});
     }
     const ExchangeRef exchange = find({message.link_id, true});

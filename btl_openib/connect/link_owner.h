@@ -35,6 +35,8 @@ public:
                        const std::shared_ptr<QueuePair>& queue_pair) = 0;
 
     virtual void on_dial_news(ProcessName peer, uint64_t id, DialNews news) = 0;
+    // The peer still wants a link that we have accepted.
+    virtual void on_request_repeated(ProcessName peer) = 0;
     // For a dial or a link with this id, if there is one.
     virtual void on_failure(ProcessName peer, uint64_t id, const Failure& failure) = 0;
     virtual bool has_link(ProcessName peer, uint64_t id) = 0;

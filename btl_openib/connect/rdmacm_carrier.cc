@@ -164,8 +164,7 @@ void RdmacmCarrier::connect(const std::shared_ptr<CmId>& id,
                                 "rdma_connect: " + std::generic_category().message(code)};
             control_.post([this, refusal] { on_event_(refusal); });
         }
-        const CallQueue queue{CallQueue::Kind::kDestroy, call->queue_pair->adapter.device.index};
-        control_.offload(queue,
+        control_.offload({CallQueue::Kind::kDestroy},
                          [used = std::pair(std::move(call->id), std::move(call->queue_pair))] {});
         call->ended.notify_all();
     }).detach();

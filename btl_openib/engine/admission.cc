@@ -75,6 +75,12 @@ void Admission::on_dial_news(ProcessName name, uint64_t id, DialNews news) {
     }
 }
 
+void Admission::on_request_repeated(ProcessName name) {
+    const std::lock_guard hold(worker_.lock);
+    const Peer* peer = worker_.peers.find(name);
+    if (peer && peer->attended) peer->attended->asked_again_at = Clock::now();
+}
+
 void Admission::on_failure(ProcessName name, uint64_t id, const Failure& failure) {
     const std::lock_guard hold(worker_.lock);
     Peer* peer = worker_.peers.find(name);

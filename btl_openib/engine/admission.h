@@ -16,6 +16,7 @@ public:
     bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t dial_id,
                const std::shared_ptr<QueuePair>& queue_pair) override;
     void on_dial_news(ProcessName name, uint64_t id, DialNews news) override;
+    void on_request_repeated(ProcessName name) override;
     void on_failure(ProcessName name, uint64_t id, const Failure& failure) override;
     bool has_link(ProcessName name, uint64_t id) override;
     void on_goodbye(ProcessName name, uint64_t secret) override;

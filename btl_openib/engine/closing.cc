@@ -154,6 +154,7 @@ void on_goodbye(Worker& worker, Peer& peer) {
 }
 
 void on_restart(Worker& worker, Peer& peer, uint64_t secret) {
+    hang_up(worker, peer);
     peer.connection().next_secret = secret;
     worker.peers.set_state(peer, State::kClosing);
     if (!finish_closing(worker, peer)) worker.work.add_urgent(peer);

@@ -60,6 +60,7 @@ struct Connection {
     // The search for a link.
     std::vector<OpenDial> dials;
     Time seeking_since = kNever;
+    Time asked_again_at{};  // by the peer, for a link that we have accepted
     BackOff dialling;
     BackOff pinging;
     Time rails_wanted_until{};

@@ -232,9 +232,10 @@ bool needs_a_link(const Worker& worker, const Peer& peer) {
     const Connection* connection = peer.attended.get();
     if (peer.has_transfers() || (connection && !connection->dormant && peer.awaits_fence()))
         return true;
-    // A fabric may pass connections and no datagrams.
+    // Datagrams take over from a link that has been parked, but a fabric may pass none.
+    const Link* bound = peer.sender.link();
     return !peer.sender.idle() &&
-           (!peer.takes_datagrams() || peer.sender.link() ||
+           (!peer.takes_datagrams() || (bound && bound->failure().cause != Cause::kParked) ||
             (connection && connection->in_trouble_for > 10 * worker.timeouts.attempt));
 }
 

@@ -110,8 +110,11 @@ bool Parking::make_room(Time now) {
     const uint32_t requests = worker_.connector.waiting_requests();
     uint32_t closing = 0;
     for (const Peer* peer : worker_.linked) {
-        closing += std::ranges::count_if(peer->links, [](const auto& link) {
-            return link->state() >= Link::State::kParking && !link->slot().expired();
+        closing += std::ranges::count_if(peer->links, [&](const auto& link) {
+            // A peer that is stopped will not agree, and the others must not wait for it.
+            const bool stuck = link->alive() && !link->peer_has_asked_to_park() &&
+                               now - link->state_since() > 2 * worker_.timeouts.attempt;
+            return link->state() >= Link::State::kParking && !stuck && !link->slot().expired();
         });
     }
     for (uint32_t lacking = worker_.slots.shortfall(requests, closing); lacking != 0; --lacking) {

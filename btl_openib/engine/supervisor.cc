@@ -28,6 +28,11 @@ Duration patience_for_hello(const Worker& worker, const Link& link) {
     return 4 * (slot_is_wanted ? worker.timeouts.attempt : worker.timeouts.link);
 }
 
+Time hello_due_since(const Link& link) {
+    return std::max(link.opened_at(),
+                    link.initiator() ? Time{} : peer_of(link).attended->asked_again_at);
+}
+
 // Looks for faults that nothing reports, and repeats what may have been lost.
 void watch_links(Worker& worker, Peer& peer, Time now) {
     Connection& connection = peer.connection();
@@ -46,7 +51,8 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
                                  now - link->state_since() > worker.timeouts.watch;
             at_rest = !link->watch(now, patience_of(worker, *link), waiting || parking) && at_rest;
             proven = proven || now - link->opened_at() > 2 * worker.timeouts.link;
-        } else if (link->alive() && now - link->opened_at() > patience_for_hello(worker, *link)) {
+        } else if (link->alive() &&
+                   now - hello_due_since(*link) > patience_for_hello(worker, *link)) {
             link->fail({Cause::kNoAnswer});
         }
     }

@@ -45,7 +45,7 @@ Link::~Link() {
     }
     // Its receive buffers may have been in a delivery until now.
     if (queue_pair_) {
-        context_.control.offload({CallQueue::Kind::kDestroy, device_},
+        context_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
                                  [doomed = std::move(queue_pair_)] {});
     }
 }
@@ -262,7 +262,7 @@ Time Link::tear_down(Time now, bool shutting_down) {
         detach();
         enter(State::kFencing);
         // A driver can take seconds over one whose packets wait for a dead wire.
-        context_.control.offload({CallQueue::Kind::kDestroy, device_},
+        context_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
                                  [doomed = queue_pair_] { doomed->destroy(); });
     } else if (state_ == State::kFlushing && now >= flush_deadline_) {
         destroy_queue_pair();
@@ -275,17 +275,18 @@ Time Link::tear_down(Time now, bool shutting_down) {
 void Link::start_flush() {
     enter(State::kFlushing);
     call_under_way_ = true;
-    context_.control.offload({CallQueue::Kind::kFlush, device_}, [this, own = queue_pair_] {
-        const bool in_error = own->flush();
-        const std::lock_guard hold(context_.lock);
-        call_under_way_ = false;
-        in_error_ = in_error;
-        const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
-        flush_deadline_ = Clock::now() + (worth_waiting ? kLongestFlush : Duration{});
-        // Its completion marks the end of the unsignalled requests.
-        if (worth_waiting && was_ready_ && free_slots() != 0) confirm();
-        context_.work.add_urgent(owner_);
-    });
+    context_.control.offload(
+        {CallQueue::Kind::kFlush, path().local_port}, [this, own = queue_pair_] {
+            const bool in_error = own->flush();
+            const std::lock_guard hold(context_.lock);
+            call_under_way_ = false;
+            in_error_ = in_error;
+            const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
+            flush_deadline_ = Clock::now() + (worth_waiting ? kLongestFlush : Duration{});
+            // Its completion marks the end of the unsignalled requests.
+            if (worth_waiting && was_ready_ && free_slots() != 0) confirm();
+            context_.work.add_urgent(owner_);
+        });
 }
 
 // The adapter has given back every request, so it can touch none of our memory for this link.
@@ -297,12 +298,13 @@ bool Link::flushed() const {
 void Link::destroy_queue_pair() {
     enter(State::kDestroying);
     call_under_way_ = true;
-    context_.control.offload({CallQueue::Kind::kFlush, device_}, [this, own = queue_pair_] {
-        own->destroy();
-        const std::lock_guard hold(context_.lock);
-        call_under_way_ = false;
-        context_.work.add_urgent(owner_);
-    });
+    context_.control.offload({CallQueue::Kind::kFlush, path().local_port},
+                             [this, own = queue_pair_] {
+                                 own->destroy();
+                                 const std::lock_guard hold(context_.lock);
+                                 call_under_way_ = false;
+                                 context_.work.add_urgent(owner_);
+                             });
 }
 
 void Link::detach() {

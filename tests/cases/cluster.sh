@@ -79,6 +79,8 @@ mpi_case both cluster/two-links mpi_tests -n 5 "${cluster_two_links[@]}" -- --ef
     --expect datagram_messages "${mpi_everything[@]}"
 mpi_case quick cluster/two-links-iwarp cluster_tests 'transport = iwarp' -n 4 "${cluster_two_links[@]}" \
     -- --effort light --expect parkings contact collectives rma.fence
+test_case quick cluster/two-links-stopped-rank cluster_tests 'transport = iwarp' -n 4 \
+    "${cluster_two_links[@]}" --mca btl_openib_link_timeout 2 -- crowd.past_stopped
 for device in '' '--device siw'; do
     mpi_case full "cluster/two-links-$([[ $device ]] && echo siw || echo rxe)" --guest "$device" \
         --timeout 1500 mpi_tests "${cluster_long[@]}" -n 4 "${cluster_two_links[@]}" -- \

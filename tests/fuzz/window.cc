@@ -31,7 +31,9 @@ private:
     uint32_t local_size() const override { return 1; }
     void publish_card(ByteView /*card*/) override {}
     std::optional<Bytes> fetch_card(ProcessName /*process*/) override { return std::nullopt; }
-    std::optional<Bytes> fetch_newest_card(ProcessName /*process*/) override { return std::nullopt; }
+    std::optional<Bytes> fetch_newest_card(ProcessName /*process*/) override {
+        return std::nullopt;
+    }
     void post(const std::string& /*key*/, ByteView /*value*/) override {}
     void await(const std::string& /*key*/,
                std::function<void(std::vector<Bytes>)> /*arrived*/) override {}

@@ -132,6 +132,30 @@ static void send_to_stopped_rank(void) {
         receive_payload(kBytes, 1, 0, 0, MPI_COMM_WORLD);
 }
 
+// With two links allowed, rank 0 must park one to reach rank 3, and a stopped rank cannot agree.
+static void pass_stopped_rank(void) {
+    CHECK(job.size == 4, "this needs four ranks");
+    const int own_pid = getpid();
+    for (int stopped = 1; stopped <= 2; ++stopped) {
+        int pids[4];
+        for (int peer = 1; peer <= 3; ++peer) {
+            if (job.rank == peer) {
+                MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+                MPI_Send(&own_pid, 1, MPI_INT, 0, 0, MPI_COMM_WORLD);
+            }
+            if (job.rank != 0) continue;
+            if (peer == 3) kill(pids[stopped], SIGSTOP);
+            MPI_Sendrecv(NULL, 0, MPI_BYTE, peer, 0, &pids[peer], 1, MPI_INT, peer, 0,
+                         MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            if (peer == 3) kill(pids[stopped], SIGCONT);
+        }
+    }
+    // The others keep still until then, so that they ask for no link.
+    for (int peer = 1; job.rank == 0 && peer <= 3; ++peer)
+        MPI_Send(NULL, 0, MPI_BYTE, peer, 0, MPI_COMM_WORLD);
+    if (job.rank != 0) MPI_Recv(NULL, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
 const Test kCrowdTests[] = {
     {"crowd.once", all_to_all_once, kByName},
     {"crowd.rounds", all_to_all_rounds, kByName},
@@ -140,5 +164,6 @@ const Test kCrowdTests[] = {
     {"crowd.publish", publish_name, kByName},
     {"crowd.pending", meet_with_sends_pending, kByName},
     {"crowd.stopped", send_to_stopped_rank, kByName},
+    {"crowd.past_stopped", pass_stopped_rank, kByName},
     {0},
 };

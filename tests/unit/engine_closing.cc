@@ -27,6 +27,23 @@ TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
+TEST_P(Restart, ADialToTheOldEngineGivesItsSlotBack) {
+    Layout layout{.device = GetParam().first};
+    layout.config.use_datagrams = false;
+    layout.config.max_links = 2;
+    Cluster cluster(layout);
+    cluster[1].close();
+    cluster[0].send(1, 8);
+    cluster.run_for(20ms);
+    cluster[1].open();
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[1].close();
+    cluster[1].open();
+    cluster[0].send(1, 8);
+    EXPECT_TRUE(cluster.settle());
+}
+
 TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
     Layout layout;
     layout.config.reconnect_timeout = 100ms;
