@@ -48,6 +48,7 @@ EXTRA_DIST += \
     contrib/bench/benchmark/__init__.py \
     contrib/bench/benchmark/__main__.py \
     contrib/bench/benchmark/callgrind.py \
+    contrib/bench/benchmark/instructions.py \
     contrib/bench/benchmark/jobs.py \
     contrib/bench/benchmark/launch.py \
     contrib/bench/benchmark/lockstep.py \

@@ -11,8 +11,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from . import plots, tables
-from .jobs import Job, Plan, profile_path
-from .launch import CORES, GUEST_DEVICES, Rig
+from .instructions import profile_paths
+from .jobs import Job, Plan
+from .launch import CORES, GUEST_DEVICES, PRELOADS, Rig
 from .options import DEVICE_TITLES, SOURCE, Options, parse_options
 from .results import OURS, Failure, Results, RunFailed
 from .targets import judge_all
@@ -58,14 +59,14 @@ def run_in_guest(options: Options, prefix: Path) -> int:
 
 
 def device_environment(device: str, prefix: Path) -> dict[str, str]:
-    if device != "softhca":
+    if not (library := PRELOADS.get(device)):
         return {}
     folder = prefix / "lib/openib"
-    if not (folder / "libsofthca.so").exists():
-        sys.exit(f"contrib/bench/run: {folder} has no libsofthca.so")
+    if not (folder / library).exists():
+        sys.exit(f"contrib/bench/run: {folder} has no {library}")
     # By name, because LD_PRELOAD splits a path at spaces.
     search = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
-    return {"LD_PRELOAD": "libsofthca.so", "LD_LIBRARY_PATH": search}
+    return {"LD_PRELOAD": library, "LD_LIBRARY_PATH": search}
 
 
 def run_in_turns(jobs: Sequence[Job], results: Results) -> None:
@@ -113,7 +114,8 @@ def processor() -> str:
 def report(options: Options, rig: Rig, results: Results) -> None:
     device = DEVICE_TITLES[options.device]
     machine = f"{len(CORES)} cores of {processor()}"
-    targets = [target for target in judge_all(results) if target.transport in options.transports]
+    judged = judge_all(results, counts_driver=options.device == "connectx")
+    targets = [target for target in judged if target.transport in options.transports]
     text = f"Measured on {device}, with {machine}. Rounds: {options.rounds}.\n\n"
     text += tables.render(results, targets)
     (options.out / "results.md").write_text(text)
@@ -130,7 +132,7 @@ def report(options: Options, rig: Rig, results: Results) -> None:
         plots.draw(results, quantity, device, options.out)
     for name in options.transports:
         if options.profile and results.median(name, ("instructions", 8)):
-            print(profile_path(rig, name).read_text(), end="")
+            print(*(path.read_text() for path in profile_paths(rig, name)), sep="", end="")
     print(f"{text}Results, plots and logs are in {options.out}")
 
 
@@ -156,7 +158,8 @@ def main() -> int:
         elif name == "conda-ucx" and not conda:
             results.failures.append(Failure(name, "all jobs", (), "could not be set up"))
         else:
-            transports.append(make_transport(name, prefix, conda, options.mca))
+            transport = make_transport(name, prefix, conda, options.mca)
+            transports.append(transport.on_connectx() if options.device == "connectx" else transport)
     device_env = device_environment(options.device, prefix)
     rig = Rig(options.device, device_env, prefix, logs, options.timeout)
     plan = Plan(rig, options.measurements, options.seconds, options.sizes)

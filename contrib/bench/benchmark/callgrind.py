@@ -17,7 +17,7 @@ DEEPEST_LIBRARY_CALL = 16
 
 
 def wrapper(output: Path) -> list[str]:
-    """Writes OUTPUT.RANK.1 for the blocking part and OUTPUT.RANK for the stream."""
+    """Writes OUTPUT.RANK.N for the Nth part."""
     name = str(output).replace("%", "%%")
     return [
         "valgrind",
@@ -27,7 +27,7 @@ def wrapper(output: Path) -> list[str]:
         "--vgdb=no",
         "--collect-atstart=no",
         "--toggle-collect=counted_calls",
-        "--dump-after=end_blocking_part",
+        "--dump-after=end_counted_part",
         "--compress-strings=no",
         "--compress-pos=no",
         f"--callgrind-out-file={name}.%q{{OMPI_COMM_WORLD_RANK}}",
@@ -36,6 +36,7 @@ def wrapper(output: Path) -> list[str]:
 
 @dataclass
 class Profile:
+    counts_driver: bool = False
     own: Counter[Function] = field(default_factory=Counter)
     calls: Counter[tuple[Function, Function]] = field(default_factory=Counter)  # inclusive
 
@@ -63,11 +64,14 @@ class Profile:
                 else:
                     self.own[function] += cost
 
+    def is_device(self, function: Function) -> bool:
+        return not self.counts_driver and bool(DEVICE.match(function[0]))
+
     def under_device(self) -> int:
         return sum(
             cost
             for (caller, callee), cost in self.calls.items()
-            if DEVICE.match(callee[0]) and not DEVICE.match(caller[0])
+            if self.is_device(callee) and not self.is_device(caller)
         )
 
     def total(self) -> int:
@@ -80,7 +84,7 @@ class Profile:
         called: Counter[Function] = Counter()
         for (_, callee), cost in self.calls.items():
             called[callee] += cost
-        device = {f: 1.0 for f in (*self.own, *called) if DEVICE.match(f[0])}
+        device = {f: 1.0 for f in (*self.own, *called) if self.is_device(f)}
         share = device
         for _ in range(DEEPEST_LIBRARY_CALL):
             inherited: dict[Function, float] = {}
@@ -96,9 +100,10 @@ class Profile:
         }
 
     def describe(self, title: str, messages: float) -> str:
+        under_device = self.under_device() / messages
         lines = [
-            f"{title}: {self.total() / messages:.0f} instructions per message, "
-            f"without the device's {self.under_device() / messages:.0f}"
+            f"{title}: {self.total() / messages:.0f} instructions per message"
+            + ("" if self.counts_driver else f", without the device's {under_device:.0f}")
         ]
         for (library, name), cost in sorted(self.by_function().items(), key=lambda f: -f[1]):
             if cost / messages >= 0.5:

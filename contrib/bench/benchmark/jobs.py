@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
-from . import callgrind, windows
+from . import instructions, windows
 from .launch import Rig
 from .raw_write import measure_raw_write
-from .results import FLOOR, OTHER_OSC, OURS, Figures, RunFailed, Turns
+from .results import FLOOR, OTHER_OSC, OURS, Figures, Turns
 from .transports import Transport, shared_memory
 
 MEASUREMENTS = (
@@ -28,9 +27,6 @@ MEASUREMENTS = (
 MEMORY_RANKS = 16
 PEER_MEMORY_RANKS = 128
 PROJECTED_RANKS = 100_000
-WINDOW = 64
-# With more, the count is mostly of waiting, and depends on the machine's speed.
-MOST_STALLS_PER_WINDOW = 4
 
 
 @dataclass(frozen=True)
@@ -40,40 +36,6 @@ class Job:
     quantities: tuple[str, ...]
     run: Callable[[], Turns]
     most_rounds: int | None = None  # for figures that hardly vary, or take long
-
-
-def profile_path(rig: Rig, transport: str) -> Path:
-    return rig.logs.parent / f"profile.{transport}.txt"
-
-
-def count_instructions(rig: Rig, transport: Transport) -> Figures:
-    output = rig.logs / f"callgrind.{transport.name}"
-    for stale in rig.logs.glob(f"{output.name}.*"):
-        stale.unlink()
-    messages = rig.perftest(
-        transport, "instructions", ["-t", "counted"], wrapper=callgrind.wrapper(output), weight=3
-    )
-    figures: Figures = {}
-    text = ""
-    for quantity, part, suffix, title in (
-        ("instructions", "counted-blocking", ".1", "MPI_Send + MPI_Recv"),
-        ("stream-instructions", "counted-stream", "", "MPI_Isend + MPI_Irecv + MPI_Waitall"),
-    ):
-        profile = callgrind.Profile()
-        for rank in (0, 1):
-            path = Path(f"{output}.{rank}{suffix}")
-            if not path.exists():
-                raise RunFailed(f"callgrind found no symbols in {transport.perftest}")
-            profile.read(path)
-        figures[quantity, 8] = profile.total() / messages[part, 8]
-        text += profile.describe(f"{transport.name}, {title}", messages[part, 8])
-    stalls = messages["counted-stalls", 8] * WINDOW / messages["counted-stream", 8]
-    if stalls:
-        text += f"The stream's count includes idle polls: {stalls:.2f} stalls per window.\n\n"
-    if stalls > MOST_STALLS_PER_WINDOW:
-        del figures["stream-instructions", 8]
-    profile_path(rig, transport.name).write_text(text)
-    return figures
 
 
 def measure_memory(rig: Rig, transport: Transport, ranks: int) -> Figures:
@@ -154,8 +116,9 @@ class Plan:
             run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
             yield Job("on-host", name, ("on-host",), run)
         if "instructions" in wanted:
-            run = in_one_turn(partial(count_instructions, rig, transport))
-            yield Job("instructions", name, ("instructions", "stream-instructions"), run, 1)
+            for case in instructions.cases_for(transport, self.sizes):
+                run = in_one_turn(partial(instructions.count, rig, transport, case))
+                yield Job(case.name, name, tuple(case.quantities.values()), run, 1)
         if "memory" in wanted:
             run = in_one_turn(partial(measure_memory, rig, transport, MEMORY_RANKS))
             yield Job("memory", name, ("memory",), run, 1)

@@ -17,6 +17,7 @@ from .transports import NAMES, Transport
 TIMED_OUT = (124, 137, -9)  # timeout(1), after SIGTERM and after SIGKILL
 PARAMETERS = ("bytes", "depth", "threads", "ranks", "blocks", "part")
 GUEST_DEVICES = ("rxe", "siw")
+PRELOADS = {"softhca": "libsofthca.so", "connectx": "libsofthca_connectx.so"}
 AS_SOFTHCA_ROOT = Path(__file__).resolve().parents[2] / "lib" / "as-softhca-root"
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -46,7 +47,7 @@ class Rig:
         self, transport: Transport, ranks: int = 2, threads: int = 1, *, profiled: bool = False
     ) -> list[str]:
         command = [*transport.launcher, "-n", str(ranks), "--oversubscribe"]
-        if self.device == "softhca":
+        if self.device in PRELOADS:
             command.insert(0, str(AS_SOFTHCA_ROOT))
         # The kernel's software devices need a processor too, and would wait a tick for it.
         kernel_threads = self.device in GUEST_DEVICES

@@ -16,6 +16,7 @@ from .transports import NAMES
 SOURCE = Path(__file__).resolve().parents[3]
 DEVICE_TITLES = {
     "softhca": "softhca",
+    "connectx": "softhca's ConnectX model, with the driver counted",
     "adapter": "this machine's adapter",
     "rxe": "Soft-RoCE in a QEMU guest",
     "siw": "soft iWARP in a QEMU guest",
@@ -69,7 +70,8 @@ def make_parser() -> argparse.ArgumentParser:
         "--device",
         type=str.lower,
         choices=DEVICE_TITLES,
-        help="rxe and siw boot a guest (default: an adapter if there is one, otherwise softhca)",
+        help="rxe and siw boot a guest, and connectx only counts instructions (default: an adapter "
+        "if there is one, otherwise softhca)",
     )
     add(
         "-t",
@@ -130,6 +132,10 @@ def parse_options() -> Options:
             parser.error("conda-ucx needs micromamba on the PATH")
         transports = [name for name in transports if name != "conda-ucx"]
     measurements = given.measure or (GUEST_MEASUREMENTS if guest else MEASUREMENTS)
+    if device == "connectx":
+        if set(given.measure or []) - {"instructions"}:
+            parser.error("times on the ConnectX model mean nothing; it only counts instructions")
+        measurements = ["instructions"]
     return Options(
         device=device,
         transports=[name for name in NAMES if name in (given.transports or transports)],

@@ -20,6 +20,12 @@ FLOOR = "floor"
 UNITS = {
     "instructions": "instructions",
     "stream-instructions": "instructions",
+    "wildcard-instructions": "instructions",
+    "persistent-instructions": "instructions",
+    "thread-instructions": "instructions",
+    "thread-stream-instructions": "instructions",
+    "no-ring-instructions": "instructions",
+    "datagram-instructions": "instructions",
     "latency": "us",
     "bandwidth": "MB/s",
     "rate": "messages/us",

@@ -2,13 +2,23 @@
 
 from collections.abc import Sequence
 
+from .instructions import SIZES
 from .results import FLOOR, OURS, PEERS, UNITS, Key, Results, size_text
 from .targets import Target
 from .transports import TITLES
 
 HEADLINES: tuple[tuple[str, Key], ...] = (
-    ("instructions, MPI_Send + MPI_Recv of 8 bytes", ("instructions", 8)),
+    *(
+        (f"instructions, MPI_Send + MPI_Recv of {size_text(size)}", ("instructions", size))
+        for size in SIZES
+    ),
+    ("the same, 8 B under MPI_THREAD_MULTIPLE", ("thread-instructions", 8)),
+    ("the same, 8 B with no ring", ("no-ring-instructions", 8)),
+    ("the same, 8 B as datagrams", ("datagram-instructions", 8)),
+    ("the same, 8 B from any source with any tag", ("wildcard-instructions", 8)),
+    ("instructions, 8 B by persistent requests", ("persistent-instructions", 8)),
     ("instructions per message, window 64", ("stream-instructions", 8)),
+    ("the same under MPI_THREAD_MULTIPLE", ("thread-stream-instructions", 8)),
     ("us, 8-byte latency (floor: raw RDMA write)", ("latency", 8)),
     ("8-byte messages per us, window 64", ("rate", 8)),
     ("8-byte messages per us, 2 threads", ("thread-rate", 2)),

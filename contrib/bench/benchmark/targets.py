@@ -3,9 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .instructions import SIZES
 from .results import FLOOR, MORE_IS_BETTER, PEERS, Key, Results, ratio, size_text
 
 NOISE = 0.05  # "level" allows this much
+UCX = ("ucx", "conda-ucx")
+PLAIN, STREAM = ("instructions", 8), ("stream-instructions", 8)
+THREADS, NO_RING = ("thread-instructions", 8), ("no-ring-instructions", 8)
+SIZED = {f"at {size_text(size)}": ("instructions", size) for size in SIZES}
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,6 @@ def btl_targets(results: Results) -> list[Target]:
     puts, gets = (results.rounds("stock", (name, 8)) for name in ("put", "get"))
     both = [put + get for put, get in zip(puts, gets, strict=True)]
     return [
-        judge.absolute("instructions per send and receive", ("instructions", 8), 1250),
         judge.level_with_best("8-byte latency", ("latency", 8)),
         judge.level_with_best("message rate", ("rate", 8)),
         judge.level_with_best("bandwidth at 64 KiB", ("bandwidth", 64 << 10)),
@@ -79,11 +83,8 @@ def btl_targets(results: Results) -> list[Target]:
 
 def mtl_targets(results: Results) -> list[Target]:
     judge = Judge(results, "mtl")
-    stream, shallow = ("stream-instructions", 8), ("matching", 4096)
-    deep = ("matching", 40960)
+    shallow, deep = ("matching", 4096), ("matching", 40960)
     return [
-        judge.absolute("instructions per send and receive", ("instructions", 8), 800),
-        judge.against("instructions in a stream / UCX", stream, ["ucx", "conda-ucx"], 0.8),
         judge.against("8-byte latency / raw write", ("latency", 8), [FLOOR], 1.1),
         judge.worst_size("latency"),
         judge.worst_size("bandwidth"),
@@ -110,5 +111,36 @@ def window_targets(results: Results) -> list[Target]:
     ]
 
 
-def judge_all(results: Results) -> list[Target]:
-    return btl_targets(results) + window_targets(results) + mtl_targets(results)
+def instruction_targets(results: Results, *, counts_driver: bool) -> list[Target]:
+    btl, mtl = Judge(results, "btl"), Judge(results, "mtl")
+    cases = {**SIZED, "with threads": THREADS}
+    headline = "instructions per send and receive"
+    # UCX has no rings, so its plain case stands against ours without one.
+    ucx = min(filter(None, (results.rounds(name, PLAIN) for name in UCX)), default=[])
+    targets = [
+        btl.against(f"instructions {case} / stock", key, ["stock"], 1)
+        for case, key in {**cases, "with no ring": NO_RING}.items()
+    ] + [
+        mtl.against(f"instructions {case} / UCX", key, UCX, 0.8)
+        for case, key in {**cases, "in a stream": STREAM}.items()
+    ]
+    if counts_driver:
+        return [
+            *targets,
+            mtl.relative("instructions with no ring / UCX", NO_RING, ucx, 0.8),
+            mtl.absolute(headline, PLAIN, 650),
+        ]
+    return [
+        btl.absolute(headline, PLAIN, 1250),
+        *targets,
+        mtl.absolute(headline, PLAIN, 490),
+        mtl.absolute("instructions with threads", THREADS, 620),
+        mtl.absolute("instructions with no ring", NO_RING, 800),
+    ]
+
+
+def judge_all(results: Results, *, counts_driver: bool) -> list[Target]:
+    counts = instruction_targets(results, counts_driver=counts_driver)
+    if counts_driver:
+        return counts
+    return counts + btl_targets(results) + window_targets(results) + mtl_targets(results)

@@ -70,6 +70,10 @@ class Transport:
     def with_shared_memory(self) -> "Transport":
         return replace(self, mca={**self.mca, "btl": "openib,vader,self"})
 
+    def on_connectx(self) -> "Transport":
+        direct = {"UCX_TLS": "rc_mlx5,ud_mlx5,self", "UCX_IB_MLX5_DEVX": "no"}
+        return replace(self, env={**self.env, **direct}) if "UCX_TLS" in self.env else self
+
 
 @dataclass(frozen=True)
 class Conda:

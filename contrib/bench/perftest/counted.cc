@@ -14,28 +14,57 @@ extern "C" [[gnu::noinline]] void counted_calls(const std::function<void()>& cal
     asm volatile("");
 }
 
-extern "C" [[gnu::noinline]] void end_blocking_part() { asm volatile(""); }
+extern "C" [[gnu::noinline]] void end_counted_part() { asm volatile(""); }
 
 namespace openib::perftest {
 namespace {
 
+constexpr Quantity kCountedBlocking{"counted-blocking", "Sent by MPI_Send", "bytes", "messages"};
+constexpr Quantity kCountedWildcard{"counted-wildcard", "Received from any source", "bytes",
+                                    "messages"};
+constexpr Quantity kCountedPersistent{"counted-persistent", "Sent by MPI_Start", "bytes",
+                                      "messages"};
+constexpr Quantity kCountedStream{"counted-stream", "Sent by MPI_Isend", "bytes", "messages"};
+constexpr Quantity kCountedStalls{"counted-stalls", "Waits for the other rank", "bytes", "turns"};
+
 constexpr int kCountedTag = 1;
-constexpr int kWarmUpMessages = 1024;
-constexpr int kMessages = 10000;
+constexpr int kWarmUpMessages = 512;
+constexpr int kMessages = 4096;
 constexpr int kWarmUpWindows = kWarmUpMessages / kWindow;
 constexpr int kWindows = (kMessages + kWindow - 1) / kWindow;
 
 // The leader sends and the other rank receives. The leader has the turn between the parts.
 class Exchange {
 public:
-    explicit Exchange(const Partner& partner)
-        : partner_(partner), turn_(partner), payload_(8, kWindow, partner.world_rank) {}
+    Exchange(const Partner& partner, Turn& turn, size_t size)
+        : partner_(partner), turn_(turn), payload_(size, kWindow, partner.world_rank) {}
 
-    void run_blocking() {
-        for (int i = -kWarmUpMessages; i < kMessages; ++i) {
-            counting_ = i >= 0;
-            partner_.i_lead ? send_one() : receive_one();
-        }
+    void run_blocking(int source, int tag) {
+        void* const buffer = payload_.message(0);
+        run_one_by_one(
+            [&] {
+                MPI_Send(buffer, payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
+                         partner_.comm);
+            },
+            [&] {
+                MPI_Recv(buffer, payload_.size(), MPI_BYTE, source, tag, partner_.comm,
+                         MPI_STATUS_IGNORE);
+            });
+    }
+
+    void run_persistent() {
+        MPI_Request& request = requests_[0];
+        const auto make = [&](auto init) {
+            init(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
+                 partner_.comm, &request);
+        };
+        partner_.i_lead ? make(MPI_Send_init) : make(MPI_Recv_init);
+        const auto start_and_wait = [&] {
+            MPI_Start(&request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        };
+        run_one_by_one(start_and_wait, start_and_wait);
+        MPI_Request_free(&request);
     }
 
     void run_stream() {
@@ -57,24 +86,21 @@ private:
         counting_ ? counted_calls(calls) : calls();
     }
 
-    void send_one() {
-        payload_.stamp(0, ++serial_);
-        call([&] {
-            MPI_Send(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
-                     partner_.comm);
-        });
-        turn_.pass();
-        turn_.await();
-    }
-
-    void receive_one() {
-        turn_.await();
-        call([&] {
-            MPI_Recv(payload_.message(0), payload_.size(), MPI_BYTE, partner_.rank, kCountedTag,
-                     partner_.comm, MPI_STATUS_IGNORE);
-        });
-        payload_.check_stamp(0, ++serial_);
-        turn_.pass();
+    void run_one_by_one(const std::function<void()>& send, const std::function<void()>& receive) {
+        for (int i = -kWarmUpMessages; i < kMessages; ++i) {
+            counting_ = i >= 0;
+            if (partner_.i_lead) {
+                payload_.stamp(0, ++serial_);
+                call(send);
+                turn_.pass();
+                turn_.await();
+            } else {
+                turn_.await();
+                call(receive);
+                payload_.check_stamp(0, ++serial_);
+                turn_.pass();
+            }
+        }
     }
 
     void take_senders_turn() {
@@ -129,7 +155,7 @@ private:
     }
 
     Partner partner_;
-    Turn turn_;
+    Turn& turn_;
     Payload payload_;
     std::array<MPI_Request, kWindow> requests_{};
     uint64_t serial_ = 0;
@@ -139,16 +165,28 @@ private:
 
 }  // namespace
 
-CountedWork run_counted(const Partner& partner) {
-    Exchange exchange(partner);
+void run_counted(const Partner& partner, std::span<const size_t> sizes, const Record& record) {
+    Turn turn(partner);
     // Setting up a fast path may take both ranks inside MPI at once.
     for (int i = 0; i < kWindow; ++i) meet(partner);
-    exchange.run_blocking();
-    end_blocking_part();
+    const auto end_part = [&](const Quantity& quantity, size_t size, int messages) {
+        end_counted_part();
+        record({&quantity, size, double(messages)});
+    };
+    for (const size_t size : sizes) {
+        Exchange(partner, turn, size).run_blocking(partner.rank, kCountedTag);
+        end_part(kCountedBlocking, size, kMessages);
+    }
+    Exchange exchange(partner, turn, sizes.front());
+    exchange.run_blocking(MPI_ANY_SOURCE, MPI_ANY_TAG);
+    end_part(kCountedWildcard, sizes.front(), kMessages);
+    exchange.run_persistent();
+    end_part(kCountedPersistent, sizes.front(), kMessages);
     exchange.run_stream();
+    end_part(kCountedStream, sizes.front(), kWindows * kWindow);
     int stalls = exchange.stalls();
     MPI_Allreduce(MPI_IN_PLACE, &stalls, 1, MPI_INT, MPI_SUM, partner.comm);
-    return {kMessages, kWindows * kWindow, stalls};
+    record({&kCountedStalls, sizes.front(), double(stalls)});
 }
 
 }  // namespace openib::perftest

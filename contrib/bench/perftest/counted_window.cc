@@ -110,7 +110,7 @@ CountedWindowWork run_counted_window(const Partner& partner) {
     WindowExchange exchange(partner);
     for (int part = 0; part < kPartCount; ++part) {
         work.turns[part] = exchange.run(static_cast<Part>(part));
-        end_blocking_part();
+        end_counted_part();
     }
     return work;
 }

@@ -44,9 +44,6 @@ constexpr Quantity kComputingAdapter{"computing-adapter", "The same by the adapt
 constexpr Quantity kCountedOperations{"counted-operations", "In each part", "bytes", "operations"};
 constexpr Quantity kCountedTurns{"counted-turns", "Calls that the target made", "part", "turns"};
 constexpr Quantity kMemory{"memory", "Private memory that MPI adds to a rank", "ranks", "MiB"};
-constexpr Quantity kCountedBlocking{"counted-blocking", "Sent by MPI_Send", "bytes", "messages"};
-constexpr Quantity kCountedStream{"counted-stream", "Sent by MPI_Isend", "bytes", "messages"};
-constexpr Quantity kCountedStalls{"counted-stalls", "Waits for the other rank", "bytes", "turns"};
 
 bool wants(const Options& options, Test test) {
     return std::ranges::find(options.tests, test) != options.tests.end();
@@ -120,12 +117,7 @@ void run_two_rank_tests(const Options& options, const Partner& partner, const Re
         for (size_t part = 0; part < work.turns.size(); ++part)
             record({&kCountedTurns, part + 1, double(work.turns[part])});
     }
-    if (wants(options, Test::kCounted)) {
-        const CountedWork work = run_counted(partner);
-        record({&kCountedBlocking, 8, double(work.blocking)});
-        record({&kCountedStream, 8, double(work.stream)});
-        record({&kCountedStalls, 8, double(work.stalls)});
-    }
+    if (wants(options, Test::kCounted)) run_counted(partner, options.counted_sizes, record);
 }
 
 // The first and the last rank are the likeliest to be on different hosts.
@@ -152,10 +144,13 @@ void run_tests(const Options& options, double mib_before_init, const Record& rec
 int run(const Options& options) {
     if (options.pairs) prepare_for_pairs();
     const double mib_before_init = private_mib();
-    const int level = wants(options, Test::kThreadRate) ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    const int level = options.thread_multiple || wants(options, Test::kThreadRate)
+                          ? MPI_THREAD_MULTIPLE
+                          : MPI_THREAD_SINGLE;
     int provided = 0;
     MPI_Init_thread(nullptr, nullptr, level, &provided);
-    if (provided < level) refuse("the thread-rate test needs MPI_THREAD_MULTIPLE");
+    if (provided < level)
+        refuse("the thread-rate test and --thread-multiple need MPI_THREAD_MULTIPLE");
     if (size_of(MPI_COMM_WORLD) < 2) refuse("needs two ranks or more: start it with mpirun -n 2");
 
     const Setting setting = find_setting();

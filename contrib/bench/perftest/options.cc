@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kSmallestSize = 8;
 constexpr size_t kLargestDefaultSize = size_t{4} << 20;
+constexpr size_t kLargestCountedSize = 4096;
 constexpr size_t kLargestSize = size_t{1} << 30;
 
 template <typename T>
@@ -59,6 +60,8 @@ std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
         ->check(CLI::Range(1, 1 << 20));
     app.add_option("--threads", options.threads, "Threads per rank in the thread-rate test (2)")
         ->check(CLI::Range(1, 256));
+    app.add_flag("--thread-multiple", options.thread_multiple,
+                 "Ask for MPI_THREAD_MULTIPLE in every test");
     app.add_option("--seconds", options.seconds, "Time to spend on each figure (0.1)")
         ->check(CLI::Range(0.001, 3600.0));
     auto* pairs =
@@ -92,6 +95,12 @@ std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
     sort_unique(options.tests);
     sort_unique(options.sizes);
     sort_unique(options.depths);
+    if (*size_option) options.counted_sizes = options.sizes;
+    const bool counts = std::ranges::count(options.tests, Test::kCounted) != 0;
+    if (counts && options.counted_sizes.back() > kLargestCountedSize) {
+        return EarlyExit{kUsageError,
+                         "the counted test takes sizes up to 4k, which need no answer\n"};
+    }
     return options;
 }
 

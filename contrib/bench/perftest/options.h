@@ -27,8 +27,10 @@ enum class Test {
 struct Options {
     std::vector<Test> tests{Test::kLatency, Test::kBandwidth, Test::kRate};
     std::vector<size_t> sizes;  // ascending
+    std::vector<size_t> counted_sizes{8};
     std::vector<int> depths{4096, 40960};
     int threads = 2;
+    bool thread_multiple = false;
     double seconds = 0.1;  // spent on each timed figure
     bool pairs = false;
     bool per_rank = false;

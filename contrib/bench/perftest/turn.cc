@@ -1,5 +1,6 @@
 #include "contrib/bench/perftest/turn.h"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,6 +13,12 @@ namespace openib::perftest {
 namespace {
 
 constexpr int kPatienceSeconds = 60;
+
+// On softhca's ConnectX model a thread does the adapter's work, and this waits for it.
+void let_the_device_finish() {
+    static const auto settle = reinterpret_cast<void (*)()>(dlsym(RTLD_DEFAULT, "softhca_settle"));
+    if (settle != nullptr) settle();
+}
 
 }  // namespace
 
@@ -39,13 +46,17 @@ Turn::Turn(const Partner& partner) : me_(partner.i_lead ? 0 : 1) {
 
 Turn::~Turn() { munmap(seats_, sizeof *seats_); }
 
-void Turn::pass() { sem_post(&(*seats_)[1 - me_].turn); }
+void Turn::pass() {
+    let_the_device_finish();
+    sem_post(&(*seats_)[1 - me_].turn);
+}
 
 void Turn::await() {
     const timespec deadline{std::time(nullptr) + kPatienceSeconds, 0};
     while (sem_timedwait(&(*seats_)[me_].turn, &deadline) != 0) {
         if (errno != EINTR) fail("the other rank's MPI call waits for this one to enter MPI");
     }
+    let_the_device_finish();
 }
 
 }  // namespace openib::perftest
