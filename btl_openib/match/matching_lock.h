@@ -15,6 +15,10 @@ public:
         return threaded_ ? std::unique_lock(lock_) : std::unique_lock<SpinLock>();
     }
 
+    // For a caller that knows that there are threads.
+    void lock() { lock_.lock(); }
+    void unlock() { lock_.unlock(); }
+
     // Releases the lock around a call that may take long: a registration, or a copy between
     // processes. Other threads may change any state meanwhile.
     template <class Slow>

@@ -33,6 +33,7 @@ public:
     ~Protocol();
 
     std::unique_lock<SpinLock> guard() { return lock_.guard(); }
+    MatchingLock& lock() { return lock_; }
 
     // True if the send is over already, and will not be among the finished.
     bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);

@@ -88,6 +88,38 @@ static void shared_queue(void) {
     free(arrivals);
 }
 
+static atomic_long total;
+
+// One thread sends a count, and each of the threads that share the receiving must see it rise.
+static void share_one_stream(int thread) {
+    const int each = 100 * rounds();
+    if (leads_pair()) {
+        for (int number = 0; thread == 0 && number < each * kThreadCount; ++number) {
+            MPI_Send(&number, 1, MPI_INT, partner(), 0, MPI_COMM_WORLD);
+        }
+        return;
+    }
+    for (int count = 0, last = -1; count < each; ++count) {
+        int number = -1;
+        if (thread % 4 == 0) {
+            MPI_Request request;
+            MPI_Irecv(&number, 1, MPI_INT, partner(), 0, MPI_COMM_WORLD, &request);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        } else {
+            const int source = thread % 4 == 1 ? MPI_ANY_SOURCE : partner();
+            MPI_Recv(&number, 1, MPI_INT, source, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        }
+        CHECK(number > last, "message %d came after %d", number, last);
+        atomic_fetch_add(&total, last = number);
+    }
+}
+
+static void in_order(void) {
+    const long count = 100L * rounds() * kThreadCount;
+    run_threads(share_one_stream);
+    CHECK(leads_pair() || total == count * (count - 1) / 2, "messages were lost or repeated");
+}
+
 static MPI_Comm comms[kThreadCount];
 
 static void reduce_on_own_comm(int thread) {
@@ -135,6 +167,7 @@ static void one_sided(void) {
 const Test kThreadTests[] = {
     {"threads.exchange", exchange, kPairs | kThreads},
     {"threads.shared_queue", shared_queue, kPairs | kThreads},
+    {"threads.in_order", in_order, kPairs | kThreads},
     {"threads.collectives", collectives, kThreads},
     {"threads.one_sided", one_sided, kThreads | kByName},
     {0},

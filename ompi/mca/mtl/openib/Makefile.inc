@@ -2,6 +2,7 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/budget_watch.cc \
 	ompi/mca/mtl/openib/budget_watch.h \
 	ompi/mca/mtl/openib/component.cc \
+	ompi/mca/mtl/openib/direct_receive.h \
 	ompi/mca/mtl/openib/engine_endpoints.cc \
 	ompi/mca/mtl/openib/engine_endpoints.h \
 	ompi/mca/mtl/openib/mtl.cc \
@@ -20,7 +21,8 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/shortcuts.cc \
 	ompi/mca/mtl/openib/shortcuts.h \
 	ompi/mca/mtl/openib/status_tables.cc \
-	ompi/mca/mtl/openib/status_tables.h
+	ompi/mca/mtl/openib/status_tables.h \
+	ompi/mca/mtl/openib/turn_to_poll.h
 
 component_LTLIBRARIES += mca_mtl_openib.la
 mca_mtl_openib_la_CPPFLAGS = $(plugin_cppflags)

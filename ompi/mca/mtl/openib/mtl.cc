@@ -171,16 +171,19 @@ int Mtl::progress() noexcept {
     return events;
 }
 
-// One thread at a time, which keeps the deliveries in order. The others do not wait for it.
 int Mtl::progress_among_threads() {
-    const std::thread::id self = std::this_thread::get_id();
-    std::thread::id owner;
-    const bool outermost =
-        progressing_.compare_exchange_strong(owner, self, std::memory_order_acquire);
-    if (!outermost && owner != self) return 0;
-    int events = engine.progress(
-        [this](Peer& peer, uint8_t tag, ByteView bytes) { dispatch(peer, tag, bytes); });
-    if (outermost) progressing_.store({}, std::memory_order_release);
+    const bool outermost = turn_to_poll.try_take();
+    if (!outermost && !turn_to_poll.held_here()) return 0;
+    Peer* sender = nullptr;
+    const auto deliver = [&](Peer& peer, uint8_t tag, ByteView bytes) {
+        if (tag < kFirstMtlTag) return engine.dispatch(peer, tag, bytes);
+        const auto guard = protocol.guard();
+        this->deliver(peer, tag, bytes);
+        sender = protocol.nothing_posted() ? nullptr : &peer;
+    };
+    int events = engine.progress(deliver);
+    while (sender && events < kLongestRun && engine.poll_ring(*sender, deliver)) ++events;
+    if (outermost) turn_to_poll.give_up();
     if (shared_memory_.has_backlog()) events += shared_memory_.retry();
     if (events != 0) complete_finished_among_threads();
     return events;

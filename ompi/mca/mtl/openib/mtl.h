@@ -2,7 +2,7 @@
 #pragma once
 
 #include <map>
-#include <thread>
+#include <tuple>
 #include <vector>
 
 #include "btl_openib/status/board.h"
@@ -11,6 +11,7 @@
 #include "ompi/mca/mtl/openib/options.h"
 #include "ompi/mca/mtl/openib/request_pool.h"
 #include "ompi/mca/mtl/openib/shared_memory.h"
+#include "ompi/mca/mtl/openib/turn_to_poll.h"
 #include "opal/mca/common/openib/runtime.h"
 
 namespace openib::mtl {
@@ -71,11 +72,15 @@ public:
     // Ends the job over a malformed message.
     [[noreturn]] void refuse(ProcessName sender);
 
+    template <bool kThreads>
+    RequestPool<kThreads>& requests() {
+        return std::get<RequestPool<kThreads>>(requests_);
+    }
     HostLog& log() { return runtime_.log; }
 
     Engine& engine;
     match::Protocol protocol;
-    RequestPool requests;
+    TurnToPoll turn_to_poll;
     const Options options;
 
 private:
@@ -90,8 +95,8 @@ private:
     EngineEndpoints endpoints_;
     std::map<const ompi_communicator_t*, std::vector<uint32_t>> other_jobs_;  // where there are any
     SharedMemory shared_memory_{*this};
-    std::atomic<std::thread::id> progressing_{};
     std::optional<status::Board> board_;
+    std::tuple<RequestPool<false>, RequestPool<true>> requests_;
 };
 
 // In place, because the hot paths can then address it directly; never destroyed by exit().

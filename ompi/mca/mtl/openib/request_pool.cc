@@ -9,22 +9,20 @@ PooledRequest& pooled_of(ompi_request_t* request) {
     return *reinterpret_cast<PooledRequest*>(request);
 }
 
+// A waiting thread may free it as soon as it is complete, and its callback may too.
+template <bool kThreads>
 void end_pooled(mca_mtl_request_t* upper) noexcept {
     PooledRequest& pooled = pooled_of(upper->ompi_req);
-    if (pooled.freed) [[unlikely]]
-        return the_mtl().requests.give_back(pooled);
-    pooled.over = true;
     ompi_request_complete(&pooled.request, true);
+    the_mtl().requests<kThreads>().let_go(pooled);
 }
 
+template <bool kThreads>
 int free_pooled(ompi_request_t** handle) noexcept {
     PooledRequest& pooled = pooled_of(std::exchange(*handle, MPI_REQUEST_NULL));
-    if (pooled.over) [[likely]] {
-        the_mtl().requests.give_back(pooled);
-    } else {
-        pooled.freed = true;
+    if (!REQUEST_COMPLETE(&pooled.request)) [[unlikely]]
         pooled.request.req_complete_cb = nullptr;
-    }
+    the_mtl().requests<kThreads>().let_go(pooled);
     return OMPI_SUCCESS;
 }
 
@@ -34,14 +32,18 @@ int cancel_pooled(ompi_request_t* request, int flag) noexcept {
 
 }  // namespace
 
-void RequestPool::grow() {
+template <bool kThreads>
+void RequestPool<kThreads>::grow() {
     PooledRequest& pooled = all_.emplace_back();
     OBJ_CONSTRUCT(&pooled.request, ompi_request_t);
     pooled.request.req_type = OMPI_REQUEST_PML;
-    pooled.request.req_free = free_pooled;
+    pooled.request.req_free = free_pooled<kThreads>;
     pooled.request.req_cancel = cancel_pooled;
-    pooled.upper = {&pooled.request, end_pooled};
+    pooled.upper = {&pooled.request, end_pooled<kThreads>};
     free_ = &pooled;
 }
+
+template class RequestPool<false>;
+template class RequestPool<true>;
 
 }  // namespace openib::mtl

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 
+#include "btl_openib/base/spin_lock.h"
 #include "ompi/mca/mtl/openib/operation.h"
 
 namespace openib::mtl {
@@ -13,34 +14,40 @@ struct PooledRequest {
     mca_mtl_request_t upper;
     alignas(match::Send) std::array<std::byte, kRequestSize> ours;
     PooledRequest* next_free;
-    bool over;   // the protocol has done with it
-    bool freed;  // the application has
+    int holders;  // the application until it frees it, and the protocol until it has completed
 };
 
-// Only for a process without MPI_THREAD_MULTIPLE. A request comes back by its req_free.
+// `kThreads` is whether the process had MPI_THREAD_MULTIPLE when a request was taken. A later
+// session can bring threads, so both pools exist. A request comes back by its req_free.
+template <bool kThreads>
 class RequestPool {
 public:
     [[gnu::always_inline]] PooledRequest& take(ompi_communicator_t* communicator) {
+        if constexpr (kThreads) lock_.lock();
         if (!free_) [[unlikely]]
             grow();
         PooledRequest& taken = *std::exchange(free_, free_->next_free);
+        if constexpr (kThreads) lock_.unlock();
         OBJ_RETAIN(communicator);
         taken.request.req_mpi_object.comm = communicator;
         taken.request.req_complete = REQUEST_PENDING;
         taken.request.req_state = OMPI_REQUEST_ACTIVE;
         taken.request.req_status.MPI_ERROR = MPI_SUCCESS;
         taken.request.req_status._cancelled = 0;
-        taken.over = taken.freed = false;
+        taken.holders = 2;
         return taken;
     }
 
-    // It must be over.
-    [[gnu::always_inline]] void give_back(PooledRequest& pooled) {
+    // For each of its holders.
+    [[gnu::always_inline]] void let_go(PooledRequest& pooled) {
+        if ((kThreads ? --std::atomic_ref(pooled.holders) : --pooled.holders) != 0) return;
         OMPI_REQUEST_FINI(&pooled.request);
         ompi_communicator_t* communicator = pooled.request.req_mpi_object.comm;
-        // A later session can bring threads. They take no requests, so none need come back.
-        if (!opal_using_threads()) [[likely]]
+        if constexpr (kThreads) lock_.lock();
+        // Once there are threads, the other pool is not taken from.
+        if (kThreads || !opal_using_threads()) [[likely]]
             pooled.next_free = std::exchange(free_, &pooled);
+        if constexpr (kThreads) lock_.unlock();
         OBJ_RELEASE(communicator);
     }
 
@@ -48,6 +55,7 @@ private:
     void grow();
 
     PooledRequest* free_ = nullptr;
+    SpinLock lock_;
     std::deque<PooledRequest> all_;
 };
 

@@ -45,8 +45,11 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
           mca_mtl_request_t* upper) noexcept {
     auto& send = request_in<match::Send>(upper);
     const match::Data& data = send.data = data_to_send(convertor);
-    if (mode == MCA_PML_BASE_SEND_STANDARD && !data.layout && !opal_using_threads() &&
-        send_at_once(communicator, peer, tag, data.bytes, data.size)) {
+    const auto sent_at_once = [&] {
+        const auto guard = the_mtl().protocol.guard();
+        return send_at_once(communicator, peer, tag, data.bytes, data.size);
+    };
+    if (mode == MCA_PML_BASE_SEND_STANDARD && !data.layout && sent_at_once()) {
         complete_send(upper, MPI_SUCCESS);
     } else if (mode == MCA_PML_BASE_SEND_BUFFERED && upper->ompi_req->req_persistent &&
                data.size != 0 && the_mtl().options.rewind_buffered) {

@@ -5,7 +5,7 @@
 namespace openib::mtl {
 
 // The common case: a small contiguous message, through a ring that has room. Otherwise it does
-// nothing. Only for a process without MPI_THREAD_MULTIPLE.
+// nothing. It needs the matching lock.
 [[gnu::always_inline]] inline bool send_at_once(ompi_communicator_t* communicator, int peer,
                                                 int tag, const std::byte* bytes, size_t size) {
     Communicator& state = state_of(communicator);
@@ -34,6 +34,14 @@ inline bool send_eagerly(ompi_communicator_t* communicator, int peer, int tag, B
     const bool sent = endpoint->try_send(state.origin, tag, data);
     if (!sent) match::UnexpectedBudget::unspend(*endpoint, data.size());
     return sent;
+}
+
+// Calls it with the matching lock, if `kThreads` says that there is any need.
+template <bool kThreads, class Call>
+[[gnu::always_inline]] inline auto with_matching_lock(const Call& call) {
+    if constexpr (!kThreads) return call();
+    const std::lock_guard hold(the_mtl().protocol.lock());
+    return call();
 }
 
 // Any send. True if it is over already; otherwise it will be among the protocol's finished.

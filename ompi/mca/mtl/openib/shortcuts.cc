@@ -1,5 +1,6 @@
 #include "ompi/mca/mtl/openib/shortcuts.h"
 
+#include "ompi/mca/mtl/openib/direct_receive.h"
 #include "ompi/mca/mtl/openib/sends.h"
 #include "opal/mca/common/openib/patches/pml_table.h"
 
@@ -8,10 +9,16 @@ namespace {
 
 using match::Envelope;
 
+// A receive polls the engine this often before it is posted: about a round trip on an adapter.
+constexpr int kPollsBeforePosting = 64;
+// Every so many receives from any source poll all transports, so that none is starved.
+constexpr unsigned kWildcardsPerFullPoll = 32;
+
 patches::PmlCalls cm;
+std::atomic<unsigned> wildcard_receives;
 
 [[gnu::always_inline]] inline bool is_plain(const ompi_datatype_t* type) {
-    return (type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS) && !opal_using_threads();
+    return type->super.flags & OPAL_DATATYPE_FLAG_NO_GAPS;
 }
 
 [[gnu::always_inline]] inline match::Data plain_data(const void* buffer, size_t count,
@@ -20,28 +27,51 @@ patches::PmlCalls cm;
     return {reinterpret_cast<std::byte*>(start), count * type->super.size, nullptr};
 }
 
+template <bool kThreads>
 [[gnu::noinline]] int send_beyond_ring(ompi_communicator_t* communicator, int peer, int tag,
                                        std::byte* bytes, size_t size) {
-    if (send_eagerly(communicator, peer, tag, {bytes, size})) return OMPI_SUCCESS;
+    if (with_matching_lock<kThreads>([&] {
+            return send_eagerly(communicator, peer, tag, {bytes, size});
+        }))
+        return OMPI_SUCCESS;
     return send_and_wait(communicator, peer, tag, MCA_PML_BASE_SEND_STANDARD,
                          {bytes, size, nullptr});
 }
 
-int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer, int tag,
-               mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator) noexcept {
+template <bool kThreads>
+[[gnu::always_inline]] inline bool send_in_ring(ompi_communicator_t* communicator, int peer,
+                                                int tag, const match::Data& data) {
+    if constexpr (kThreads) the_mtl().protocol.lock().lock();
+    const bool sent = send_at_once(communicator, peer, tag, data.bytes, data.size);
+    if constexpr (kThreads) the_mtl().protocol.lock().unlock();
+    return sent;
+}
+
+// Each of the four calls is entered as if there were no threads, and jumps to its twin if there
+// are.
+template <bool kThreads = false>
+[[gnu::noinline]] int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer,
+                                 int tag, mca_pml_base_send_mode_t mode,
+                                 ompi_communicator_t* communicator) noexcept {
+    if (!kThreads && opal_using_threads()) [[unlikely]]
+        return send_plain<true>(buffer, count, type, peer, tag, mode, communicator);
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
         return cm.send(buffer, count, type, peer, tag, mode, communicator);
     }
     const match::Data data = plain_data(buffer, count, type);
-    if (send_at_once(communicator, peer, tag, data.bytes, data.size)) [[likely]]
+    if (send_in_ring<kThreads>(communicator, peer, tag, data)) [[likely]]
         return OMPI_SUCCESS;
-    return send_beyond_ring(communicator, peer, tag, data.bytes, data.size);
+    return send_beyond_ring<kThreads>(communicator, peer, tag, data.bytes, data.size);
 }
 
+template <bool kThreads>
 [[gnu::noinline]] ompi_request_t* isend_beyond_ring(ompi_communicator_t* communicator, int peer,
                                                     int tag, std::byte* bytes, size_t size) {
-    if (send_eagerly(communicator, peer, tag, {bytes, size})) return &ompi_request_empty;
-    PooledRequest& pooled = the_mtl().requests.take(communicator);
+    if (with_matching_lock<kThreads>([&] {
+            return send_eagerly(communicator, peer, tag, {bytes, size});
+        }))
+        return &ompi_request_empty;
+    PooledRequest& pooled = the_mtl().requests<kThreads>().take(communicator);
     auto& send = request_in<match::Send>(&pooled.upper);
     send.data = {bytes, size, nullptr};
     if (start_send(communicator, peer, tag, MCA_PML_BASE_SEND_STANDARD, send)) complete(send);
@@ -49,101 +79,151 @@ int send_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer
 }
 
 // As in pml/ob1, a send that is over at once gets the request that is always complete.
-int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer, int tag,
-                mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator,
-                ompi_request_t** request) noexcept {
+template <bool kThreads = false>
+[[gnu::noinline]] int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer,
+                                  int tag, mca_pml_base_send_mode_t mode,
+                                  ompi_communicator_t* communicator,
+                                  ompi_request_t** request) noexcept {
+    if (!kThreads && opal_using_threads()) [[unlikely]]
+        return isend_plain<true>(buffer, count, type, peer, tag, mode, communicator, request);
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
         return cm.isend(buffer, count, type, peer, tag, mode, communicator, request);
     }
     const match::Data data = plain_data(buffer, count, type);
-    *request = send_at_once(communicator, peer, tag, data.bytes, data.size)
+    *request = send_in_ring<kThreads>(communicator, peer, tag, data)
                    ? &ompi_request_empty
-                   : isend_beyond_ring(communicator, peer, tag, data.bytes, data.size);
+                   : isend_beyond_ring<kThreads>(communicator, peer, tag, data.bytes, data.size);
     return OMPI_SUCCESS;
 }
 
 [[gnu::noinline]] void match_or_post(match::Receive& receive) {
-    the_mtl().protocol.receive(receive);
-    the_mtl().complete_finished();
+    Mtl& mtl = the_mtl();
+    {
+        const auto guard = mtl.protocol.guard();
+        mtl.protocol.receive(receive);
+    }
+    mtl.complete_finished();
 }
 
+template <bool kThreads>
 [[gnu::always_inline]] inline PooledRequest& start_pooled_receive(ompi_communicator_t* communicator,
                                                                   int source, int tag,
                                                                   const match::Data& data) {
     Mtl& mtl = the_mtl();
-    PooledRequest& pooled = mtl.requests.take(communicator);
+    PooledRequest& pooled = mtl.requests<kThreads>().take(communicator);
     auto& receive = request_in<match::Receive>(&pooled.upper);
     receive.envelope = {state_of(communicator).context, source, tag};
     receive.data = data;
-    if (mtl.protocol.nothing_unexpected()) [[likely]] {
+    if constexpr (kThreads) mtl.protocol.lock().lock();
+    const bool cannot_match = mtl.protocol.nothing_unexpected();
+    if (cannot_match) [[likely]]
         mtl.protocol.post(receive);
-    } else {
+    if constexpr (kThreads) mtl.protocol.lock().unlock();
+    if (!cannot_match) [[unlikely]]
         match_or_post(receive);
-    }
     return pooled;
 }
 
-int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, int tag,
-                ompi_communicator_t* communicator, ompi_request_t** request) noexcept {
+template <bool kThreads = false>
+[[gnu::noinline]] int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
+                                  int tag, ompi_communicator_t* communicator,
+                                  ompi_request_t** request) noexcept {
+    if (!kThreads && opal_using_threads()) [[unlikely]]
+        return irecv_plain<true>(buffer, count, type, source, tag, communicator, request);
     if (!is_plain(type)) [[unlikely]] {
         return cm.irecv(buffer, count, type, source, tag, communicator, request);
     }
-    *request =
-        &start_pooled_receive(communicator, source, tag, plain_data(buffer, count, type)).request;
+    const match::Data data = plain_data(buffer, count, type);
+    *request = &start_pooled_receive<kThreads>(communicator, source, tag, data).request;
     return OMPI_SUCCESS;
 }
 
+template <bool kThreads>
 [[gnu::noinline]] int receive_and_wait(std::byte* bytes, size_t size, int source, int tag,
                                        ompi_communicator_t* communicator,
                                        ompi_status_public_t* status) {
     Mtl& mtl = the_mtl();
-    // Lets the next receive look in the source's ring, which is of no use in a named context.
+    // Lets the next receive be a direct one, which none can be in a named context.
     if (source != MPI_ANY_SOURCE && state_of(communicator).context <= match::kMaxCommonContext) {
         mtl.endpoint_to(communicator, source);
     }
-    PooledRequest& pooled = start_pooled_receive(communicator, source, tag, {bytes, size, nullptr});
-    while (!pooled.over) opal_progress();
+    PooledRequest& pooled =
+        start_pooled_receive<kThreads>(communicator, source, tag, {bytes, size, nullptr});
+    // Of the threads that wait in Open MPI, one polls and the rest sleep.
+    if constexpr (kThreads) ompi_request_wait_completion(&pooled.request);
+    while (!REQUEST_COMPLETE(&pooled.request)) opal_progress();
     const ompi_status_public_t& result = pooled.request.req_status;
     if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, result, false);
     const int error = result.MPI_ERROR;
-    mtl.requests.give_back(pooled);
+    mtl.requests<kThreads>().let_go(pooled);
     return error;
 }
 
-// If nothing else waits, and the source's next message lies in its ring and is the one wanted, it
-// goes to the buffer without passing through a queue.
-int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, int tag,
-               ompi_communicator_t* communicator, ompi_status_public_t* status) noexcept {
+[[gnu::always_inline]] inline const match::Endpoint* known_endpoint(Communicator& state, int rank) {
+    return std::atomic_ref(state.endpoint(rank)).load(std::memory_order_acquire);
+}
+
+// Whether the message is likely to come through the engine.
+[[gnu::always_inline]] inline bool worth_polling_for(Communicator& state, int source) {
+    if (state.context > match::kMaxCommonContext) return false;
+    if (source == MPI_ANY_SOURCE) {
+        const unsigned count = wildcard_receives.load(std::memory_order_relaxed) + 1;
+        wildcard_receives.store(count, std::memory_order_relaxed);
+        return count % kWildcardsPerFullPoll != 0;
+    }
+    const match::Endpoint* endpoint = known_endpoint(state, source);
+    return endpoint && endpoint->peer;
+}
+
+template <bool kThreads>
+[[gnu::noinline]] int receive_beyond_ring(std::byte* bytes, size_t size, int source, int tag,
+                                          ompi_communicator_t* communicator,
+                                          ompi_status_public_t* status) {
+    Mtl& mtl = the_mtl();
+    Communicator& state = state_of(communicator);
+    const bool nothing_waits = with_matching_lock<kThreads>(
+        [&] { return mtl.protocol.nothing_posted() && mtl.protocol.nothing_unexpected(); });
+    if (nothing_waits && worth_polling_for(state, source) &&
+        (!kThreads || mtl.turn_to_poll.try_take())) {
+        DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status);
+        int polls = source == MPI_ANY_SOURCE ? 1 : kPollsBeforePosting;
+        int events = 0;
+        const auto deliver = [&direct](Peer & peer, uint8_t opcode, ByteView message)
+            __attribute__((always_inline)) {
+            direct(peer, opcode, message);
+        };
+        while ((events = mtl.engine.progress(deliver)) == 0 && --polls != 0) continue;
+        if constexpr (kThreads) mtl.turn_to_poll.give_up();
+        if (events > direct.done()) mtl.complete_finished();
+        if (direct.done()) return OMPI_SUCCESS;
+    }
+    return receive_and_wait<kThreads>(bytes, size, source, tag, communicator, status);
+}
+
+template <bool kThreads = false>
+[[gnu::noinline]] int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
+                                 int tag, ompi_communicator_t* communicator,
+                                 ompi_status_public_t* status) noexcept {
+    if (!kThreads && opal_using_threads()) [[unlikely]]
+        return recv_plain<true>(buffer, count, type, source, tag, communicator, status);
     if (!is_plain(type)) [[unlikely]] {
         return cm.recv(buffer, count, type, source, tag, communicator, status);
     }
     Mtl& mtl = the_mtl();
     Communicator& state = state_of(communicator);
     const match::Data data = plain_data(buffer, count, type);
-    match::Endpoint* endpoint = source == MPI_ANY_SOURCE ? nullptr : state.endpoint(source);
-    bool received = false;
-    const auto take = [&](Peer & peer, uint8_t opcode, ByteView bytes)
-        __attribute__((always_inline)) {
-        const size_t size = bytes.size() - sizeof(Envelope);
-        received = opcode == match::kFirstOpcode && bytes.size() >= sizeof(Envelope) &&
-                   size <= data.size &&
-                   *read_plain<Envelope>(bytes) == Envelope{state.context, source, tag};
-        if (!received) [[unlikely]]
-            return mtl.dispatch(peer, opcode, bytes);
-        copy_short(data.bytes, bytes.data() + sizeof(Envelope), size);
-        if (status != MPI_STATUS_IGNORE) {
-            describe(*status, {state.context, source, tag}, size);
-            status->_cancelled = 0;
-        }
-        mtl.protocol.consumed(*endpoint, size);
-    };
-    if (endpoint && endpoint->peer && mtl.protocol.nothing_posted() &&
-        mtl.protocol.nothing_unexpected()) [[likely]] {
-        mtl.engine.poll_ring(*endpoint->peer, take);
+    const match::Endpoint* endpoint =
+        source == MPI_ANY_SOURCE ? nullptr : known_endpoint(state, source);
+    if (endpoint && endpoint->peer &&
+        (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected())) [[likely]] {
+        DirectReceive<kThreads> direct({state.context, source, tag}, data.bytes, data.size, status);
+        const bool delivered = mtl.engine.poll_ring(*endpoint->peer, direct);
+        if constexpr (kThreads) mtl.turn_to_poll.give_up();
+        if (direct.done()) [[likely]]
+            return OMPI_SUCCESS;
+        if (delivered) mtl.complete_finished();
     }
-    if (received) [[likely]]
-        return OMPI_SUCCESS;
-    return receive_and_wait(data.bytes, data.size, source, tag, communicator, status);
+    return receive_beyond_ring<kThreads>(data.bytes, data.size, source, tag, communicator, status);
 }
 
 constexpr patches::PmlCalls kShortcuts{send_plain, isend_plain, recv_plain, irecv_plain};
@@ -151,7 +231,7 @@ constexpr patches::PmlCalls kShortcuts{send_plain, isend_plain, recv_plain, irec
 }  // namespace
 
 bool install_shortcuts() {
-    if (opal_using_threads() || ulfm_enabled() || buffers_may_be_on_devices()) return false;
+    if (ulfm_enabled() || buffers_may_be_on_devices()) return false;
     const auto original = patches::replace_pml_calls(kShortcuts);
     if (original) cm = *original;
     return original.has_value();
