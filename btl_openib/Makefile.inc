@@ -132,6 +132,7 @@ libengine_la_SOURCES = \
 # For all code that ends up inside the plug-in.
 PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 
+include btl_openib/verbs/Makefile.inc
 include btl_openib/fabric/Makefile.inc
 include btl_openib/health/Makefile.inc
 include btl_openib/match/Makefile.inc

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "btl_openib/verbs/backend.h"
+
 namespace openib {
 
 // Ways to carry a handshake. The values are bits in the address card.
@@ -54,6 +56,7 @@ struct QueuePairConfig {
     uint32_t send_depth = 0;             // 0 leaves it to the memory budget
     uint32_t cq_size = 0;                // the least
     std::optional<uint32_t> max_inline;  // unset takes the INI value, or probes
+    Backend fastest_backend = Backend::kDirect;
 };
 
 struct CarrierConfig {

@@ -1,10 +1,12 @@
 #include "btl_openib/engine/worker.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/events.h"
+#include "btl_openib/fabric/backend_choice.h"
 
 namespace openib {
 namespace {
@@ -78,7 +80,11 @@ Worker::Worker(Process& process)
 void Worker::open_port(Port& fresh) {
     Device& device = *fresh.device;
     if (!adapters[device.index]) {
-        auto adapter = std::make_unique<Adapter>(link_context, device,
+        const auto [backend, failures] = choose_backend(fresh, config.queue_pair);
+        if (!failures.empty())
+            process.host.log.report("backend", fmt::format("{} The {} one is used; set btl_openib_backend to {} to skip the test.", fmt::join(failures, " "), name_of(backend), name_of(backend)));
+        process.trace(fmt::format("{} uses the {} back end", device.name, name_of(backend)));
+        auto adapter = std::make_unique<Adapter>(link_context, device, backend,
                                                  process.fabric.receives.shared, process.name.rank);
         const std::lock_guard hold(lock);
         open_adapters.push_back(adapter.get());

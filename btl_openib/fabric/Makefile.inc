@@ -3,6 +3,8 @@ libengine_la_SOURCES += \
 	btl_openib/base/text.h \
 	btl_openib/fabric/address.cc \
 	btl_openib/fabric/address.h \
+	btl_openib/fabric/backend_choice.cc \
+	btl_openib/fabric/backend_choice.h \
 	btl_openib/fabric/card.cc \
 	btl_openib/fabric/card.h \
 	btl_openib/fabric/device_files.cc \
@@ -22,8 +24,4 @@ libengine_la_SOURCES += \
 	btl_openib/fabric/receive_queues.cc \
 	btl_openib/fabric/receive_queues.h \
 	btl_openib/fabric/remote_hosts.cc \
-	btl_openib/fabric/remote_hosts.h \
-	btl_openib/verbs/device.cc \
-	btl_openib/verbs/device.h \
-	btl_openib/verbs/handles.h \
-	btl_openib/verbs/send_queue.h
+	btl_openib/fabric/remote_hosts.h

@@ -4,14 +4,16 @@
 
 namespace openib {
 
-Adapter::Adapter(LinkContext& context, Device& device, bool shared_receives, uint32_t vector)
+Adapter::Adapter(LinkContext& context, Device& device, Backend backend, bool shared_receives,
+                 uint32_t vector)
     : device(device),
+      driver(device, backend, context.lock),
       context_(context),
       vector_(vector % std::max(device.context->num_comp_vectors, 1)),
       channel_(created(ibv_create_comp_channel(device.context.get()), "ibv_create_comp_channel")) {
     set_nonblocking(channel_->fd);
     // On iWARP a send that finds no receive ends the connection, so none is ever shared there.
-    if (shared_receives && !device.iwarp) shared_receives_ = SharedReceives::open(context, device);
+    if (shared_receives && !device.iwarp) shared_receives_ = SharedReceives::open(context, driver);
     const MemoryBudget& budget = context.budget;
     const uint32_t per_link = budget.send_depth + (shared_receives_ ? 0 : budget.receives_per_link);
     next_cq_size_ =
@@ -19,25 +21,24 @@ Adapter::Adapter(LinkContext& context, Device& device, bool shared_receives, uin
         (device.limits.datagrams ? budget.datagram_sends + budget.datagram_receives : 0);
 }
 
-ibv_cq* Adapter::claim(uint32_t entries) {
+CompletionQueue& Adapter::claim(uint32_t entries) {
     const std::lock_guard hold(claims_);
     const size_t count = cq_count_;
-    for (CompletionQueue& queue : std::span(cqs_.data(), count)) {
-        if (queue.unclaimed < entries) continue;
-        queue.unclaimed -= entries;
-        return queue.handle.get();
+    for (ClaimedQueue& cq : std::span(cqs_.data(), count)) {
+        if (cq.unclaimed < entries) continue;
+        cq.unclaimed -= entries;
+        return *cq.queue;
     }
     if (count == cqs_.size()) throw LimitError(explain_refusal(Resource::kCompletionQueue, ENOSPC));
     const uint32_t needed = entries + (shared_receives_ ? shared_receives_->depth() : 0);
-    CompletionQueue& queue = cqs_[count];
+    ClaimedQueue& cq = cqs_[count];
     const auto create = [&](uint32_t least) {
         // Providers add an entry, and round up to a power of two.
         const uint32_t size = std::min(std::bit_ceil(least + 1) - 1, device.limits.max_cq_depth);
-        queue.handle.reset(
-            create_queue(context_.cache, Resource::kCompletionQueue, "ibv_create_cq", [&] {
-                return ibv_create_cq(device.context.get(), static_cast<int>(size), nullptr,
-                                     channel_.get(), static_cast<int>(vector_));
-            }));
+        CqHandle handle(
+            create_queue(context_.cache, Resource::kCompletionQueue, "ibv_create_cq",
+                         [&] { return driver.create_cq(size, channel_.get(), vector_); }));
+        cq.queue = std::make_unique<CompletionQueue>(driver, std::move(handle));
         return size;
     };
     uint32_t size = 0;
@@ -46,36 +47,31 @@ ibv_cq* Adapter::claim(uint32_t entries) {
     } catch (const LimitError&) {
         size = create(needed);
     }
-    succeeded(ibv_req_notify_cq(queue.handle.get(), 1), "ibv_req_notify_cq");
-    queue.charge.emplace(context_.counters, completion_queue_bytes(size));
-    queue.unclaimed = size - needed;
+    succeeded(cq.queue->arm(), "ibv_req_notify_cq");
+    cq.charge.emplace(context_.counters, completion_queue_bytes(size));
+    cq.unclaimed = size - needed;
     next_cq_size_ = size * 2;
     cq_count_.store(count + 1, std::memory_order_release);
-    return queue.handle.get();
+    return *cq.queue;
 }
 
-void Adapter::unclaim(const ibv_cq* cq, uint32_t entries) {
+void Adapter::unclaim(const CompletionQueue& queue, uint32_t entries) {
     const std::lock_guard hold(claims_);
-    for (CompletionQueue& queue : std::span(cqs_.data(), cq_count_.load())) {
-        if (queue.handle.get() == cq) queue.unclaimed += entries;
+    for (ClaimedQueue& cq : std::span(cqs_.data(), cq_count_.load())) {
+        if (cq.queue.get() == &queue) cq.unclaimed += entries;
     }
 }
 
 void Adapter::arm() {
-    DataLock::forbid("ibv_req_notify_cq");
-    for (const CompletionQueue& queue : std::span(cqs_.data(), cq_count_.load()))
-        ibv_req_notify_cq(queue.handle.get(), 1);
+    for (const ClaimedQueue& cq : std::span(cqs_.data(), cq_count_.load())) cq.queue->arm();
 }
 
 void Adapter::acknowledge_events() {
-    DataLock::forbid("ibv_get_cq_event");
-    ibv_cq* cq = nullptr;
-    void* context = nullptr;
-    while (ibv_get_cq_event(channel_.get(), &cq, &context) == 0) ibv_ack_cq_events(cq, 1);
+    while (CompletionQueue::take_event(*channel_)) continue;
 }
 
 uint32_t Adapter::add(Link& link, uint32_t qpn) {
-    by_qpn_[qpn] = &link;
+    by_qpn_.set(qpn, link);
     if (free_numbers_.empty()) {
         by_number_.push_back(&link);
         return by_number_.size() - 1;

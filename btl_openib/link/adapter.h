@@ -1,9 +1,8 @@
 // The completion queues and the shared receive queue that all queue pairs of one adapter use.
 #pragma once
 
-#include <unordered_map>
-
 #include "btl_openib/link/shared_receives.h"
+#include "btl_openib/verbs/completion_queue.h"
 
 namespace openib {
 
@@ -12,7 +11,8 @@ class Link;
 class Adapter {
 public:
     // Blocks. `vector` spreads the interrupts of a host's ranks over the adapter's vectors.
-    Adapter(LinkContext& context, Device& device, bool shared_receives, uint32_t vector);
+    Adapter(LinkContext& context, Device& device, Backend backend, bool shared_receives,
+            uint32_t vector);
     Adapter(const Adapter&) = delete;
     Adapter& operator=(const Adapter&) = delete;
 
@@ -20,8 +20,8 @@ public:
 
     // A completion queue with room for `entries` more. Queues are added, each twice the size of the
     // last, because resizing is slow and not every adapter can.
-    ibv_cq* claim(uint32_t entries);
-    void unclaim(const ibv_cq* cq, uint32_t entries);
+    CompletionQueue& claim(uint32_t entries);
+    void unclaim(const CompletionQueue& cq, uint32_t entries);
     // Asks for an event on the next solicited or failed completion. The caller then polls.
     void arm();
     int event_fd() const { return channel_->fd; }
@@ -36,7 +36,7 @@ public:
         const size_t queues = cq_count_.load(std::memory_order_acquire);
         for (size_t turn = 0; turn < queues; ++turn) {
             if (++last_polled_ >= queues) last_polled_ = 0;
-            const int count = ibv_poll_cq(cqs_[last_polled_].handle.get(), room, completions);
+            const int count = cqs_[last_polled_].queue->poll(completions, room);
             if (count != 0) return count;
         }
         return 0;
@@ -48,20 +48,18 @@ public:
     Link* link_with_number(uint32_t number) const {
         return number < by_number_.size() ? by_number_[number] : nullptr;
     }
-    Link* link_with_qpn(uint32_t qpn) const {
-        const auto found = by_qpn_.find(qpn);
-        return found == by_qpn_.end() ? nullptr : found->second;
-    }
+    Link* link_with_qpn(uint32_t qpn) const { return by_qpn_.find(qpn); }
     // Those that still have a queue pair.
     std::vector<Link*> links() const;
 
     Device& device;
+    Driver driver;
     std::atomic<bool> dead{false};
     bool ignores_inline = false;  // it grants inline data, and then reads the bytes by their key
 
 private:
-    struct CompletionQueue {
-        CqHandle handle;
+    struct ClaimedQueue {
+        std::unique_ptr<CompletionQueue> queue;
         std::optional<QueueCharge> charge;
         uint32_t unclaimed = 0;
     };
@@ -72,10 +70,10 @@ private:
     const uint32_t vector_;
     CompletionChannelHandle channel_;
     std::mutex claims_;  // never taken under the data lock
-    std::array<CompletionQueue, 32> cqs_;
+    std::array<ClaimedQueue, 32> cqs_;
     uint32_t next_cq_size_ = 0;
     std::unique_ptr<SharedReceives> shared_receives_;
-    std::unordered_map<uint32_t, Link*> by_qpn_;
+    QpnTable<Link> by_qpn_;
     std::vector<Link*> by_number_;
     std::vector<uint32_t> free_numbers_;
 };

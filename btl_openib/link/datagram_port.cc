@@ -14,14 +14,15 @@ uint32_t fitted(uint32_t wanted, const DeviceLimits& limits) {
     return std::max(std::min({wanted, limits.max_qp_depth, limits.max_cq_depth / 4}), 1U);
 }
 
-ibv_qp* create_datagram_queue_pair(LinkContext& context, Adapter& adapter, uint32_t sends,
-                                   uint32_t receives) {
+QpHandle create_datagram_queue_pair(LinkContext& context, const Driver& driver,
+                                    const CompletionQueue& completions, uint32_t sends,
+                                    uint32_t receives) {
     ibv_qp_init_attr creation{};
-    creation.send_cq = creation.recv_cq = adapter.claim(sends + receives);
+    creation.send_cq = creation.recv_cq = completions.handle();
     creation.qp_type = IBV_QPT_UD;
     creation.cap = {sends, receives, 1, 1, 0};
-    return create_queue(context.cache, Resource::kQueuePair, "ibv_create_qp",
-                        [&] { return ibv_create_qp(adapter.device.domain.get(), &creation); });
+    return QpHandle(create_queue(context.cache, Resource::kQueuePair, "ibv_create_qp",
+                                 [&] { return driver.create_qp(creation); }));
 }
 
 uint16_t first_pkey_index(const Port& port) {
@@ -46,8 +47,11 @@ DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& p
       lent_(receives_),
       slab_(context.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
       charge_(context.counters, send_queue_bytes(sends_, 0) / 2 + receive_queue_bytes(receives_)),
-      qp_(create_datagram_queue_pair(context, adapter, sends_, receives_)),
-      queue_(qp_.get(), 0) {
+      completions_(adapter.claim(sends_ + receives_)),
+      queues_(adapter.driver,
+              create_datagram_queue_pair(context, adapter.driver, completions_, sends_, receives_),
+              completions_, nullptr),
+      queue_(queues_, 0) {
     configure(first_pkey_index(fresh), false);
 }
 
@@ -56,9 +60,9 @@ void DatagramPort::configure(uint16_t pkey_index, bool reset) {
     ibv_qp_attr attributes{};
     const auto move_to = [&](ibv_qp_state state, int fields) {
         attributes.qp_state = state;
-        succeeded(ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE | fields), "ibv_modify_qp");
+        succeeded(ibv_modify_qp(queues_.qp(), &attributes, IBV_QP_STATE | fields), "ibv_modify_qp");
     };
-    if (reset) move_to(IBV_QPS_RESET, 0);
+    if (reset) queues_.reset();
     attributes.port_num = number_;
     attributes.pkey_index = pkey_index;
     attributes.qkey = kQueueKey;
@@ -69,6 +73,7 @@ void DatagramPort::configure(uint16_t pkey_index, bool reset) {
 
 void DatagramPort::start() {
     running_ = true;
+    queue_.on_reset();
     for (uint32_t slot = 0; slot < receives_; ++slot) {
         if (!lent_[slot]) repost(slot);
     }
@@ -146,7 +151,7 @@ void DatagramPort::post(const Destination& to, uint32_t qpn, ByteView header, By
     const int code =
         queue_.send_datagram({slot, static_cast<uint32_t>(header.size() + rest.size()),
                               slab_.local_keys()[adapter_.device.index]},
-                             to.handle_.get(), qpn, kQueueKey,
+                             {to.handle_.get(), to.vector_, qpn, kQueueKey},
                              {request_id(true, number),
                               unsigned{IBV_SEND_SOLICITED} | (signal ? IBV_SEND_SIGNALED : 0)});
     if (code == 0) {
@@ -175,19 +180,22 @@ void DatagramPort::resolve(Destination& destination) {
             ibv_ah_attr attributes = vector;
             AddressHandle handle(
                 shut_down_ ? nullptr : ibv_create_ah(adapter_.device.domain.get(), &attributes));
+            const void* direct_form = adapter_.driver.vector_of(handle.get());
             const std::lock_guard hold(context_.lock);
             destination.resolving_ = false;
-            if (epoch == epoch_) on_resolved(destination, handle);
+            if (epoch == epoch_) on_resolved(destination, handle, direct_form);
         });
 }
 
-void DatagramPort::on_resolved(Destination& destination, AddressHandle& handle) {
+void DatagramPort::on_resolved(Destination& destination, AddressHandle& handle,
+                               const void* vector) {
     if (!handle) {
         destination.failures_ += destination.failures_ < UINT8_MAX;
         destination.failed_at_ = Clock::now();
         return drop_waiting(destination);
     }
     destination.handle_ = std::move(handle);
+    destination.vector_ = vector;
     destination.failures_ = 0;
     if (!destination.waiting_.empty()) join_backlog(destination);
     send_backlog();
@@ -235,11 +243,9 @@ std::optional<DatagramPort::Received> DatagramPort::on_completion(const ibv_wc& 
 void DatagramPort::repost(uint32_t slot) {
     lent_[slot] = false;
     if (!running_) return;
-    ibv_sge segment{reinterpret_cast<uintptr_t>(slot_address(sends_ + slot)), stride_,
-                    slab_.local_keys()[adapter_.device.index]};
-    ibv_recv_wr request{request_id(false, slot), nullptr, &segment, 1};
-    ibv_recv_wr* refused = nullptr;
-    if (ibv_post_recv(qp_.get(), &request, &refused) != 0) running_ = false;
+    const Segment room{slot_address(sends_ + slot), stride_,
+                       slab_.local_keys()[adapter_.device.index]};
+    if (queues_.receives().post({request_id(false, slot), room}) != 0) running_ = false;
 }
 
 }  // namespace openib

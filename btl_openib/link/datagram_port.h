@@ -30,6 +30,7 @@ private:
     friend class DatagramPort;
 
     AddressHandle handle_;
+    const void* vector_ = nullptr;
     bool resolving_ = false;
     uint8_t failures_ = 0;
     Time failed_at_{};
@@ -53,7 +54,7 @@ public:
     DatagramPort(const DatagramPort&) = delete;
     DatagramPort& operator=(const DatagramPort&) = delete;
 
-    uint32_t qpn() const { return qp_->qp_num; }
+    uint32_t qpn() const { return queues_.qp()->qp_num; }
     const Port& port() const { return port_; }
     void start();
     // The port has changed, so the queue pair may be in error, and it and the address handles may
@@ -80,7 +81,7 @@ private:
     std::byte* slot_address(uint32_t slot) const { return slab_.data() + size_t{slot} * stride_; }
     void post(const Destination& to, uint32_t qpn, ByteView header, ByteView rest);
     void resolve(Destination& destination);
-    void on_resolved(Destination& destination, AddressHandle& handle);
+    void on_resolved(Destination& destination, AddressHandle& handle, const void* vector);
     void join_backlog(Destination& destination);
     void send_backlog();
     static void drop_waiting(Destination& destination);
@@ -106,8 +107,9 @@ private:
     std::map<Path, Destination> destinations_;
     std::deque<Destination*> backlog_;  // those with a handle and waiting datagrams
     const QueueCharge charge_;
-    const QpHandle qp_;
-    const SendQueue queue_;
+    CompletionQueue& completions_;
+    WorkQueues queues_;
+    SendQueue queue_;
 };
 
 }  // namespace openib

@@ -17,7 +17,7 @@ constexpr auto kLongestFlush = std::chrono::milliseconds(100);
 
 Link::Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
            const LinkTerms& terms)
-    : queue_(queue_pair->qp, queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
+    : queue_(queue_pair->queues(), queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
       depth_(queue_pair->send_depth),
       signal_interval_(
           std::clamp((depth_ - QueuePair::kReservedSlots) / 2, 1U, kLongestSignalInterval)),
@@ -159,11 +159,7 @@ void Link::repost(Buffer* buffer) {
         shared_receives_->repost(buffer);
         if (!renewed && !fenced_here()) shared_receives_->take_back(1);
     } else if (alive()) {
-        ibv_recv_wr request;
-        ibv_sge segment;
-        describe_receive(*buffer, device_, request, segment);
-        ibv_recv_wr* refused = nullptr;
-        if (const int code = ibv_post_recv(queue_pair_->qp, &request, &refused)) {
+        if (const int code = queue_pair_->queues().receives().post(receive_into(*buffer, device_))) {
             fail({Cause::kBroken,
                   "ibv_post_recv: " + std::generic_category().message(std::abs(code))});
         } else {

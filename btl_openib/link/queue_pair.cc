@@ -35,18 +35,19 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
                                     limits.max_reads_as_initiator, limits.max_reads_as_target}),
                           1);
     // An error flushes the unsignalled requests too.
-    cq_ = adapter.claim(send_depth + receives);
+    cq_ = &adapter.claim(send_depth + receives);
     cq_entries_ = send_depth + receives;
 
     ibv_qp_init_attr creation{};
-    creation.send_cq = creation.recv_cq = cq_;
-    creation.srq = shared ? shared->handle() : nullptr;
+    creation.send_cq = creation.recv_cq = cq_->handle();
+    creation.srq = shared ? shared->queue().shared_handle() : nullptr;
     creation.qp_type = IBV_QPT_RC;
     creation.cap = {send_depth, receives, 1, shared ? 0U : 1U, limits.max_inline};
-    handle_.reset(create_queue(context_.cache, Resource::kQueuePair, "ibv_create_qp", [&] {
-        return ibv_create_qp(adapter.device.domain.get(), &creation);
-    }));
-    qp = handle_.get();
+    QpHandle handle(create_queue(context_.cache, Resource::kQueuePair, "ibv_create_qp",
+                                 [&] { return adapter.driver.create_qp(creation); }));
+    queues_ = std::make_unique<WorkQueues>(adapter.driver, std::move(handle), *cq_,
+                                           shared ? &shared->queue() : nullptr);
+    qp = queues_->qp();
     qpn = qp->qp_num;
     max_inline = std::min(limits.max_inline, creation.cap.max_inline_data);
     charge_.emplace(context_.counters,
@@ -71,18 +72,14 @@ void QueuePair::provide_receives(uint32_t count) {
             own_receives.push_back(pool.take_beyond_cap());
         return count - own_receives.size();
     });
-    for (const Buffer* buffer : own_receives) {
-        ibv_recv_wr request;
-        ibv_sge segment;
-        describe_receive(*buffer, adapter.device.index, request, segment);
-        ibv_recv_wr* refused = nullptr;
-        succeeded(ibv_post_recv(qp, &request, &refused), "ibv_post_recv");
-    }
+    for (const Buffer* buffer : own_receives)
+        succeeded(queues_->receives().post(receive_into(*buffer, adapter.device.index)),
+                  "ibv_post_recv");
 }
 
 void QueuePair::give_back() {
     destroy();
-    if (cq_) adapter.unclaim(cq_, cq_entries_);
+    if (cq_) adapter.unclaim(*cq_, cq_entries_);
     if (SharedReceives* shared = adapter.shared_receives()) shared->remove_queue_pair();
     const std::lock_guard hold(context_.lock);
     for (Buffer* buffer : own_receives) release(buffer);
@@ -118,7 +115,7 @@ void QueuePair::connect(const Remote& remote) {
 void QueuePair::use(const std::function<void(ibv_qp*)>& calls) {
     DataLock::forbid("a verb on a queue pair");
     const std::lock_guard hold(mutex_);
-    if (handle_) calls(qp);
+    if (queues_) calls(qp);
 }
 
 void QueuePair::set_carrier_state(std::shared_ptr<CarrierState> state) {
@@ -140,12 +137,14 @@ bool QueuePair::flush() {
 void QueuePair::destroy() {
     DataLock::forbid("ibv_destroy_qp");
     const std::lock_guard hold(mutex_);
-    handle_.reset();
+    queues_.reset();
     carrier_state_.reset();
     charge_.reset();
     slot_.reset();
 }
 
-void QueuePair::leak() { static_cast<void>(handle_.release()); }
+void QueuePair::leak() {
+    if (queues_) queues_->leak();
+}
 
 }  // namespace openib

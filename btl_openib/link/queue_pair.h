@@ -3,6 +3,7 @@
 
 #include "btl_openib/fabric/paths.h"
 #include "btl_openib/link/adapter.h"
+#include "btl_openib/verbs/work_queues.h"
 
 namespace openib {
 
@@ -48,6 +49,9 @@ public:
     // For one that a stuck call still uses at shutdown.
     void leak();
 
+    // Until it is destroyed.
+    WorkQueues& queues() { return *queues_; }
+
     // These never change, and the data plane reads them.
     Adapter& adapter;
     const uint32_t psn;
@@ -68,9 +72,9 @@ private:
     LinkSlot slot_;
     std::mutex mutex_;
     std::shared_ptr<CarrierState> carrier_state_;
-    QpHandle handle_;
+    std::unique_ptr<WorkQueues> queues_;
     std::optional<QueueCharge> charge_;
-    ibv_cq* cq_ = nullptr;
+    CompletionQueue* cq_ = nullptr;
     uint32_t cq_entries_ = 0;
 };
 

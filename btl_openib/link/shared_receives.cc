@@ -1,42 +1,27 @@
 #include "btl_openib/link/shared_receives.h"
 
 namespace openib {
-namespace {
 
-constexpr uint32_t kLargestRepost = 8;
-
-}  // namespace
-
-void describe_receive(const Buffer& buffer, uint8_t device, ibv_recv_wr& request,
-                      ibv_sge& segment) {
-    segment = {reinterpret_cast<uintptr_t>(buffer.data), buffer.pool->buffer_size(),
-               (*buffer.local_keys)[device]};
-    request = {reinterpret_cast<uintptr_t>(&buffer), nullptr, &segment, 1};
-}
-
-std::unique_ptr<SharedReceives> SharedReceives::open(LinkContext& context, Device& device) {
+std::unique_ptr<SharedReceives> SharedReceives::open(LinkContext& context, Driver& driver) {
+    const Device& device = driver.device;
     DataLock::forbid("ibv_create_srq");
     // Each completion queue must also hold a full shared queue's worth.
     const uint32_t depth = std::min({context.budget.shared_receives_at_most,
                                      device.limits.max_srq_depth, device.limits.max_cq_depth / 2});
     if (depth < kLeastReceives) return nullptr;
-    ibv_srq_init_attr attributes{};
-    attributes.attr.max_wr = depth;
-    attributes.attr.max_sge = 1;
-    SrqHandle handle(ibv_create_srq(device.domain.get(), &attributes));
+    SrqHandle handle(driver.create_srq(depth));
     if (!handle) return nullptr;
-    auto receives =
-        std::make_unique<SharedReceives>(context, device.index, std::move(handle), depth);
+    auto receives = std::make_unique<SharedReceives>(context, driver, std::move(handle), depth);
     receives->stock();
     return receives;
 }
 
-SharedReceives::SharedReceives(LinkContext& context, uint8_t device, SrqHandle handle,
+SharedReceives::SharedReceives(LinkContext& context, Driver& driver, SrqHandle handle,
                                uint32_t depth)
-    : batch_(std::clamp(depth / 32, 1U, kLargestRepost)),
+    : batch_(std::clamp(depth / 32, 1U, ReceiveQueue::kLargestBatch)),
       context_(context),
-      device_(device),
-      handle_(std::move(handle)),
+      device_(driver.device.index),
+      queue_(driver, std::move(handle)),
       charge_(context.counters, receive_queue_bytes(2 * depth)),  // mlx5 doubles it
       depth_(depth),
       lendable_(depth - std::min(depth, context.budget.likely_links * kLeastReceives + batch_ - 1)),
@@ -91,22 +76,17 @@ uint32_t SharedReceives::lend(uint32_t count) {
 }
 
 void SharedReceives::post_idle() {
-    std::array<ibv_recv_wr, kLargestRepost> requests;
-    std::array<ibv_sge, kLargestRepost> segments;
     while (idle_) {
-        uint32_t count = 0;
-        for (const Buffer* buffer = idle_; buffer && count < kLargestRepost;
-             buffer = buffer->next) {
-            describe_receive(*buffer, device_, requests[count], segments[count]);
-            if (count != 0) requests[count - 1].next = &requests[count];
-            ++count;
-        }
-        ibv_recv_wr* refused = requests.data();
-        const bool all = ibv_post_srq_recv(handle_.get(), requests.data(), &refused) == 0;
-        const auto posted = all ? count : static_cast<uint32_t>(refused - requests.data());
-        for (uint32_t taken = 0; taken < posted; ++taken) idle_ = idle_->next;
+        Buffer* rest = idle_;
+        const auto [posted, code] =
+            queue_.post(std::min(idle_count_, ReceiveQueue::kLargestBatch),
+                        [&] { return receive_into(*std::exchange(rest, rest->next), device_); });
         idle_count_ -= posted;
-        if (!all) return;
+        if (code != 0) [[unlikely]] {
+            for (uint32_t taken = 0; taken < posted; ++taken) idle_ = idle_->next;
+            return;
+        }
+        idle_ = rest;
     }
 }
 

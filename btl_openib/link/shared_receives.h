@@ -3,12 +3,16 @@
 #pragma once
 
 #include "btl_openib/link/link_context.h"
+#include "btl_openib/verbs/receive_queue.h"
 
 namespace openib {
 
-void describe_receive(const Buffer& buffer, uint8_t device, ibv_recv_wr& request, ibv_sge& segment);
-
 // The request id of a link's receive is its buffer's address.
+inline ReceiveRequest receive_into(const Buffer& buffer, uint8_t device) {
+    return {reinterpret_cast<uintptr_t>(&buffer),
+            {buffer.data, buffer.pool->buffer_size(), (*buffer.local_keys)[device]}};
+}
+
 inline Buffer* buffer_of_receive(uint64_t request_id) {
     return reinterpret_cast<Buffer*>(request_id);
 }
@@ -16,10 +20,10 @@ inline Buffer* buffer_of_receive(uint64_t request_id) {
 class SharedReceives {
 public:
     // Blocks. Null if the adapter refuses one; its links then bring their own receives.
-    static std::unique_ptr<SharedReceives> open(LinkContext& context, Device& device);
-    SharedReceives(LinkContext& context, uint8_t device, SrqHandle handle, uint32_t depth);
+    static std::unique_ptr<SharedReceives> open(LinkContext& context, Driver& driver);
+    SharedReceives(LinkContext& context, Driver& driver, SrqHandle handle, uint32_t depth);
 
-    ibv_srq* handle() const { return handle_.get(); }
+    ReceiveQueue& queue() { return queue_; }
     uint32_t depth() const { return depth_; }
 
     // Call these three without the lock. A queue pair has kLeastReceives for as long as it exists.
@@ -54,7 +58,7 @@ private:
     const uint32_t batch_;
     LinkContext& context_;
     const uint8_t device_;
-    const SrqHandle handle_;
+    ReceiveQueue queue_;
     const QueueCharge charge_;
     const uint32_t depth_;
     const uint32_t lendable_;

@@ -3,6 +3,7 @@
 
 #include "btl_openib/base/report_list.h"
 #include "btl_openib/fabric/address.h"
+#include "btl_openib/fabric/backend_choice.h"
 #include "btl_openib/fabric/fabric.h"
 #include "btl_openib/fabric/gid_table.h"
 #include "btl_openib/fabric/locality.h"
@@ -86,12 +87,20 @@ Report describe_limits(const DeviceLimits& limits) {
     };
 }
 
-Report describe_device(ibv_device* listed, const Fabric& fabric, const Config& config) {
+Report describe_device(ibv_device* listed, const Fabric& fabric, const Config& config,
+                       Log& warnings) {
     const std::string name = ibv_get_device_name(listed);
     Report report = {
-        {"name", name},         {"used", false},      {"reason", reason_for(fabric, name)},
-        {"vendor_id", nullptr}, {"part_id", nullptr}, {"firmware", nullptr},
-        {"numa_node", nullptr}, {"limits", nullptr},  {"ports", Report::array()},
+        {"name", name},
+        {"used", false},
+        {"reason", reason_for(fabric, name)},
+        {"vendor_id", nullptr},
+        {"part_id", nullptr},
+        {"firmware", nullptr},
+        {"numa_node", nullptr},
+        {"limits", nullptr},
+        {"backend", nullptr},
+        {"ports", Report::array()},
     };
     try {
         Device device(listed);
@@ -106,6 +115,10 @@ Report describe_device(ibv_device* listed, const Fabric& fabric, const Config& c
             if (chosen->name != name) continue;
             report["used"] = true;
             report["limits"] = describe_limits(chosen->limits);
+            const Port& port = *std::ranges::find(fabric.ports, chosen.get(), &Port::device);
+            const BackendChoice choice = choose_backend(port, config.queue_pair);
+            report["backend"] = name_of(choice.backend);
+            for (const std::string& failure : choice.failures) warnings.report("backend", failure);
             return report;
         }
         device.wanted_inline = kDefaultInline;
@@ -137,7 +150,7 @@ Report survey_machine(const Config& config) {
     int count = 0;
     const Handle<ibv_device*, ibv_free_device_list> list(ibv_get_device_list(&count));
     for (ibv_device* listed : std::span(list.get(), list ? count : 0))
-        devices.push_back(describe_device(listed, fabric, config));
+        devices.push_back(describe_device(listed, fabric, config, warnings));
     return {{"usable", !fabric.ports.empty()},
             {"devices", devices},
             {"memlock", memlock},

@@ -54,6 +54,8 @@ std::string format_device(const Report& device) {
             limits["shared_receive_depth"] == 0 ? "none" : plain(limits["shared_receive_depth"]),
             plain(limits["inline_bytes"]), plain(limits["reads_as_initiator"]),
             plain(limits["reads_as_target"]), plain(limits["atomics"]), plain(limits["datagrams"]));
+    if (!device["backend"].is_null())
+        text += fmt::format("  back end: {}\n", plain(device["backend"]));
     for (const Report& port : device["ports"]) text += format_port(name, port);
     return text;
 }

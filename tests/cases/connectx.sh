@@ -49,6 +49,39 @@ connectx_counted() {
 }
 test_case full connectx/counted on_connectx connectx_counted
 
-mpi_case full connectx/mpi on_connectx mpi_tests -n 3 -- --effort light "${mpi_everything[@]}"
-mpi_case full connectx/mpi-mlx5-hostile on_connectx mpi_tests --hostile 3 --nodes na:2,nb:1 \
-    --profile "$SRC/contrib/softhca/profiles/mlx5.ini" -n 3 -- --effort light "${mpi_everything[@]}"
+# connectx_unit GTEST-FILTER [VARIABLE=VALUE...]
+connectx_unit() {
+    need_softhca
+    need_no_memlock_limit
+    [[ -x $BUILD/tests/unit/connectx_tests ]] || skip "needs the Debian package libgtest-dev"
+    expect_output 'PASSED +\] [1-9]' env "${@:2}" as-softhca-root \
+        "$BUILD/tests/unit/connectx_tests" --gtest_brief=1 --gtest_filter="$1"
+}
+test_case quick connectx/backends connectx_unit 'Backends.*'
+
+connectx_info() {
+    expect_output '^  back end: direct$' on_device openib_info
+    OMPI_MCA_btl_openib_backend=Extended expect_output '"backend": "extended"' on_device openib_info --json
+    SOFTHCA_FAULTS='fail_post count=always' expect_output '^  back end: classic$' on_device openib_info
+    expect_count 2 '^Warning: The .* back end failed its self-test on .*: a send failed'
+}
+test_case quick connectx/info on_connectx connectx_info
+
+connectx_fallback() {
+    SOFTHCA_FAULTS=fail_post expect_success mpi_run -n 2 "$BUILD/examples/pingpong"
+    expect_count 1 'direct back end failed its self-test.* The extended one is used'
+}
+test_case quick connectx/fallback on_connectx connectx_fallback
+
+for backend in classic extended direct; do
+    tier=full
+    [[ $backend == direct ]] && tier=quick
+    test_case $tier connectx/soak-$backend connectx_unit 'Soak.*' OPENIB_TEST_BACKEND=$backend
+    mpi_case $tier connectx/brief-$backend on_connectx with_backend $backend mpi_tests -n 2 -- \
+        --effort light contact sizes.ping_pong modes rma.fence atomics.fetch_add_64
+    mpi_case full connectx/mpi-$backend on_connectx with_backend $backend mpi_tests -n 3 -- \
+        --effort light threads "${mpi_everything[@]}"
+    mpi_case full connectx/mpi-mlx5-hostile-$backend on_connectx with_backend $backend mpi_tests \
+        --hostile 3 --nodes na:2,nb:1 --profile "$SRC/contrib/softhca/profiles/mlx5.ini" -n 3 -- \
+        --effort light "${mpi_everything[@]}"
+done

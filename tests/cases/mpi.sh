@@ -125,6 +125,10 @@ mpi_huge_pages() {
 }
 mpi_case full mpi/rxe-huge-pages --guest '' mpi_huge_pages
 mpi_case full mpi/rxe-opencl --guest '' mpi_opencl
+for backend in classic extended; do
+    mpi_case full mpi/rxe-$backend --guest '' with_backend $backend mpi_tests -n 2 -- \
+        contact sizes modes flow rma.fence atomics.fetch_add_64
+done
 
 for device in rxe siw; do
     one='' carriers='udcm rdmacm pmix'

@@ -57,3 +57,11 @@ compile_fortran() {
 stop_name_server_at_exit() {
     trap '[[ ! -s $SCRATCH/uri.pid ]] || kill "$(<"$SCRATCH/uri.pid")"' EXIT
 }
+
+# with_backend BACKEND COMMAND...: its jobs use that back end.
+with_backend() {
+    export OMPI_MCA_btl_openib_backend=$1
+    expect_success mpi_run -n 2 --mca btl_base_verbose 30 "$BUILD/examples/pingpong"
+    expect_count 2 "uses the $1 back end"
+    "${@:2}"
+}

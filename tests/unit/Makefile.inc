@@ -1,6 +1,6 @@
 # The engine without MPI, on softhca. Each area's .inc adds its sources.
 if HAVE_TEST_LIBRARIES
-check_PROGRAMS += tests/unit/unit_tests
+check_PROGRAMS += tests/unit/unit_tests tests/unit/connectx_tests
 endif
 tests_unit_unit_tests_CPPFLAGS = $(AM_CPPFLAGS) $(GTEST_CFLAGS)
 tests_unit_unit_tests_LDADD = libsettings.la libengine.la contrib/softhca/libsofthca_core.la \
@@ -11,3 +11,13 @@ include tests/unit/engine.inc
 include tests/unit/fabric.inc
 include tests/unit/match.inc
 include tests/unit/window.inc
+
+# The same rig on the real libibverbs and libmlx5. The ConnectX model is linked in.
+tests_unit_connectx_tests_CPPFLAGS = $(tests_unit_unit_tests_CPPFLAGS)
+tests_unit_connectx_tests_LDADD = libsettings.la libengine.la contrib/softhca/libsofthca_connectx.la \
+	$(IBVERBS_LIBS) $(RDMACM_LIBS) $(GTEST_LIBS) -lmlx5
+tests_unit_connectx_tests_SOURCES = \
+	tests/unit/connectx_backends.cc \
+	tests/unit/engine_cluster.cc \
+	tests/unit/engine_node.cc \
+	tests/unit/engine_soak.cc

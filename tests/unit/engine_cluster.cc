@@ -1,6 +1,8 @@
 #include <dirent.h>
+#include <dlfcn.h>
 
 #include "btl_openib/base/text.h"
+#include "opal/mca/common/openib/parameter_values.h"
 #include "tests/unit/engine_rig.h"
 
 namespace openib::engine_test {
@@ -27,8 +29,12 @@ std::vector<uint64_t> seeds(const char* variable, uint64_t usual) {
     return all;
 }
 
+bool on_connectx() { return dlsym(RTLD_DEFAULT, "softhca_settle") != nullptr; }
+
 Config hasty_config() {
     Config config;
+    if (const char* backend = std::getenv("OPENIB_TEST_BACKEND"))
+        config.queue_pair.fastest_backend = read_backend(backend);
     config.fabric.ignore_locality = true;
     config.queue_pair.ack_timeout = 8;
     config.carriers.datagram_resend = 20ms;

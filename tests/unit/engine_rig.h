@@ -23,7 +23,11 @@ inline constexpr size_t kLargestSample = size_t{4} << 20;
 // 1 to `usual`, unless the environment variable gives a seed or a range such as 1-1000.
 std::vector<uint64_t> seeds(const char* variable, uint64_t usual);
 
+// Whether this program runs on the ConnectX model, which has no iWARP and no connection manager.
+bool on_connectx();
+
 // The default settings, with every wait shortened so that a failure takes milliseconds.
+// OPENIB_TEST_BACKEND names the fastest back end to use.
 Config hasty_config();
 
 struct Layout {

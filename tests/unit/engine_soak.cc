@@ -99,6 +99,7 @@ public:
             EXPECT_EQ(cluster_[rank].first_word(), fetched_[rank].size());
             EXPECT_EQ(cluster_[rank].failed_transfers, 0U);
             EXPECT_EQ(cluster_[rank].reports("lost"), std::vector<std::string>{});
+            EXPECT_EQ(cluster_[rank].reports("backend"), std::vector<std::string>{});
         }
         for (const CounterField& field : kCounterFields)
             sums.*field.member += cluster_.total(field.member);
@@ -122,6 +123,7 @@ private:
         layout.nodes = crowded ? 4 + below(2) : one_in(4) ? 3 : 2;
         layout.rails = 1 + below(2);
         layout.device = std::array{"", "", kRoce, kIwarp, kRcOnly, kTiny}[below(6)];
+        if (on_connectx() && layout.device == kIwarp) layout.device = kRoce;
         Config& config = layout.config;
         config.atomics = AtomicsMode::kSoftware;
         config.ring_threshold = 2;
@@ -149,7 +151,9 @@ private:
              {"datagram_loss rate=30%;", "datagram_repeat rate=30%;", "datagram_reorder rate=30%;",
               "fail_post rate=2%;", "fail_register rate=20%;", "fail_create_qp rate=30% count=3;",
               "fail_modify_qp rate=10% count=3;", "random rate=20% count=4 after=200 ms=5;"}) {
-            if (one_in(4)) faults += extra;
+            // A ConnectX cannot refuse a post, so on the model each would end a link.
+            if (one_in(4) && !(on_connectx() && std::string_view(extra).starts_with("fail_post")))
+                faults += extra;
         }
         if (cluster_.layout.rails == 2 && one_in(3)) {
             faults += fmt::format(

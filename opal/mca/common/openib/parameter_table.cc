@@ -137,6 +137,9 @@ void add_queue_pairs(ParameterBuilder& add) {
     add.converted("max_inline_data", ENGINE(queue_pair.max_inline), read_inline_size, "-1",
                   "Most bytes sent inside a work request; -1 takes the INI value, or probes")
         .also("ib_max_inline_data");
+    add.converted("backend", ENGINE(queue_pair.fastest_backend), read_backend, "auto",
+                  "Fastest way to post and poll that may be used: classic, extended or direct; "
+                  "auto allows all");
 }
 
 void add_messages(ParameterBuilder& add) {

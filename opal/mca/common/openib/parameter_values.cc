@@ -111,6 +111,14 @@ DeviceType read_device_type(std::string_view text) {
     throw Error("expected all, infiniband (ib, which covers RoCE) or iwarp (iw)");
 }
 
+Backend read_backend(std::string_view text) {
+    for (const Backend backend : {Backend::kClassic, Backend::kExtended, Backend::kDirect}) {
+        if (equal_ignoring_case(text, name_of(backend))) return backend;
+    }
+    if (equal_ignoring_case(text, "auto")) return Backend::kDirect;
+    throw Error("expected auto, classic, extended or direct");
+}
+
 AtomicsMode read_atomics_mode(std::string_view text) {
     if (equal_ignoring_case(text, "auto")) return AtomicsMode::kAuto;
     if (equal_ignoring_case(text, "software")) return AtomicsMode::kSoftware;

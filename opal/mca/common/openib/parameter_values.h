@@ -25,6 +25,7 @@ std::chrono::milliseconds read_seconds(std::string_view text);
 // Bytes, or a verbs code from 1 to 5; 0 stays 0.
 uint32_t read_mtu(std::string_view text);
 DeviceType read_device_type(std::string_view text);
+Backend read_backend(std::string_view text);
 AtomicsMode read_atomics_mode(std::string_view text);
 // A list of udcm, rdmacm and pmix, as CarrierKind bits.
 unsigned read_carriers(std::string_view text);

@@ -1,0 +1,68 @@
+// Reads an mlx5 completion queue directly, and does the rest of what libmlx5 then leaves to us:
+// arming it, and dropping the entries of a queue pair that has gone.
+#pragma once
+
+#include <atomic>
+
+#include "btl_openib/verbs/mlx5/receive_ring.h"
+#include "btl_openib/verbs/qpn_table.h"
+
+namespace openib::mlx5 {
+
+class CompletionRing;
+
+// Where the requests of one queue pair are recorded.
+struct Requests {
+    const uint64_t* send_ids = nullptr;  // by block
+    uint32_t send_mask = 0;
+    ReceiveRing* receives = nullptr;
+    CompletionRing* completions = nullptr;
+};
+
+// No program gets the queue pairs 0 and 1. The first stands for any that has gone and has left a
+// shared receive behind, and the second is in no table.
+inline constexpr uint32_t kOrphanQpn = 0;
+inline constexpr uint32_t kDroppedQpn = 1;
+
+class CompletionRing {
+public:
+    CompletionRing(const mlx5dv_cq& queue, const QpnTable<Requests>& queue_pairs);
+
+    [[gnu::always_inline]] int poll(ibv_wc* completions, int room) {
+        return holds_entry(consumed_) ? read(completions, room) : 0;
+    }
+
+    // No completion will name this queue pair, which the adapter has destroyed or reset.
+    void forget(uint32_t qpn, bool shared_receives);
+
+    // These two may run beside the others, on one thread at a time.
+    void arm_for_solicited();
+    void note_event() { ++events_; }
+
+private:
+    mlx5_cqe64& entry_at(uint32_t index) const {
+        return *reinterpret_cast<mlx5_cqe64*>(entries_ + (size_t{index & (count_ - 1)} << shift_));
+    }
+
+    // The owner bit changes with each lap.
+    bool holds_entry(uint32_t index) const {
+        const uint8_t last = __atomic_load_n(&entry_at(index).op_own, __ATOMIC_ACQUIRE);
+        return (last & MLX5_CQE_OWNER_MASK) == ((index & count_) != 0) &&
+               last >> 4 != MLX5_CQE_INVALID;
+    }
+
+    int read(ibv_wc* completions, int room);
+    bool translate(const mlx5_cqe64& entry, ibv_wc& completion) const;
+
+    std::byte* const entries_;  // of a 128-byte entry, the second half
+    const uint32_t count_;
+    const uint32_t shift_;
+    uint32_t consumed_ = 0;
+    uint32_t* const records_;
+    const QpnTable<Requests>& queue_pairs_;
+    std::byte* const register_page_;
+    const uint32_t number_;
+    uint32_t events_ = 0;
+};
+
+}  // namespace openib::mlx5

@@ -1,0 +1,52 @@
+#include "btl_openib/verbs/send_queue.h"
+
+#include <algorithm>
+
+namespace openib {
+
+SendQueue::SendQueue(const WorkQueues& queues, uint32_t max_inline)
+    : backend_(queues.backend()),
+      max_inline_(backend_ == Backend::kDirect ? std::min(max_inline, mlx5::SendRing::kMostInline)
+                                               : max_inline),
+      direct_(queues.new_send_ring()),
+      classic_(queues.qp()),
+      extended_(backend_ == Backend::kExtended ? ibv_qp_to_qp_ex(queues.qp()) : nullptr) {}
+
+int SendQueue::send(Segment bytes, RequestTag tag) {
+    return with_backend([&](auto& queue) { return queue.send(bytes, with_inline(tag, bytes)); });
+}
+
+int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
+    return with_backend(
+        [&](auto& queue) { return queue.send_datagram(bytes, to, with_inline(tag, bytes)); });
+}
+
+[[gnu::noinline]] int SendQueue::write(Segment bytes, RemoteAddress to, RequestTag tag) {
+    return with_backend(
+        [&](auto& queue) { return queue.write(bytes, to, with_inline(tag, bytes)); });
+}
+
+int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
+    return with_backend([&](auto& queue) { return queue.read(bytes, from, tag); });
+}
+
+int SendQueue::fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {
+    return with_backend([&](auto& queue) { return queue.fetch_add(result, word, addend, tag); });
+}
+
+int SendQueue::compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value,
+                            RequestTag tag) {
+    return with_backend(
+        [&](auto& queue) { return queue.compare_swap(result, word, compare, value, tag); });
+}
+
+int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to) {
+    const Segment segment{bytes, size, prepared_.segment.lkey};
+    const RemoteAddress target{to, prepared_.verb.wr.rdma.rkey};
+    const uint64_t id = prepared_.verb.wr_id;
+    if (backend_ != Backend::kDirect || size == 0) return write(segment, target, {id, 0});
+    if (fits_inline(size)) return direct_.write(segment, target, {id, IBV_SEND_INLINE});
+    return direct_.write(segment, target, {id, 0});
+}
+
+}  // namespace openib
