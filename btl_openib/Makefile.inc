@@ -31,6 +31,8 @@ libengine_la_SOURCES = \
 	btl_openib/channel/notices.h \
 	btl_openib/channel/receiver.cc \
 	btl_openib/channel/receiver.h \
+	btl_openib/channel/ring_slot.cc \
+	btl_openib/channel/ring_slot.h \
 	btl_openib/channel/send_pools.h \
 	btl_openib/channel/sender.cc \
 	btl_openib/channel/sender.h \

@@ -25,7 +25,7 @@ ByteView bytes_of(const Plain& value) {
 
 // Reads the start of `bytes`; nothing if there are too few.
 template <class Plain>
-std::optional<Plain> read_plain(ByteView bytes) {
+[[gnu::always_inline]] inline std::optional<Plain> read_plain(ByteView bytes) {
     if (bytes.size() < sizeof(Plain)) return std::nullopt;
     Plain value;
     std::memcpy(&value, bytes.data(), sizeof value);

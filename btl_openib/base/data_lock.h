@@ -18,12 +18,12 @@ inline constexpr bool kCheckLocks = false;
 
 class DataLock {
 public:
-    void lock() {
+    [[gnu::always_inline]] void lock() {
         lock_.lock();
         if constexpr (kCheckLocks) held_here_ = true;
     }
 
-    void unlock() {
+    [[gnu::always_inline]] void unlock() {
         if constexpr (kCheckLocks) held_here_ = false;
         lock_.unlock();
     }

@@ -12,12 +12,12 @@ namespace openib {
 // is often a thread of the same process bound to the same core.
 class SpinLock {
 public:
-    void lock() {
+    [[gnu::always_inline]] void lock() {
         if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]]
             wait();
     }
 
-    void unlock() { held_.store(false, std::memory_order_release); }
+    [[gnu::always_inline]] void unlock() { held_.store(false, std::memory_order_release); }
 
     // For a thread that polls: without this it would retake the lock before a waiter ran.
     void unlock_and_give_way() {

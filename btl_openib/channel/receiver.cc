@@ -4,13 +4,31 @@ namespace openib {
 
 Slot Receiver::no_ring_{};
 
+bool Receiver::take_any_from_ring(SmallMessage& copy, size_t length) {
+    const uint32_t span = span_of(length);
+    if (length < sizeof(SlotHeader) || span > longest_span_) return false;
+    std::memcpy(&copy, slot_, length);
+    if (hash_any(reinterpret_cast<std::byte*>(&copy.header.ack), length - sizeof copy.header.hash,
+                 seed_, next_) != copy.header.hash)
+        return false;
+    Slot* slot = slot_;
+    Slot* const after = slot + span;
+    do slot->header.length = 0;
+    while (++slot != after);
+    next_ += span;
+    slot_ = after < ring_end_ ? after : ring_begin_ + (after - ring_end_);
+    return true;
+}
+
 bool Receiver::catch_up(Inbox inbox) {
     while (partial_) {
         auto& early = partial_->early;
         // The ring can bring a message of which a datagram has come early.
-        const auto repeat = early.extract(next_ - 1);
+        for (uint32_t back = 1; back <= kLongestSpan; ++back) {
+            if (const auto repeat = early.extract(next_ - back))
+                inbox.mailbox.early_bytes -= repeat.mapped().size();
+        }
         const auto found = early.extract(next_);
-        if (repeat) inbox.mailbox.early_bytes -= repeat.mapped().size();
         if (!found) {
             if (early.empty() && !partial_->assembly) partial_.reset();
             break;
@@ -28,9 +46,8 @@ bool Receiver::catch_up(Inbox inbox) {
 
 std::optional<uint32_t> Receiver::absorb_ring(Inbox inbox) {
     std::optional<uint32_t> ack;
-    for (Slot copy; take_from_ring(copy);) {
-        inbox.mailbox.post_copy(inbox.sender, copy.header.tag,
-                                {copy.payload, copy.header.length - sizeof(SlotHeader)});
+    for (SmallMessage copy; take_from_ring(copy);) {
+        inbox.mailbox.post_copy(inbox.sender, copy.header.tag, {copy.payload, copy.size()});
         ack = copy.header.ack;
         catch_up(inbox);
     }
@@ -64,11 +81,6 @@ Receiver::Verdict Receiver::accept(Inbox inbox, const FragmentHeader& header, By
 Receiver::Partial& Receiver::partial() {
     if (!partial_) partial_ = std::make_unique<Partial>();
     return *partial_;
-}
-
-void Receiver::advance() {
-    ++next_;
-    if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
 }
 
 bool Receiver::pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload) {
@@ -114,6 +126,7 @@ void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
     ring_begin_ = slots.data();
     ring_end_ = ring_begin_ + slots.size();
     slot_ = ring_begin_ + next_ % slots.size();
+    longest_span_ = longest_span(slots.size());
     ack_interval_ = slots.size() / 2;
     catch_up(inbox);
 }

@@ -24,17 +24,12 @@ public:
 
     // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
     // slot, frees the slot at once and leaves no gap between the check and the use.
-    [[gnu::always_inline]] bool take_from_ring(Slot& copy) {
+    [[gnu::always_inline]] bool take_from_ring(SmallMessage& copy) {
         constexpr size_t kShortCopy = 48;
         Slot* slot = slot_;
         const size_t length = std::atomic_ref(slot->header.length).load(std::memory_order_acquire);
-        if (is_short(length)) [[likely]] {
-            std::memcpy(&copy, slot, kShortCopy);
-        } else if (length - sizeof(SlotHeader) <= kRingPayload) {
-            std::memcpy(&copy, slot, length);
-        } else {
-            return false;
-        }
+        if (!is_short(length)) return length != 0 && take_any_from_ring(copy, length);
+        std::memcpy(&copy, slot, kShortCopy);
         std::atomic_signal_fence(std::memory_order_seq_cst);  // or the compiler may hash the slot
         if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]]
             return false;
@@ -44,8 +39,15 @@ public:
         return true;
     }
 
-    // After take_from_ring: an acknowledgement may be due, or early fragments may be next.
-    bool at_checkpoint() const { return next_ == checkpoint_; }
+    // In place of accept(), for a whole message that is next and waits for nothing.
+    bool take_if_next(uint32_t sequence) {
+        if (sequence != next_ || partial_ || malformed_) return false;
+        advance();
+        return true;
+    }
+
+    // After those two: an acknowledgement may be due, or early fragments may be next.
+    bool at_checkpoint() const { return reached(next_, checkpoint_); }
     // Passes on fragments that came early, and sets the next checkpoint. False if one was
     // malformed.
     bool catch_up(Inbox inbox);
@@ -73,7 +75,7 @@ public:
     uint32_t unacknowledged() const { return next_ - acknowledged_; }
     bool owes_ack() const { return unacknowledged() >= ack_interval_; }
 
-    // The slots must be zeroed, and last until detach_ring().
+    // The slots and their spares must be zeroed, and last until detach_ring().
     void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed);
     void detach_ring();
     bool has_ring() const { return ring_begin_ != nullptr; }
@@ -103,7 +105,11 @@ private:
     static constexpr uint16_t kAckInterval = kWindow / 4;
 
     Partial& partial();
-    void advance();
+    bool take_any_from_ring(SmallMessage& copy, size_t length);
+    void advance() {
+        ++next_;
+        if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
+    }
     bool pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload);
     bool add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload);
     static bool split_batch(Inbox inbox, ByteView payload);
@@ -111,6 +117,7 @@ private:
     static Slot no_ring_;
 
     bool malformed_ = false;
+    uint8_t longest_span_ = 0;
     uint16_t ack_interval_ = kAckInterval;
     uint32_t next_ = kFirstSequence;
     uint32_t checkpoint_ = kFirstSequence;

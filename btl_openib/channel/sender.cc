@@ -37,22 +37,77 @@ void Sender::enqueue(Buffer* message) {
     backlog_bytes_ += sizeof(Buffer) + message->size;
 }
 
-bool Sender::post_at_once(Buffer* message) {
-    if (!link_ || blocked() || paused_ || !message->pool || ring_takes(message->size) ||
-        message->size > link_->remote().receive_payload || next_ - released_ >= kWindow ||
-        !link_->takes_data() || !link_->has_room() ||
-        link_->credits().left() <= Credits::kReserved) {
-        return false;
+[[gnu::always_inline]] inline void Sender::keep(Buffer* fragment, Kind kind, uint8_t tag,
+                                                uint32_t total) {
+    FragmentHeader& header = *new (fragment->data) FragmentHeader;
+    header.sequence = next_++;
+    header.kind = kind;
+    header.tag = tag;
+    header.detail = total;
+    kept_.push(fragment);
+    first_unposted_ = fragment;
+    ++unposted_;
+    Counters& counters = context_.counters;
+    if (!link_) {
+        ++counters.datagram_messages;
+        counters.datagram_bytes += fragment->size;
+        return;
     }
+    kept_since_asking_ += fragment->pool->buffer_size();
+    if (kept_since_asking_ >= kKeptBytesPerAck || fragment->pool->scarce()) {
+        header.flags = FragmentHeader::kWantsAck;
+        kept_since_asking_ = 0;
+    }
+    ++counters.send_messages;
+    counters.send_bytes += fragment->size;
+    counters.rail_bytes(link_->path().local_port) += fragment->size;
+}
+
+[[gnu::always_inline]] inline bool Sender::post_from(Buffer& source, bool signal) {
+    FragmentHeader& header = header_of(source);
+    acks_.stamp(header);
+    header.granted = link_->credits().total_granted();
+    if (link_->credits().left() == Credits::kReserved + 1) header.flags |= FragmentHeader::kStarved;
+    const uint32_t size = sizeof header + source.size;
+    return link_->send({source.data, size, (*source.local_keys)[link_->device()]}, signal, false);
+}
+
+[[gnu::always_inline]] inline void Sender::send_at_once(Buffer* message) {
     keep(message, Kind::kMessage, message->tag, 0);
     eager_for_acks_ = true;
     ring_limit_ = 0;
-    if (post_next()) open_fast_path();
+    if (!post_from(*message, false)) [[unlikely]]
+        return;
+    note_sent();
+    if (mirror_) open_fast_path();
+}
+
+bool Sender::post_at_once(Buffer* message) {
+    if (!message->pool || ring_takes(message->size) || !can_send_at_once(message->size))
+        return false;
+    send_at_once(message);
     return true;
 }
 
-void Sender::merge_ack(uint32_t ack) {
-    if (ack - acknowledged_ <= next_ - acknowledged_) acknowledged_ = ack;
+bool Sender::commit(uint8_t tag, size_t size) {
+    if (Buffer* message = std::exchange(reserved_, nullptr)) {
+        message->tag = tag;
+        message->size = size;
+        send_at_once(message);
+        return unposted_ == 0;
+    }
+    Slot& slot = mirror_->slots[next_ & mirror_->mask];
+    const uint32_t span = span_of(size + sizeof(SlotHeader));
+    seal(*mirror_, slot, tag, size, context_.counters);
+    next_ += span;
+    if (!link_->write_ring(&slot, size + sizeof(SlotHeader), mirror_->remote_address(slot)))
+        [[unlikely]] {
+        unposted_ += span;
+        ring_limit_ = 0;
+        return false;
+    }
+    link_->shorten_ring_allowance(span - 1);
+    return true;
 }
 
 void Sender::pump() {
@@ -81,10 +136,6 @@ void Sender::release_acknowledged() {
     if (kept_.empty()) kept_since_asking_ = 0;
 }
 
-bool Sender::ring_takes(size_t size) const {
-    return mirror_ && size <= kRingPayload && !mirror_->retiring;
-}
-
 // The oldest waiting message, if it may have a number now.
 const Buffer* Sender::admissible() const {
     const Buffer* message = backlog_.front();
@@ -101,11 +152,14 @@ bool Sender::admit_to_link() {
         std::min<size_t>(link_->remote().receive_payload, context_.pools.largest_payload());
     if (has_credit && message->next && admit_batch(room)) return true;
 
-    if (segmented_ == 0 && ring_takes(message->size) && next_ - released_ <= mirror_->mask) {
+    const uint32_t span = span_of(message->size + sizeof(SlotHeader));
+    if (segmented_ == 0 && ring_takes(message->size) &&
+        next_ - released_ + span <= mirror_->mask + 1) {
         Slot& slot = mirror_->slots[next_ & mirror_->mask];
         std::memcpy(slot.payload, payload_of(*message), message->size);
         seal(*mirror_, slot, message->tag, message->size, context_.counters);
-        ++unposted_;
+        next_ += span;
+        unposted_ += span;
         release(leave_backlog());
         return true;
     }
@@ -162,31 +216,6 @@ Buffer* Sender::new_fragment(size_t size) {
     return link_ ? context_.pools.take(size) : allocate_heap_buffer(sizeof(FragmentHeader) + size);
 }
 
-void Sender::keep(Buffer* fragment, Kind kind, uint8_t tag, uint32_t total) {
-    FragmentHeader& header = *new (fragment->data) FragmentHeader;
-    header.sequence = next_++;
-    header.kind = kind;
-    header.tag = tag;
-    header.detail = total;
-    kept_.push(fragment);
-    first_unposted_ = fragment;
-    ++unposted_;
-    Counters& counters = context_.counters;
-    if (!link_) {
-        ++counters.datagram_messages;
-        counters.datagram_bytes += fragment->size;
-        return;
-    }
-    kept_since_asking_ += fragment->pool->buffer_size();
-    if (kept_since_asking_ >= kKeptBytesPerAck || fragment->pool->scarce()) {
-        header.flags = FragmentHeader::kWantsAck;
-        kept_since_asking_ = 0;
-    }
-    ++counters.send_messages;
-    counters.send_bytes += fragment->size;
-    counters.rail_bytes(link_->path().local_port) += fragment->size;
-}
-
 Buffer* Sender::leave_backlog() {
     Buffer* message = backlog_.pop();
     backlog_bytes_ -= sizeof(Buffer) + message->size;
@@ -200,44 +229,37 @@ bool Sender::post_next() {
     const uint32_t sequence = next_ - unposted_;
     if (first_unposted_ && header_of(*first_unposted_).sequence == sequence) {
         if (!post_fragment(*first_unposted_)) return false;
-        first_unposted_ = first_unposted_->next;
-    } else {
-        const Slot& slot = mirror_->slots[sequence & mirror_->mask];
-        if (!link_->write({&slot, slot.header.length, mirror_->slab->local_keys()[link_->device()]},
-                          {mirror_->remote_address(slot), mirror_->remote_key}, false))
-            return false;
+        note_sent();
+        return true;
     }
-    --unposted_;
+    const Slot& slot = mirror_->slots[sequence & mirror_->mask];
+    const uint32_t length = mirror_->length_at(slot);
+    if (!link_->write({&slot, length, mirror_->slab->local_keys()[link_->device()]},
+                      {mirror_->remote_address(slot), mirror_->remote_key}, false))
+        return false;
+    unposted_ -= std::min(span_of(length), unposted_);
     return true;
 }
 
 // A fragment on the heap is being replayed. It goes as a copy, because an acknowledgement of its
 // first sending could free it before the adapter has read it.
 bool Sender::post_fragment(Buffer& fragment) {
-    const uint16_t credits = link_->credits().left();
-    if (credits <= Credits::kReserved) return false;
-    const uint32_t size = sizeof(FragmentHeader) + fragment.size;
-    const bool replay = !fragment.pool;
-    Buffer* source = replay ? context_.pools.take(fragment.size) : &fragment;
-    if (!source) return false;
-    if (replay) std::memcpy(source->data, fragment.data, size);
-    FragmentHeader& header = header_of(*source);
-    acks_.stamp(header);
-    header.granted = link_->credits().total_granted();
-    if (credits == Credits::kReserved + 1) header.flags |= FragmentHeader::kStarved;
-    const bool posted =
-        link_->send({source->data, size, (*source->local_keys)[link_->device()]}, replay, false);
-    if (replay) {
-        posted ? link_->hold_until_sent(source) : release(source);
-        context_.counters.replayed_messages += posted;
-    }
+    if (link_->credits().left() <= Credits::kReserved) return false;
+    if (fragment.pool) return post_from(fragment, false);
+    Buffer* copy = context_.pools.take(fragment.size);
+    if (!copy) return false;
+    copy->size = fragment.size;
+    std::memcpy(copy->data, fragment.data, sizeof(FragmentHeader) + fragment.size);
+    const bool posted = post_from(*copy, true);
+    posted ? link_->hold_until_sent(copy) : release(copy);
+    context_.counters.replayed_messages += posted;
     return posted;
 }
 
 void Sender::open_fast_path() {
     if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
     link_->allow_ring_writes(mirror_->mask + 1 - (next_ - released_));
-    ring_limit_ = kRingPayload + 1;
+    ring_limit_ = kSlotPayload + 1;
 }
 
 Buffer* Sender::next_fragment(size_t room) {
@@ -247,11 +269,6 @@ Buffer* Sender::next_fragment(size_t room) {
         if (!message->next || !admit_batch(room)) admit_fragment(room);
     }
     return first_unposted_;
-}
-
-void Sender::note_sent() {
-    first_unposted_ = first_unposted_->next;
-    --unposted_;
 }
 
 void Sender::rewind() {
@@ -268,18 +285,25 @@ size_t Sender::largest_kept() const {
 }
 
 bool Sender::can_afford(const RingOffer& offer) const {
-    return !mirror_ && link_ && link_->takes_data() && context_.spare_mirror_slots >= offer.slots &&
+    return !mirror_ && link_ && link_->takes_data() &&
+           context_.spare_mirror_slots >= slots_with_spares(offer.slots) &&
+           (!(offer.seed & kSeedAsksForAes) || can_hash_with_aes()) &&
            offer.keys[link_->remote().device] != kNoKey;
 }
 
 void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
-    context_.spare_mirror_slots -= offer.slots;
+    context_.spare_mirror_slots -= slots_with_spares(offer.slots);
+    // It must also fit one fragment, in case it is sent again.
+    const uint32_t longest =
+        std::min<size_t>({longest_span(offer.slots) * sizeof(Slot) - sizeof(SlotHeader),
+                          std::max<size_t>(link_->remote().receive_payload, kSlotPayload),
+                          context_.pools.largest_payload()});
     const uint32_t remote_key = offer.keys[link_->remote().device];
     link_->prepare_ring_writes(slab->local_keys()[link_->device()], remote_key);
     auto* slots = reinterpret_cast<Slot*>(slab->data());
     mirror_.reset(new Mirror{slots, static_cast<uint32_t>(offer.slots - 1), offer.seed,
-                             offer.address - reinterpret_cast<uintptr_t>(slots), remote_key, 0,
-                             false, std::move(slab)});
+                             offer.address - reinterpret_cast<uintptr_t>(slots), remote_key,
+                             longest, 0, false, std::move(slab)});
 }
 
 void Sender::retire_ring() {
@@ -291,7 +315,7 @@ void Sender::retire_ring() {
 void Sender::drop_mirror() {
     if (!mirror_) return;
     returned_ring_ = mirror_->seed;
-    context_.spare_mirror_slots += mirror_->mask + 1;
+    context_.spare_mirror_slots += slots_with_spares(mirror_->mask + 1);
     context_.provisioner.dispose(std::move(mirror_->slab));
     mirror_.reset();
     ring_limit_ = 0;
@@ -302,14 +326,23 @@ void Sender::move_to_heap() {
     merge_ack(heard_);
     release_acknowledged();
     Queue<Buffer> old = std::exchange(kept_, {});
+    FragmentHeader header;
+    uint32_t fillers = 0;
     for (uint32_t sequence = released_; sequence != next_; ++sequence) {
         if (old.empty() || header_of(*old.front()).sequence != sequence) {
-            const Slot& slot = mirror_->slots[sequence & mirror_->mask];
-            FragmentHeader header = header_for(Kind::kMessage);
             header.sequence = sequence;
+            if (fillers != 0) {  // empty batches take the other numbers of a long message
+                --fillers;
+                header.kind = Kind::kBatch;
+                kept_.push(heap_fragment(header, {}));
+                continue;
+            }
+            const Slot& slot = mirror_->slots[sequence & mirror_->mask];
+            const uint32_t length = mirror_->length_at(slot);
+            header.kind = Kind::kMessage;
             header.tag = slot.header.tag;
-            kept_.push(
-                heap_fragment(header, {slot.payload, slot.header.length - sizeof(SlotHeader)}));
+            kept_.push(heap_fragment(header, {slot.payload, length - sizeof(SlotHeader)}));
+            fillers = span_of(length) - 1;
         } else if (Buffer* fragment = old.pop(); fragment->pool) {
             kept_.push(
                 heap_fragment(header_of(*fragment), {payload_of(*fragment), fragment->size}));

@@ -29,6 +29,7 @@ public:
         Slot& slot = mirror.slots[next_ & mirror.mask];
         fill(slot.payload);
         seal(mirror, slot, tag, size, counters);
+        ++next_;
         if (link_->write_ring(&slot, size + sizeof(SlotHeader), mirror.remote_address(slot)))
             [[likely]]
             return true;
@@ -36,6 +37,21 @@ public:
         ring_limit_ = 0;
         return false;
     }
+
+    // For any other message of up to kRingPayload bytes: where to write it, if it can leave now.
+    // commit() must follow, and gives false if pump() must see to it.
+    [[gnu::always_inline]] std::byte* reserve(size_t size) {
+        if (ring_takes(size)) {
+            const bool open =
+                ring_limit_ != 0 && link_->ring_allowance() >= span_of(size + sizeof(SlotHeader));
+            return open ? mirror_->slots[next_ & mirror_->mask].payload : nullptr;
+        }
+        if (!can_send_at_once(size) || size > context_.pools.largest_payload()) return nullptr;
+        BufferPool& pool = context_.pools.for_payload(size);
+        reserved_ = pool.scarce() ? nullptr : pool.take_beyond_cap();
+        return reserved_ ? payload_of(*reserved_) : nullptr;
+    }
+    bool commit(uint8_t tag, size_t size);
 
     // A buffer whose payload_of() holds `size` bytes: a registered one if it may leave soon.
     Buffer* allocate(size_t size);
@@ -46,12 +62,22 @@ public:
     bool post_at_once(Buffer* message);
     // Posts what the link can take.
     void pump();
+    // In place of that, after a fragment has come by this link. False if pump() is needed.
+    bool settle(const Link& link) {
+        if (!eager_for_acks_) return true;
+        if (link_ != &link || blocked() || mirror_) return false;
+        release_acknowledged();
+        eager_for_acks_ = !kept_.empty();
+        return true;
+    }
     // The next message then takes the slow path, which has the service thread watch the link again.
     void close_fast_path() { ring_limit_ = 0; }
 
     // `ack` comes from the wire; pump() checks it.
     void hear(uint32_t ack) { heard_ = ack; }
-    void merge_ack(uint32_t ack);
+    void merge_ack(uint32_t ack) {
+        if (ack - acknowledged_ <= next_ - acknowledged_) acknowledged_ = ack;
+    }
     // While paused, only background messages are numbered.
     void set_paused(bool paused) {
         paused_ = paused;
@@ -64,7 +90,10 @@ public:
     // For datagrams, while there is no link. next_fragment() gives the next to send, of at most
     // `room` bytes unless it was numbered earlier, and note_sent() moves past it.
     Buffer* next_fragment(size_t room);
-    void note_sent();
+    void note_sent() {
+        first_unposted_ = first_unposted_->next;
+        --unposted_;
+    }
     void release_acknowledged();
     void rewind();
     uint32_t in_flight() const { return next_ - unposted_ - released_; }
@@ -114,13 +143,19 @@ private:
         uint64_t remote_address(const Slot& slot) const {
             return reinterpret_cast<uintptr_t>(&slot) + to_remote;
         }
+        // A false acknowledgement can leave a number in the middle of a message.
+        uint32_t length_at(const Slot& slot) const {
+            return std::clamp<uint32_t>(slot.header.length, sizeof(SlotHeader),
+                                        sizeof(SlotHeader) + longest);
+        }
 
         Slot* slots;
         uint32_t mask;
         uint64_t seed;
         uint64_t to_remote;
         uint32_t remote_key;
-        uint32_t end;  // once it is retiring, the first number that does not go through it
+        uint32_t longest;  // payload
+        uint32_t end;      // once it is retiring, the first number that does not go through it
         bool retiring;
         std::unique_ptr<Slab> slab;
     };
@@ -130,12 +165,21 @@ private:
         slot.header.ack = acks_.acknowledge();
         slot.header.length = size + sizeof(SlotHeader);
         slot.header.tag = tag;
-        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_++);
+        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_);
         ++counters.ring_messages;
         counters.ring_bytes += size;
     }
 
-    bool ring_takes(size_t size) const;
+    bool ring_takes(size_t size) const {
+        return mirror_ && size <= mirror_->longest && !mirror_->retiring;
+    }
+    bool can_send_at_once(size_t size) const {
+        return link_ && !blocked() && !paused_ && size <= link_->remote().receive_payload &&
+               next_ - released_ < kWindow && link_->takes_more_data() &&
+               link_->credits().left() > Credits::kReserved;
+    }
+    void send_at_once(Buffer* message);
+    bool post_from(Buffer& source, bool signal);
     const Buffer* admissible() const;
     bool admit_to_link();
     bool admit_batch(size_t room);
@@ -169,6 +213,7 @@ private:
     size_t backlog_bytes_ = 0;
     uint64_t returned_ring_ = 0;
     ChannelContext& context_;
+    Buffer* reserved_ = nullptr;
     Queue<Buffer> backlog_;
     Queue<Buffer> kept_;
     Buffer* first_unposted_ = nullptr;  // in kept_

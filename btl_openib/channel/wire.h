@@ -1,12 +1,11 @@
 // What travels on a link or as a datagram. docs/wire.md is the specification.
 #pragma once
 
-#include <xxhash.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
+#include "btl_openib/channel/ring_slot.h"
 #include "btl_openib/fabric/card.h"
 #include "btl_openib/memory/registration.h"
 
@@ -136,59 +135,6 @@ struct AtomicReply {
     uint32_t refused;
     uint64_t result;
 };
-
-// The message with sequence number n goes to slot n modulo the ring's size.
-inline constexpr size_t kRingSlotSize = 384;
-
-struct SlotHeader {
-    uint64_t hash;  // of all that follows it
-    uint32_t ack;
-    uint16_t length;  // with this header; the receiver clears it when it takes the message
-    uint16_t tag;
-};
-
-inline constexpr size_t kRingPayload = kRingSlotSize - sizeof(SlotHeader);
-
-struct alignas(16) Slot {
-    SlotHeader header;
-    std::byte payload[kRingPayload];
-};
-static_assert(sizeof(Slot) == kRingSlotSize);
-
-// For a header and a scalar, where XXH3 would be a quarter of our cost. This is its mixing step
-// alone: the final scrambling adds nothing when all 64 bits are compared.
-[[gnu::always_inline]] inline uint64_t hash_17_to_32(const std::byte* bytes, size_t size,
-                                                     uint64_t seed) {
-    const auto word = [bytes](size_t offset) {
-        uint64_t value = 0;
-        std::memcpy(&value, bytes + offset, sizeof value);
-        return value;
-    };
-    const auto folded_product = [](uint64_t left, uint64_t right) {
-        const auto product = static_cast<__uint128_t>(left) * right;
-        return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
-    };
-    const uint64_t other_seed = seed * 0x9e3779b97f4a7c15;
-    return folded_product(word(0) ^ seed, word(8) ^ other_seed) +
-           folded_product(word(size - 16) + other_seed, word(size - 8) + seed);
-}
-
-[[gnu::noinline]] inline uint64_t hash_any(const void* bytes, size_t size, uint64_t seed) {
-    return XXH3_64bits_withSeed(bytes, size, seed);
-}
-
-// From 17 to 32 hashed bytes; fewer wrap round to a large number.
-constexpr bool is_short(size_t length) { return length - sizeof(SlotHeader::hash) - 17 <= 32 - 17; }
-
-// The bytes of a write can land in any order, so only a matching hash shows that all have.
-[[gnu::always_inline]] inline uint64_t hash_of(const Slot& slot, size_t length, uint64_t seed,
-                                               uint32_t sequence) {
-    const std::byte* bytes = reinterpret_cast<const std::byte*>(&slot) + sizeof slot.header.hash;
-    const size_t size = length - sizeof slot.header.hash;
-    if (is_short(length)) [[likely]]
-        return hash_17_to_32(bytes, size, seed + sequence);
-    return hash_any(bytes, size, seed + sequence);
-}
 
 // Fragments that may be unacknowledged at once; also the most slots that a ring can have.
 inline constexpr uint32_t kWindow = 256;

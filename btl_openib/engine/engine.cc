@@ -95,11 +95,16 @@ bool Engine::prefers_rdma(Peer& peer) {
     return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));
 }
 
-void Engine::deliver_in_background(Peer& peer, const Slot& message) {
-    worker_.mailbox.post_copy(peer, message.header.tag,
-                              {message.payload, message.header.length - sizeof(SlotHeader)});
-    after_ring_message(peer);
-    worker_.run_background();
+std::byte* Engine::reserve(Peer& peer, size_t size) {
+    std::byte* place =
+        size <= kRingPayload && peer.open() && peer.watched ? peer.sender.reserve(size) : nullptr;
+    if (!place) worker_.lock.unlock();
+    return place;
+}
+
+void Engine::commit(Peer& peer, uint8_t tag, size_t size) {
+    if (!peer.sender.commit(tag, size)) [[unlikely]]
+        worker_.pump(peer);
     worker_.lock.unlock();
 }
 
@@ -182,7 +187,10 @@ void Engine::start(Peer& peer, Transfer& transfer) {
     worker_.transfers_of(peer).start(transfer) ? worker_.watch(peer) : worker_.pump(peer);
 }
 
-void Engine::after_ring_message(Peer& peer) {
+void Engine::after_ring_message(Peer& peer, const SmallMessage& message) {
+    const bool background = message.header.tag >= kFirstBackgroundTag;
+    if (background)
+        worker_.mailbox.post_copy(peer, message.header.tag, {message.payload, message.size()});
     if (peer.receiver.at_checkpoint()) {
         if (!peer.receiver.catch_up({worker_.mailbox, peer}))
             worker_.inbound.reject(peer, nullptr, "a malformed fragment");
@@ -192,12 +200,12 @@ void Engine::after_ring_message(Peer& peer) {
         std::rotate(polled.begin(), polled.begin() + 1, polled.end() - 1);
     }
     if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) worker_.pump(peer);
+    if (background) worker_.run_background();
 }
 
-int Engine::progress_slowly(Deliverer deliver) {
+int Engine::progress_slowly(Deliverer deliver, bool has_polled) {
     worker_.attended = true;
-    // A process whose peers are all on its own host should pay next to nothing.
-    if (worker_.in_use) worker_.inbound.poll();
+    if (!has_polled && worker_.in_use) worker_.inbound.poll();
     int events = 0;
     while (events < kMostEventsPerCall && run_one_event(deliver)) ++events;
     if (worker_.mailbox.has_background()) [[unlikely]]

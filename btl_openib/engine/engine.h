@@ -47,11 +47,17 @@ public:
     template <class Fill>
     [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
         worker_.lock.lock();
-        const bool open = peer.sender.ring_is_open(size);
-        if (open && !peer.sender.send_in_ring(tag, size, worker_.counters, fill)) [[unlikely]]
-            worker_.pump(peer);
-        worker_.lock.unlock();
-        return open;
+        if (peer.sender.ring_is_open(size)) [[likely]] {
+            if (!peer.sender.send_in_ring(tag, size, worker_.counters, fill)) [[unlikely]]
+                worker_.pump(peer);
+            worker_.lock.unlock();
+            return true;
+        }
+        std::byte* place = reserve(peer, size);
+        if (!place) return false;
+        fill(place);
+        commit(peer, tag, size);
+        return true;
     }
 
     // A buffer whose payload_of() holds `size` bytes, up to kMaxMessageSize, aligned to 16.
@@ -91,24 +97,35 @@ public:
     // all foreground messages, and passes those of other layers to dispatch().
     template <class Deliver>
     [[gnu::always_inline]] int progress(Deliver deliver) {
-        worker_.lock.lock();
-        if (!worker_.mailbox.wants_attention) [[likely]] {
+        const auto take = [this](SmallMessage & copy) __attribute__((always_inline)) {
             for (Peer* const* peer = worker_.polled.data(); *peer; ++peer) {
-                if (deliver_from_ring(**peer, deliver)) [[likely]]
-                    return 1;
+                if (Peer* writer = *peer; take_from_ring(*writer, copy)) [[likely]]
+                    return writer;
             }
-        }
+            return worker_.inbound.take_small_message(copy);
+        };
+        worker_.lock.lock();
+        const bool polls = !worker_.mailbox.wants_attention;
+        if (polls && deliver_small_message(take, deliver)) [[likely]]
+            return 1;
         return progress_slowly(
-            {&deliver, [](void* context, Peer& peer, uint8_t tag, ByteView bytes) {
-                 (*static_cast<Deliver*>(context))(peer, tag, bytes);
-             }});
+            {&deliver, [](void* context, Peer& peer, uint8_t tag,
+                          ByteView bytes) { (*static_cast<Deliver*>(context))(peer, tag, bytes); }},
+            polls);
     }
 
-    // The cheapest part of progress(): delivers the peer's next message if that lies in its ring.
+    // The cheapest part of progress(), for a caller that expects a small message from this peer.
+    // It delivers one at most, which can be another peer's if this one has no ring.
     template <class Deliver>
-    [[gnu::always_inline]] bool poll_ring(Peer& peer, Deliver&& deliver) {
+    [[gnu::always_inline]] bool poll_peer(Peer& peer, Deliver&& deliver) {
+        const auto take = [&](SmallMessage & copy) __attribute__((always_inline)) {
+            if (take_from_ring(peer, copy)) [[likely]]
+                return &peer;
+            return peer.receiver.has_ring() ? nullptr : worker_.inbound.take_small_message(copy);
+        };
         worker_.lock.lock();
-        if (!worker_.mailbox.wants_attention && deliver_from_ring(peer, deliver)) return true;
+        if (!worker_.mailbox.wants_attention && deliver_small_message(take, deliver)) [[likely]]
+            return true;
         worker_.lock.unlock();
         return false;
     }
@@ -127,30 +144,36 @@ private:
         void (*call)(void*, Peer&, uint8_t, ByteView);
     };
 
-    // Unlocks only if it delivers.
-    template <class Deliver>
-    [[gnu::always_inline]] bool deliver_from_ring(Peer& peer, Deliver& deliver) {
-        Slot copy;
+    [[gnu::always_inline]] bool take_from_ring(Peer& peer, SmallMessage& copy) {
         if (!peer.receiver.take_from_ring(copy)) return false;
         peer.sender.hear(copy.header.ack);
-        if (copy.header.tag >= kFirstBackgroundTag) [[unlikely]] {
-            deliver_in_background(peer, copy);
-            return true;
-        }
-        if (peer.receiver.at_checkpoint() || peer.sender.eager_for_acks()) [[unlikely]]
-            after_ring_message(peer);
-        worker_.lock.unlock();
-        deliver(peer, static_cast<uint8_t>(copy.header.tag),
-                ByteView(copy.payload, copy.header.length - sizeof(SlotHeader)));
+        // A background message must reach the mailbox before any fragment that came early.
+        if (copy.header.tag >= kFirstBackgroundTag || peer.receiver.at_checkpoint() ||
+            peer.sender.eager_for_acks()) [[unlikely]]
+            after_ring_message(peer, copy);
         return true;
     }
 
-    void after_ring_message(Peer& peer);
-    // Unlocks.
-    void deliver_in_background(Peer& peer, const Slot& message);
+    // Unlocks only if `take` gives a sender.
+    template <class Take, class Deliver>
+    [[gnu::always_inline]] bool deliver_small_message(const Take& take, Deliver& deliver) {
+        SmallMessage copy;
+        Peer* from = take(copy);
+        if (!from) return false;
+        worker_.lock.unlock();
+        if (copy.header.tag < kFirstBackgroundTag) [[likely]]
+            deliver(*from, static_cast<uint8_t>(copy.header.tag),
+                    ByteView(copy.payload, copy.size()));
+        return true;
+    }
+
+    void after_ring_message(Peer& peer, const SmallMessage& message);
+    // Called with the lock. The first unlocks if it gives null, and the second always.
+    std::byte* reserve(Peer& peer, size_t size);
+    void commit(Peer& peer, uint8_t tag, size_t size);
     Sent send_unless_lost(Peer& peer, Buffer* buffer);
     // Called with the lock, and returns without.
-    int progress_slowly(Deliverer deliver);
+    int progress_slowly(Deliverer deliver, bool has_polled);
     bool run_one_event(Deliverer deliver);
 
     Process process_;

@@ -20,7 +20,7 @@ bool blames_request(ibv_wc_status status) {
 
 }  // namespace
 
-bool Inbound::refill() {
+[[gnu::always_inline]] inline bool Inbound::refill() {
     const size_t adapters = worker_.open_adapters.size();
     for (size_t turn = 0; turn < adapters; ++turn) {
         if (++last_polled_ >= adapters) last_polled_ = 0;
@@ -35,6 +35,47 @@ bool Inbound::refill() {
         return true;
     }
     return false;
+}
+
+bool Inbound::poll() { return has_completions() || refill(); }
+
+Peer* Inbound::take_small_message(SmallMessage& copy) {
+    worker_.attended = true;
+    // A process whose peers are all on its own host should pay next to nothing.
+    if (!has_completions() && !(worker_.in_use && refill())) return nullptr;
+    const ibv_wc& completion = batch_[next_];
+    if ((completion.wr_id & kRequestKinds) != 0 || completion.status != IBV_WC_SUCCESS)
+        return nullptr;
+    Link* link = source_->link_with_qpn(completion.qp_num);
+    const size_t size = completion.byte_len - sizeof(FragmentHeader);
+    if (!link || link->state() != Link::State::kReady || size > kRingPayload) return nullptr;
+    Buffer* buffer = buffer_of_receive(completion.wr_id);
+    const FragmentHeader& header = header_of(*buffer);
+    Peer& peer = peer_of(*link);
+    if (header.kind != Kind::kMessage || header.flags != 0 || header.tag >= kFirstBackgroundTag ||
+        !peer.open() || peer.sender.paused() || !peer.receiver.take_if_next(header.sequence))
+        return nullptr;
+
+    ++next_;
+    link->on_receive_completion();
+    link->hear_credits(header.granted);
+    peer.notices.heard_on(*link);
+    peer.sender.merge_ack(header.ack);
+    copy.header.tag = header.tag;
+    copy.header.length = sizeof(SlotHeader) + size;
+    if (size <= 32) {
+        std::memcpy(copy.payload, payload_of(*buffer), 32);
+    } else {
+        copy_long(copy.payload, payload_of(*buffer), size);
+    }
+    link->repost(buffer);
+    if (!peer.receiver.has_ring()) worker_.rings.count_message(peer);
+    if (peer.receiver.at_checkpoint()) [[unlikely]]
+        peer.receiver.catch_up({worker_.mailbox, peer});
+    if (!peer.watched || link->credits().worth_returning() || !peer.notices.quiet(peer.receiver) ||
+        !peer.sender.settle(*link)) [[unlikely]]
+        worker_.pump(peer);
+    return &peer;
 }
 
 std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {

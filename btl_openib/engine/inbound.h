@@ -27,8 +27,11 @@ public:
     explicit Inbound(Worker& worker) : worker_(worker) {}
 
     // True if there are completions for handle_next().
-    bool poll() { return has_completions() || refill(); }
+    bool poll();
     bool has_completions() const { return next_ != count_; }
+    // Polls, and copies the next message out if it is small and needs nothing but to be delivered.
+    // Gives its sender, or null. The mailbox must be empty.
+    Peer* take_small_message(SmallMessage& copy);
     // With `direct`, it may give a message, whose buffer goes back through finish().
     std::optional<Arrival> handle_next(bool direct);
     void finish(const Arrival& arrival);

@@ -36,21 +36,23 @@ bool note_seed(Connection& connection, uint64_t seed) {
 
 Rings::Rings(Worker& worker)
     : worker_(worker),
+      threshold_(worker.config.ring_threshold),
       slots_(slots_per_ring(worker.process)),
       most_(worker.process.fabric.use_rings
-                ? std::min<size_t>(worker.config.max_rings,
-                                   worker.process.budget.ring_bytes / (slots_ * sizeof(Slot)))
+                ? std::min<size_t>(
+                      worker.config.max_rings,
+                      worker.process.budget.ring_bytes / (slots_with_spares(slots_) * sizeof(Slot)))
                 : 0),
-      last_seed_(random_word() | 1) {}
+      last_seed_((random_word() & ~kSeedAsksForAes) | 1 |
+                 (can_hash_with_aes() ? kSeedAsksForAes : 0)) {}
 
 Rings::Ring* Rings::ring_of(const Peer& peer) {
     const auto found = std::ranges::find(rings_, &peer, &Ring::peer);
     return found == rings_.end() ? nullptr : &*found;
 }
 
-void Rings::count_message(Peer& peer) {
+void Rings::on_busy_peer(Peer& peer) {
     Connection& connection = peer.connection();
-    if (most_ == 0 || ++connection.small_messages < int64_t{worker_.config.ring_threshold}) return;
     connection.small_messages = 0;
     if (ring_of(peer)) return;
     if (rings_.size() < most_) return create(peer);
@@ -75,7 +77,7 @@ void Rings::create(Peer& peer) {
         repeat_offer(writer);
         worker_.pump(writer);
     };
-    worker_.provisioner.request(slots_ * sizeof(Slot), kRemoteWrite, attach);
+    worker_.provisioner.request(slots_with_spares(slots_) * sizeof(Slot), kRemoteWrite, attach);
 }
 
 // Only a ring that was quiet for all of the time in which the candidate earned one.
@@ -151,7 +153,7 @@ bool Rings::on_offer(Link& link, const RingOffer& offer) {
     } else {
         connection.awaits_mirror = true;
         worker_.provisioner.request(
-            offer.slots * sizeof(Slot), 0,
+            slots_with_spares(offer.slots) * sizeof(Slot), 0,
             [this, name = peer.name, id = bound->id(), offer](std::unique_ptr<Slab>& slab) {
                 on_mirror(name, id, offer, slab);
             });

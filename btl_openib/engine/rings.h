@@ -17,7 +17,9 @@ public:
     explicit Rings(Worker& worker);
 
     // The reader's side. The first counts a small message that came by send.
-    void count_message(Peer& peer);
+    void count_message(Peer& peer) {
+        if (most_ != 0 && ++peer.connection().small_messages >= threshold_) on_busy_peer(peer);
+    }
     void on_return(Peer& peer, uint64_t seed, bool unaffordable);
     // The peer must have no way left to write to it.
     void take_back(Peer& peer);
@@ -42,12 +44,14 @@ private:
     };
 
     Ring* ring_of(const Peer& peer);
+    void on_busy_peer(Peer& peer);
     void create(Peer& peer);
     void recall_quiet_ring(Time candidate_busy_since, Time now);
     void on_mirror(ProcessName name, uint64_t link_id, const RingOffer& offer,
                    std::unique_ptr<Slab>& slab);
 
     Worker& worker_;
+    const int64_t threshold_;
     const uint32_t slots_;
     const size_t most_;
     uint64_t last_seed_;  // they grow, so that a writer can tell an old offer

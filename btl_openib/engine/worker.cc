@@ -47,7 +47,7 @@ Worker::Worker(Process& process)
                       probe,
                       ports,
                       std::min(process.budget.ring_bytes / sizeof(Slot),
-                               size_t{2} * config.max_rings * kWindow)},
+                               size_t{2} * config.max_rings * slots_with_spares(kWindow))},
       transfer_context{config, counters, pools, mailbox, process.cache, hosts},
       datagrams(*this),
       rings(*this),
@@ -82,7 +82,10 @@ void Worker::open_port(Port& fresh) {
     if (!adapters[device.index]) {
         const auto [backend, failures] = choose_backend(fresh, config.queue_pair);
         if (!failures.empty())
-            process.host.log.report("backend", fmt::format("{} The {} one is used; set btl_openib_backend to {} to skip the test.", fmt::join(failures, " "), name_of(backend), name_of(backend)));
+            process.host.log.report(
+                "backend",
+                fmt::format("{} The {} one is used; set btl_openib_backend to {} to skip the test.",
+                            fmt::join(failures, " "), name_of(backend), name_of(backend)));
         process.trace(fmt::format("{} uses the {} back end", device.name, name_of(backend)));
         auto adapter = std::make_unique<Adapter>(link_context, device, backend,
                                                  process.fabric.receives.shared, process.name.rank);

@@ -71,32 +71,6 @@ void Link::note_told(Due what) {
     park_sent_ = park_sent_ || what == kPark;
 }
 
-template <class Post>
-[[gnu::always_inline]] inline bool Link::post(uint64_t kind, bool signal, unsigned flags,
-                                              Post post) {
-    const uint32_t request = posted_ + 1;
-    signal = signal || request - signalled_ >= signal_interval_;
-    if (const int code = post(RequestTag{kind | number_ << 2 | uint64_t{request} << 32,
-                                         flags | (signal ? IBV_SEND_SIGNALED : 0)})) [[unlikely]]
-        return on_refused_post(code);
-    if (allowed_until_ == posted_) allowed_until_ = request;
-    posted_ = request;
-    if (signal) signalled_ = request;
-    if (kind == kConfirmingRequest) confirmable_ = request;
-    return true;
-}
-
-bool Link::send(Segment fragment, bool signal, bool solicit) {
-    // A reserved credit must come back even if the peer is outside MPI.
-    solicit = solicit || credits_.left() <= Credits::kReserved;
-    if (!post(kSendRequest, signal, solicit ? IBV_SEND_SOLICITED : 0,
-              [&](RequestTag tag) { return queue_.send(fragment, tag); }))
-        return false;
-    credits_.spend();
-    credits_.note_advertised();
-    return true;
-}
-
 bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
     return post(kSendRequest, signal, 0,
                 [&](RequestTag tag) { return queue_.write(bytes, to, tag); });
@@ -153,18 +127,12 @@ void Link::on_send_completion(uint64_t request_id) {
     while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
 }
 
-void Link::repost(Buffer* buffer) {
-    const bool renewed = credits_.renew();
-    if (shared_receives_) [[likely]] {
-        shared_receives_->repost(buffer);
-        if (!renewed && !fenced_here()) shared_receives_->take_back(1);
-    } else if (alive()) {
-        if (const int code = queue_pair_->queues().receives().post(receive_into(*buffer, device_))) {
-            fail({Cause::kBroken,
-                  "ibv_post_recv: " + std::generic_category().message(std::abs(code))});
-        } else {
-            ++own_receives_posted_;
-        }
+void Link::repost_own(Buffer* buffer) {
+    if (!alive()) return;
+    if (const int code = queue_pair_->queues().receives().post(receive_into(*buffer, device_))) {
+        fail({Cause::kBroken, "ibv_post_recv: " + std::generic_category().message(std::abs(code))});
+    } else {
+        ++own_receives_posted_;
     }
 }
 

@@ -96,6 +96,8 @@ public:
     // Ring writes skip the accounts for as long as an allowance lasts.
     void prepare_ring_writes(uint32_t local_key, uint32_t remote_key);
     void allow_ring_writes(uint32_t most);
+    uint32_t ring_allowance() const { return allowed_until_ - posted_; }
+    void shorten_ring_allowance(uint32_t count) { allowed_until_ -= count; }
     bool may_write_ring() const { return posted_ != allowed_until_; }
     [[gnu::always_inline]] bool write_ring(const void* slot, size_t size, uint64_t to) {
         if (const int code = queue_.write_prepared(slot, size, to)) [[unlikely]]
@@ -107,6 +109,9 @@ public:
     bool fits_inline(size_t size) const { return queue_.fits_inline(size); }
     uint32_t free_slots() const { return depth_ - (posted_ - completed_); }
     bool has_room() const { return alive() && free_slots() > QueuePair::kReservedSlots; }
+    bool takes_more_data() const {
+        return takes_data() && free_slots() > QueuePair::kReservedSlots;
+    }
     uint32_t last_request() const { return posted_; }
     bool is_placed(uint32_t request) const { return reached(confirmed_, request); }
     // No read is under way, and none stands behind this request.
@@ -127,7 +132,13 @@ public:
         ++receives_completed_;
         credits_.note_used();
     }
-    void repost(Buffer* buffer);
+    [[gnu::always_inline]] void repost(Buffer* buffer) {
+        const bool renewed = credits_.renew();
+        if (!shared_receives_) return repost_own(buffer);
+        shared_receives_->repost(buffer);
+        if (!renewed && !fenced_here()) [[unlikely]]
+            shared_receives_->take_back(1);
+    }
     void lend() { ++buffers_lent_; }
     void take_back(Buffer* buffer) {
         --buffers_lent_;
@@ -187,6 +198,7 @@ private:
     template <class Post>
     bool post(uint64_t kind, bool signal, unsigned flags, Post post);
     bool on_refused_post(int code);
+    void repost_own(Buffer* buffer);
     void enter(State state);
     void start_flush();
     bool flushed() const;
@@ -238,5 +250,31 @@ private:
     bool fenced_by_peer_ = false;
     bool owes_fence_answer_ = false;
 };
+
+template <class Post>
+[[gnu::always_inline]] inline bool Link::post(uint64_t kind, bool signal, unsigned flags,
+                                              Post post) {
+    const uint32_t request = posted_ + 1;
+    signal = signal || request - signalled_ >= signal_interval_;
+    if (const int code = post(RequestTag{kind | number_ << 2 | uint64_t{request} << 32,
+                                         flags | (signal ? IBV_SEND_SIGNALED : 0)})) [[unlikely]]
+        return on_refused_post(code);
+    if (allowed_until_ == posted_) allowed_until_ = request;
+    posted_ = request;
+    if (signal) signalled_ = request;
+    if (kind == kConfirmingRequest) confirmable_ = request;
+    return true;
+}
+
+[[gnu::always_inline]] inline bool Link::send(Segment fragment, bool signal, bool solicit) {
+    // A reserved credit must come back even if the peer is outside MPI.
+    solicit = solicit || credits_.left() <= Credits::kReserved;
+    if (!post(kSendRequest, signal, solicit ? IBV_SEND_SOLICITED : 0,
+              [&](RequestTag tag) { return queue_.send(fragment, tag); }))
+        return false;
+    credits_.spend();
+    credits_.note_advertised();
+    return true;
+}
 
 }  // namespace openib

@@ -16,8 +16,8 @@ public:
     }
 
     // For a caller that knows that there are threads.
-    void lock() { lock_.lock(); }
-    void unlock() { lock_.unlock(); }
+    [[gnu::always_inline]] void lock() { lock_.lock(); }
+    [[gnu::always_inline]] void unlock() { lock_.unlock(); }
 
     // Releases the lock around a call that may take long: a registration, or a copy between
     // processes. Other threads may change any state meanwhile.

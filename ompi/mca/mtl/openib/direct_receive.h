@@ -5,7 +5,7 @@
 
 namespace openib::mtl {
 
-// It is the `deliver` of Engine::progress and Engine::poll_ring. It takes the first eager message
+// It is the `deliver` of Engine::progress and Engine::poll_peer. It takes the first eager message
 // that matches and fits, provided that no receive and no message is waiting, since then matching
 // would have given it the same one. It passes all else on. With `kThreads`, the caller must have
 // the turn to poll.

@@ -162,7 +162,7 @@ int Mtl::progress() noexcept {
     };
     int events = mtl.engine.progress(deliver);
     while (sender && !mtl.protocol.nothing_posted() && events < kLongestRun &&
-           mtl.engine.poll_ring(*sender, deliver)) {
+           mtl.engine.poll_peer(*sender, deliver)) {
         ++events;
     }
     if (mtl.shared_memory_.has_backlog()) [[unlikely]]
@@ -182,7 +182,7 @@ int Mtl::progress_among_threads() {
         sender = protocol.nothing_posted() ? nullptr : &peer;
     };
     int events = engine.progress(deliver);
-    while (sender && events < kLongestRun && engine.poll_ring(*sender, deliver)) ++events;
+    while (sender && events < kLongestRun && engine.poll_peer(*sender, deliver)) ++events;
     if (outermost) turn_to_poll.give_up();
     if (shared_memory_.has_backlog()) events += shared_memory_.retry();
     if (events != 0) complete_finished_among_threads();

@@ -217,7 +217,7 @@ template <bool kThreads = false>
     if (endpoint && endpoint->peer &&
         (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected())) [[likely]] {
         DirectReceive<kThreads> direct({state.context, source, tag}, data.bytes, data.size, status);
-        const bool delivered = mtl.engine.poll_ring(*endpoint->peer, direct);
+        const bool delivered = mtl.engine.poll_peer(*endpoint->peer, direct);
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (direct.done()) [[likely]]
             return OMPI_SUCCESS;
