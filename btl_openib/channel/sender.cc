@@ -117,7 +117,7 @@ void Sender::pump() {
     if (link_ && link_->greeted()) {
         release_acknowledged();
         while (link_->has_room() && (unposted_ != 0 || admit_to_link()) && post_next()) continue;
-        if (mirror_ && mirror_->retiring && reached(released_, mirror_->end)) drop_mirror();
+        if (mirror_ && mirror_->retiring && reached(released_, mirror_->end)) finish_retiring();
         if (!blocked()) open_fast_path();
         if (blocked() && !stalled_) ++context_.counters.credit_stalls;
         stalled_ = blocked();
@@ -310,6 +310,13 @@ void Sender::retire_ring() {
     if (!mirror_ || std::exchange(mirror_->retiring, true)) return;
     mirror_->end = next_;
     ring_limit_ = 0;
+}
+
+// The peer can acknowledge a write that our adapter has yet to repeat, from the mirror.
+void Sender::finish_retiring() {
+    if (!mirror_->last_write) mirror_->last_write = link_->last_request();
+    if (link_->is_placed(*mirror_->last_write)) return drop_mirror();
+    if (link_->needs_confirming(*mirror_->last_write)) link_->confirm();
 }
 
 void Sender::drop_mirror() {

@@ -5,6 +5,8 @@
 // link to another, or from datagrams to a link, it posts copies of all that is unacknowledged.
 #pragma once
 
+#include <optional>
+
 #include "btl_openib/channel/channel_context.h"
 #include "btl_openib/channel/receiver.h"
 
@@ -158,6 +160,7 @@ private:
         uint32_t end;      // once it is retiring, the first number that does not go through it
         bool retiring;
         std::unique_ptr<Slab> slab;
+        std::optional<uint32_t> last_write{};  // a request of the link's, once all have been posted
     };
 
     [[gnu::always_inline]] void seal(const Mirror& mirror, Slot& slot, uint8_t tag, size_t size,
@@ -191,6 +194,7 @@ private:
     bool post_fragment(Buffer& fragment);
     void open_fast_path();
     void move_to_heap();
+    void finish_retiring();
     void drop_mirror();
 
     // Hot fields first.

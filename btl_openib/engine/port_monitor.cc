@@ -161,7 +161,7 @@ void PortMonitor::record_change(const Port& port, const Port& fresh) {
 void PortMonitor::apply(Port& port, Port fresh) {
     const Port before = std::exchange(port, std::move(fresh));
     DatagramPort* datagrams = worker_.datagrams.port(port.index);
-    if (datagrams && in_use_[port.index]) datagrams->restart();
+    if (datagrams && in_use_[port.index]) datagrams->on_port_changed();
     for (Link* link : worker_.adapters[port.device->index]->links()) {
         if (link->path().local_port != port.index) continue;
         if (!port.active) {

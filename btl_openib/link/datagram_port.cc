@@ -44,6 +44,7 @@ DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& p
       sends_(fitted(context.budget.datagram_sends, adapter.device.limits)),
       receives_(fitted(context.budget.datagram_receives, adapter.device.limits)),
       stride_(sizeof(ibv_grh) + std::max(context.budget.datagram_size, kSmallestDatagram)),
+      pkey_index_(first_pkey_index(fresh)),
       lent_(receives_),
       slab_(context.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
       charge_(context.counters, send_queue_bytes(sends_, 0) / 2 + receive_queue_bytes(receives_)),
@@ -52,7 +53,7 @@ DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& p
               create_datagram_queue_pair(context, adapter.driver, completions_, sends_, receives_),
               completions_, nullptr),
       queue_(queues_, 0) {
-    configure(first_pkey_index(fresh), false);
+    configure(pkey_index_, false);
 }
 
 // Going through RESET keeps the queue pair's number, which is on our card.
@@ -79,6 +80,34 @@ void DatagramPort::start() {
     }
 }
 
+void DatagramPort::on_port_changed() {
+    if (!running_ || (port_.active && first_pkey_index(port_) != pkey_index_)) return restart();
+    forget_addresses();
+    if (!port_.active || shut_down_) return;
+    context_.control.offload({CallQueue::Kind::kCommands, port_.index}, [this] {
+        ibv_qp_attr attributes{};
+        ibv_qp_init_attr creation{};
+        if (ibv_query_qp(queues_.qp(), &attributes, IBV_QP_STATE, &creation) == 0 &&
+            attributes.qp_state == IBV_QPS_RTS)
+            return;
+        const std::lock_guard hold(context_.lock);
+        restart();
+    });
+}
+
+void DatagramPort::forget_addresses() {
+    ++address_epoch_;
+    backlog_.clear();
+    auto unused = std::make_shared<std::vector<AddressHandle>>(std::exchange(retired_, {}));
+    context_.control.offload({CallQueue::Kind::kAddresses, port_.index},
+                             [unused = std::move(unused)] {});
+    for (auto& [path, destination] : destinations_) {
+        drop_waiting(destination);
+        destination.failures_ = 0;
+        if (destination.handle_) retired_.push_back(std::move(destination.handle_));
+    }
+}
+
 void DatagramPort::restart() {
     running_ = false;
     restart_again_ = restarting_;
@@ -86,14 +115,9 @@ void DatagramPort::restart() {
     restarting_ = true;
     epoch_ = (epoch_ + 1) & kEpochs;
     posted_ = completed_ = 0;
-    backlog_.clear();
-    auto stale = std::make_shared<std::vector<AddressHandle>>();
-    for (auto& [path, destination] : destinations_) {
-        drop_waiting(destination);
-        destination.failures_ = 0;
-        stale->push_back(std::move(destination.handle_));
-    }
-    const auto call = [this, pkey_index = first_pkey_index(port_)] {
+    pkey_index_ = first_pkey_index(port_);
+    forget_addresses();
+    const auto call = [this, pkey_index = pkey_index_] {
         bool works = true;
         try {
             configure(pkey_index, true);
@@ -109,8 +133,7 @@ void DatagramPort::restart() {
             start();
         }
     };
-    context_.control.offload({CallQueue::Kind::kCommands, port_.index},
-                             [call, stale = std::move(stale)] { call(); });
+    context_.control.offload({CallQueue::Kind::kCommands, port_.index}, call);
 }
 
 Destination& DatagramPort::destination(Path path) {
@@ -129,6 +152,8 @@ void DatagramPort::send(Destination& to, uint32_t qpn, ByteView header, ByteView
         if (!restarting_ && Clock::now() - restarted_at_ > context_.timeouts.ping) restart();
         return;
     }
+    if (!port_.active) [[unlikely]]
+        return;
     if (to.handle_ && !full() && to.waiting_.empty()) [[likely]]
         return post(to, qpn, header, rest);
     if (!to.handle_) resolve(to);
@@ -175,7 +200,8 @@ void DatagramPort::resolve(Destination& destination) {
     destination.resolving_ = true;
     const ibv_ah_attr vector = address_vector(port_, destination.path, context_.config.queue_pair);
     context_.control.offload(
-        {CallQueue::Kind::kAddresses, port_.index}, [this, &destination, vector, epoch = epoch_] {
+        {CallQueue::Kind::kAddresses, port_.index},
+        [this, &destination, vector, epoch = address_epoch_] {
             DataLock::forbid("ibv_create_ah");
             ibv_ah_attr attributes = vector;
             AddressHandle handle(
@@ -183,7 +209,8 @@ void DatagramPort::resolve(Destination& destination) {
             const void* direct_form = adapter_.driver.vector_of(handle.get());
             const std::lock_guard hold(context_.lock);
             destination.resolving_ = false;
-            if (epoch == epoch_) on_resolved(destination, handle, direct_form);
+            if (epoch == address_epoch_) return on_resolved(destination, handle, direct_form);
+            drop_waiting(destination);
         });
 }
 

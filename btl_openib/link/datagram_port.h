@@ -57,8 +57,10 @@ public:
     uint32_t qpn() const { return queues_.qp()->qp_num; }
     const Port& port() const { return port_; }
     void start();
-    // The port has changed, so the queue pair may be in error, and it and the address handles may
-    // hold old table slots.
+    // The address handles may hold old table slots now, and the queue pair may be in error.
+    void on_port_changed();
+    // Takes the queue pair through RESET, which not every driver can undo (irdma cannot). So it is
+    // only for one that is of no use as it is.
     void restart();
     // No more is resolved or restarted.
     void shut_down() { shut_down_ = true; }
@@ -80,6 +82,7 @@ private:
     uint64_t request_id(bool is_send, uint32_t number) const;
     std::byte* slot_address(uint32_t slot) const { return slab_.data() + size_t{slot} * stride_; }
     void post(const Destination& to, uint32_t qpn, ByteView header, ByteView rest);
+    void forget_addresses();
     void resolve(Destination& destination);
     void on_resolved(Destination& destination, AddressHandle& handle, const void* vector);
     void join_backlog(Destination& destination);
@@ -97,6 +100,8 @@ private:
     uint32_t completed_ = 0;
     uint32_t next_slot_ = 0;
     uint32_t epoch_ = 0;  // counts restarts, to tell their completions apart
+    uint32_t address_epoch_ = 0;
+    uint16_t pkey_index_;
     bool running_ = false;
     bool restarting_ = false;
     bool restart_again_ = false;
@@ -105,7 +110,8 @@ private:
     std::vector<bool> lent_;  // by receive slot
     const Slab slab_;         // the send slots, then the receive slots
     std::map<Path, Destination> destinations_;
-    std::deque<Destination*> backlog_;  // those with a handle and waiting datagrams
+    std::vector<AddressHandle> retired_;  // until the next change: a posted send may name one
+    std::deque<Destination*> backlog_;    // those with a handle and waiting datagrams
     const QueueCharge charge_;
     CompletionQueue& completions_;
     WorkQueues queues_;

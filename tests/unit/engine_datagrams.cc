@@ -66,6 +66,22 @@ TEST(Datagrams, ARankThatIsComputingAcknowledges) {
     EXPECT_EQ(cluster.total(&Counters::connections), 0U);
 }
 
+// irdma cannot bring a queue pair back from RESET.
+TEST(Datagrams, TheirQueuePairOutlastsAFlapUnchanged) {
+    Layout layout;
+    layout.config.use_datagrams = true;
+    Cluster cluster(layout);
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[0].arm("fail_modify_qp count=always");
+    cluster[0].set_link(SOFTHCA_LINK_DOWN);
+    cluster.run_for(20ms);
+    cluster[0].set_link(SOFTHCA_LINK_UP);
+    cluster[0].send(1, 8);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].lost_peers, std::vector<unsigned>{});
+}
+
 TEST(Datagrams, TheyMoveToTheRailThatWorks) {
     for (const softhca_link outage : {SOFTHCA_LINK_DOWN, SOFTHCA_LINK_SILENT}) {
         for (const unsigned end : {0, 1}) {
