@@ -189,8 +189,11 @@ void Engine::start(Peer& peer, Transfer& transfer) {
 
 void Engine::after_ring_message(Peer& peer, const SmallMessage& message) {
     const bool background = message.header.tag >= kFirstBackgroundTag;
-    if (background)
-        worker_.mailbox.post_copy(peer, message.header.tag, {message.payload, message.size()});
+    // Passing through the mailbox would cost a copy, and keep the next poll from the rings.
+    const bool at_once = background && !worker_.in_background_call &&
+                         !worker_.mailbox.has_background() && !peer.receiver.at_checkpoint();
+    const ByteView payload(message.payload, message.size());
+    if (background && !at_once) worker_.mailbox.post_copy(peer, message.header.tag, payload);
     if (peer.receiver.at_checkpoint()) {
         if (!peer.receiver.catch_up({worker_.mailbox, peer}))
             worker_.inbound.reject(peer, nullptr, "a malformed fragment");
@@ -200,7 +203,12 @@ void Engine::after_ring_message(Peer& peer, const SmallMessage& message) {
         std::rotate(polled.begin(), polled.begin() + 1, polled.end() - 1);
     }
     if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) worker_.pump(peer);
-    if (background) worker_.run_background();
+    if (at_once) {
+        worker_.in_background_call = true;
+        worker_.lock.without([&] { dispatch(peer, message.header.tag, payload); });
+        worker_.in_background_call = false;
+    }
+    if (background && worker_.mailbox.has_background()) worker_.run_background();
 }
 
 int Engine::progress_slowly(Deliverer deliver, bool has_polled) {

@@ -5,7 +5,7 @@
 released_parameter() {
     export_component_path
     local kind
-    for kind in btl mtl; do
+    for kind in btl mtl osc; do
         env "OMPI_MCA_$kind=openib" ompi_info --parsable --param $kind openib --level 9 |
             sed -n "s/^mca:$kind:openib:param:\([a-z_]*\):.*/\1/p"
     done
