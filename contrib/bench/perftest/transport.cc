@@ -27,6 +27,7 @@ std::map<std::string, std::set<std::string>> open_components() {
                                 nullptr, nullptr, nullptr) != MPI_SUCCESS)
             continue;
         const std::string name = buffer.data();
+        if (name == "pml_cm_free_list_num") by_framework["pml"].insert("cm");  // has no priority
         const size_t first = name.find('_');
         const size_t last = name.rfind('_');
         const std::string_view setting = std::string_view(name).substr(last + 1);
