@@ -170,3 +170,23 @@ health_summary_total() {
     expect_count 1 '^openib: .*: 1 of 2 ranks: ports: '
 }
 mpi_case quick health/summary-total health_summary_total
+
+# What the verbose output tells one by one, the summary adds up for each peer.
+health_summary_by_peer() {
+    need_softhca
+    local options=(--mca btl_openib_verbose 1 --mca btl_openib_idle_link_timeout 0.2)
+    watched_start 2 "${options[@]}" --mca btl_openib_summary 1 -- late-again
+    eventually watched_shows 'all(.hosts[0].ranks[]; .peers[0].parkings == 1)'
+    watched_succeeds
+    grep -Eq 'rank 0: parked rank 0 on .* and rank 1 on ' stderr || fail "no parking was traced"
+    expect_count 1 ': rank 0: parkings by peer: rank 1 \([1-9]\)$'
+    SOFTHCA_FAULTS='datagram_loss rate=20%' watched_start 2 "${options[@]}" --mca btl_openib_summary json \
+        --mca btl_openib_use_datagrams 1 --mca btl_openib_promotion_threshold 1000000 -- chat 64
+    eventually grep -q 'rank 0: no acknowledgement, sending again' job.err
+    watched_succeeds
+    grep '^{' stderr >summary.jsonl
+    expect_success jq -e -s 'map(select(.rank == 0))[0] | .counters.retransmissions as $all | $all > 0 and
+        (.peer_list | map(del(.job))) == [{rank: 1, state: "datagrams", parkings: 0, retransmissions: $all}]' \
+        summary.jsonl
+}
+test_case quick health/summary-by-peer health_summary_by_peer

@@ -137,6 +137,18 @@ TEST(Summary, ListsThePeersInEachState) {
                  "peers: 1 with a ring (9), 1 linked, 5 on datagrams (0-2,5,7), 0 only known");
 }
 
+TEST(Summary, NamesThePeersWithTheMostRetransmissions) {
+    RankSummary rank{{1, 0}, {}, {}, {}};
+    for (uint32_t peer = 1; peer <= 1000; ++peer)
+        rank.peers.push_back({{1, peer}, PeerState::kOnDatagrams, 0, peer > 990 ? peer : 0});
+    const std::string text = format_summary(rank, {});
+    EXPECT_PRED2(has, text, "retransmissions by peer: rank 1000 (1000), rank 999 (999), ");
+    EXPECT_PRED2(has, text, "rank 993 (993), 2 more\n");
+    EXPECT_FALSE(has(text, "parkings by peer"));
+    EXPECT_PRED2(has, format_summary(rank, reading_of({{"summary", "json"}}).settings),
+                 R"("peer_list":[{"job":1,"rank":1000,"state":"datagrams","parkings":0,)");
+}
+
 TEST(Summary, GivesRailsAndRatesAndNoHintWhenAllIsWell) {
     const std::string text =
         summary_of({.cache_hits = 900, .cache_misses = 100, .rail0_bytes = 3 << 19});

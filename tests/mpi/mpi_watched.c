@@ -1,7 +1,8 @@
 // Jobs to be looked at from outside. Each rank writes its process id to the file pid.RANK once it
 // is about to get stuck, or busy.
 //
-//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | setgid
+//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | late-again |
+//         late-and-stay | setgid
 //
 // The first three never end. The others go on until the file "go" exists.
 #include <mpi.h>
@@ -132,6 +133,12 @@ int main(int argc, char** argv) {
     } else if (strcmp(mode, "setgid") == 0) {
         if (rank == 1 && setgid(getgid()) != 0) MPI_Abort(MPI_COMM_WORLD, 2);
         late();
+    } else if (strcmp(mode, "late-again") == 0) {
+        MPI_Barrier(MPI_COMM_WORLD);
+        late();
+    } else if (strcmp(mode, "late-and-stay") == 0) {
+        late();
+        MPI_Barrier(MPI_COMM_WORLD);
     } else if (strcmp(mode, "late") == 0) {
         late();
     } else {

@@ -143,8 +143,28 @@ std::string peers_line(const RankSummary& rank) {
     return fmt::format("peers: {}; link cap {}", fmt::join(parts, ", "), rank.counters.link_cap);
 }
 
+// "parkings by peer: rank 7 (12), rank 2 (3)", the highest first; empty if there were none.
+std::string highest_peers(const RankSummary& rank, const char* what, uint32_t PeerSummary::*count) {
+    constexpr size_t kMostNamed = 8;
+    std::vector<PeerSummary> peers = rank.peers;
+    std::erase_if(peers, [&](const PeerSummary& peer) { return peer.*count == 0; });
+    if (peers.empty()) return "";
+    std::ranges::stable_sort(peers, std::greater(), count);
+    std::vector<std::string> parts;
+    for (const PeerSummary& peer : std::span(peers).first(std::min(peers.size(), kMostNamed))) {
+        const bool own_job = peer.name.job == rank.name.job;
+        parts.push_back(fmt::format("rank {}{} ({})", peer.name.rank,
+                                    own_job ? "" : fmt::format(" of job {:#x}", peer.name.job),
+                                    peer.*count));
+    }
+    if (peers.size() > kMostNamed)
+        parts.push_back(fmt::format("{} more", peers.size() - kMostNamed));
+    return fmt::format("{} by peer: {}", what, fmt::join(parts, ", "));
+}
+
 std::string lines_of(const std::string& host, const std::string& who, const Counters& counters,
-                     std::string ports, std::string peers, const Hints& hints) {
+                     std::string ports, std::string peers, const Hints& hints,
+                     std::initializer_list<std::string> details = {}) {
     std::vector<std::string> lines{
         std::move(ports),
         fmt::format("ring {} ({}), send {} ({}), datagram {} ({}), put {} ({}), get {} ({}), "
@@ -159,6 +179,7 @@ std::string lines_of(const std::string& host, const std::string& who, const Coun
             "connections {}, credit stalls {}, failovers {}, parkings {}, retransmissions {}",
             counters.connections, counters.credit_stalls, counters.failovers, counters.parkings,
             counters.retransmissions)};
+    std::ranges::remove_copy(details, std::back_inserter(lines), "");
     for (const char* hint : hints) lines.push_back(fmt::format("hint: {}", hint));
     std::string text;
     for (const std::string& line : lines)
@@ -173,6 +194,23 @@ std::string json_line(Json object, const Counters& counters, const Hints& hints)
     return object.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
+// Every rank of a large job could list every other, so the least remarkable are left out.
+Json peer_list(std::vector<PeerSummary> peers) {
+    constexpr size_t kMostListed = 256;
+    std::ranges::stable_sort(peers, std::greater(), [](const PeerSummary& peer) {
+        return std::pair(uint64_t{peer.parkings} + peer.retransmissions, peer.state);
+    });
+    Json list = Json::array();
+    for (const PeerSummary& peer : std::span(peers).first(std::min(peers.size(), kMostListed))) {
+        list.push_back({{"job", peer.name.job},
+                        {"rank", peer.name.rank},
+                        {"state", kPeerStateNames.at(static_cast<size_t>(peer.state))},
+                        {"parkings", peer.parkings},
+                        {"retransmissions", peer.retransmissions}});
+    }
+    return list;
+}
+
 std::string json_of(const RankSummary& rank, const Config& config) {
     Json object = {{"summary", "rank"},
                    {"job", rank.name.job},
@@ -184,6 +222,7 @@ std::string json_of(const RankSummary& rank, const Config& config) {
         object["peers"][kPeerStateNames.at(state)] =
             std::ranges::count(rank.peers, static_cast<PeerState>(state), &PeerSummary::state);
     }
+    object["peer_list"] = peer_list(rank.peers);
     return json_line(std::move(object), rank.counters, hints_for(rank.counters, config));
 }
 
@@ -191,11 +230,13 @@ std::string json_of(const RankSummary& rank, const Config& config) {
 
 std::string format_summary(RankSummary rank, const Settings& settings) {
     if (settings.summary == Summary::kTotal) return "";
-    if (settings.summary == Summary::kJson) return json_of(rank, settings.engine);
     std::ranges::sort(rank.peers, {}, [](const PeerSummary& peer) { return peer.name.key(); });
+    if (settings.summary == Summary::kJson) return json_of(rank, settings.engine);
     return lines_of(rank.card.host, fmt::format("rank {}", rank.name.rank), rank.counters,
                     ports_line(rank.counters, rank.card), peers_line(rank),
-                    hints_for(rank.counters, settings.engine));
+                    hints_for(rank.counters, settings.engine),
+                    {highest_peers(rank, "parkings", &PeerSummary::parkings),
+                     highest_peers(rank, "retransmissions", &PeerSummary::retransmissions)});
 }
 
 std::string format_summary(const JobSummary& job, const Settings& settings) {
