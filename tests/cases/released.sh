@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Sites' scripts and files use the names in released-names.txt, so none may go. Each function prints
 # the names of one kind that this build has.
+source "$SRC/tests/lib/watched.sh"
 
 released_parameter() {
     export_component_path
@@ -17,7 +18,7 @@ released_file() {
 
 released_flag() {
     local command
-    for command in openib_run openib_info openib_perftest; do
+    for command in openib_run openib_info openib_perftest openib_top; do
         "$command" --help | grep -Eo -- '(^|[ ,[])--?[a-z][a-z_-]*' | sed -E "s/^[ ,[]?/$command /"
     done
 }
@@ -56,6 +57,17 @@ released_json() {
     released_keys softhca <stats
     mpi_run -n 2 openib_perftest --json --seconds 0.002 --pairs --per-rank |
         released_keys openib_perftest--pairs
+    released_operator_json
+}
+
+released_operator_json() {
+    SOFTHCA_FAULTS='qp_error after=40 rank=0' watched_start 2 --mca btl_openib_summary json \
+        --mca btl_openib_health_file events -- chat 64
+    eventually watched_shows '.hosts[0].ranks[0] | .health.recovery == 1 and .peers[0].links != []'
+    watched_succeeds
+    released_keys openib_top <top.json
+    released_keys health <events
+    grep '^{' stderr | released_keys summary
 }
 
 # released_names_stay KIND
