@@ -64,6 +64,7 @@ struct CarrierConfig {
     uint8_t datagram_priority = 63;
     uint8_t rdmacm_priority = 30;
     uint8_t name_service_priority = 1;
+    bool has_name_service = true;
     std::chrono::microseconds datagram_resend{500'000};
     uint32_t datagram_attempts = 25;
     uint32_t datagram_receives = 128;
@@ -100,7 +101,7 @@ struct Config {
     AtomicsMode atomics = AtomicsMode::kAuto;
 
     bool failover = true;
-    bool wait_for_stopped = true;  // needs a name service, and a launcher that reports deaths
+    bool wait_for_stopped = true;  // needs a launcher that reports deaths
     // For these two, and the idle link timeout, 0 is no limit.
     std::chrono::milliseconds link_timeout{8'000};
     std::chrono::milliseconds reconnect_timeout{60'000};

@@ -71,13 +71,14 @@ Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const
                             [this](const RdmacmCarrier::Event& event) { on_cm_event(event); });
         });
     }
-    if (config.name_service_priority != 0 || context.config.wait_for_stopped) {
+    const bool answers_roll_calls = context.config.wait_for_stopped && config.has_name_service;
+    if (config.name_service_priority != 0 || answers_roll_calls) {
         name_service_.emplace(directory, context.control, secret, [this](const Handshake& message) {
             on_message(message, CarrierKind::kNameService);
         });
     }
     // The first roll call comes a quarter of the way to the timeout.
-    if (context.config.wait_for_stopped)
+    if (answers_roll_calls)
         listen_at_ = Clock::now() + std::min<Duration>(context.timeouts.reconnect / 8, 8s);
     context.control.on_each_round([this](Time now) { return tick(now); });
 }

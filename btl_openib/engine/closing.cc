@@ -5,6 +5,7 @@
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/recovery.h"
+#include "btl_openib/engine/stopped_peers.h"
 
 namespace openib {
 namespace {
@@ -124,6 +125,7 @@ Time await_return(Worker& worker, Peer& peer, Time now) {
 
 Time part(Worker& worker, Peer& peer, Time now) {
     if (peer.open()) {
+        if (peer.has_work()) ask_neighbours_while_closing(worker, peer, now);
         if (!may_say_goodbye(worker, peer, now))
             return now + (peer.has_work() ? worker.timeouts.ping : kNextLook);
         start_leaving(worker, peer);

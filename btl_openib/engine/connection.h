@@ -39,7 +39,7 @@ struct BackOff {
     unsigned times = 0;
 };
 
-// Calls to a silent peer through the name service; see stopped_peers.h.
+// Calls to a silent peer; see stopped_peers.h.
 struct RollCall {
     Time next{};
     uint8_t calls = 0;
@@ -87,6 +87,8 @@ struct Connection {
     // A peer that may be stopped.
     RollCall roll_call;
     Duration unacknowledged_for{};
+    Time ask_neighbours_at{};
+    Time vouched_at{};  // by a neighbour that is not closing
     bool wait_was_told = false;
 
     // Parking.

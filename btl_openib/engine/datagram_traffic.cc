@@ -5,6 +5,7 @@
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/path_choice.h"
+#include "btl_openib/engine/stopped_peers.h"
 #include "btl_openib/engine/worker.h"
 
 namespace openib {
@@ -242,9 +243,11 @@ std::optional<Inbound::Arrival> DatagramTraffic::on_datagram(DatagramPort& port,
     if (header->kind == Kind::kPing || header->kind == Kind::kPong) {
         const DatagramAddress from =
             sender_of(*outer, port, received.from_qpn, read_plain<Gid>(payload));
-        if (from.destination && header->kind == Kind::kPong) on_pong(*outer, from);
+        if (from.destination && header->kind == Kind::kPong)
+            on_pong(*outer, from, header->detail & FragmentHeader::kClosing);
         if (from.destination && header->kind == Kind::kPing)
-            context_.send(from, outer->reply_secret, header_for(Kind::kPong),
+            context_.send(from, outer->reply_secret,
+                          header_for(Kind::kPong, worker_.closing ? FragmentHeader::kClosing : 0),
                           bytes_of(outer->from_gid));
         return std::nullopt;
     }
@@ -289,11 +292,12 @@ std::optional<Inbound::Arrival> DatagramTraffic::on_datagram(DatagramPort& port,
     return std::nullopt;
 }
 
-void DatagramTraffic::on_pong(const DatagramHeader& header, DatagramAddress from) {
+void DatagramTraffic::on_pong(const DatagramHeader& header, DatagramAddress from, bool is_closing) {
     Peer* peer = worker_.peers.find(header.from);
     if (!peer || peer->contact.secret != header.reply_secret) return;
     worker_.hosts.note_verdict(peer->contact, from.destination->path, true);
     worker_.rail_watch.note_pong(*peer);
+    note_pong_in_roll_calls(worker_, *peer, is_closing);
     DatagramStream& stream = peer->datagrams;
     if (stream.silences() >= kSuspiciousSilences) {
         const Destination* before = stream.address().destination;

@@ -51,7 +51,7 @@ private:
     std::optional<Inbound::Arrival> on_datagram(DatagramPort& port,
                                                 const DatagramPort::Received& received,
                                                 bool direct);
-    void on_pong(const DatagramHeader& header, DatagramAddress from);
+    void on_pong(const DatagramHeader& header, DatagramAddress from, bool is_closing);
     void on_notice(Peer& peer, const FragmentHeader& header);
     void consider_promotion(Peer& peer);
 

@@ -1,6 +1,7 @@
 #include "btl_openib/engine/service.h"
 
 #include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/stopped_peers.h"
 #include "btl_openib/engine/supervisor.h"
 
 namespace openib {
@@ -139,12 +140,14 @@ bool Service::has_closed(Time now) {
     close_by_ = std::min(close_by_, now + worker_.config.close_timeout);
     if (now < close_by_) return worker_.peers.all_gone() && worker_.datagrams.flushed();
     for (auto& [key, peer] : worker_.peers.all()) {
+        if (is_worth_staying_for(worker_, peer, now))
+            close_by_ = now + worker_.config.close_timeout;
         // Within a job, every rank has had what it needs before any starts to close.
         if (peer.open() && !peer.sender.idle() && peer.name.job != worker_.process.name.job)
             worker_.lose(peer,
                          "Its last messages were not acknowledged within btl_openib_close_timeout");
     }
-    return true;
+    return now >= close_by_;
 }
 
 }  // namespace openib

@@ -1,6 +1,10 @@
 #include "btl_openib/engine/stopped_peers.h"
 
+#include <set>
+
+#include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/events.h"
+#include "btl_openib/engine/path_choice.h"
 
 namespace openib {
 namespace {
@@ -27,6 +31,44 @@ bool may_wait_for(const Worker& worker, const Peer& peer) {
            !(fault && fault->failure.is_limit());
 }
 
+// The ranks that are likely to share a rank's host and its order of ports, whether the launcher
+// fills hosts and sockets or deals ranks out to them. Each is a neighbour of its neighbours.
+std::vector<ProcessName> neighbours_of(const Process& process, ProcessName name) {
+    const int64_t size = process.host.directory.job_size();
+    const int64_t hosts = (size + process.local_size - 1) / process.local_size;
+    std::vector<ProcessName> names;
+    for (const int64_t step : std::set<int64_t>{1, 2, hosts, 2 * hosts}) {
+        for (const int64_t rank : {name.rank - step, name.rank + step}) {
+            if (rank >= 0 && rank < size) names.push_back({name.job, static_cast<uint32_t>(rank)});
+        }
+    }
+    return names;
+}
+
+bool have_the_same_ports(const Peer& one, const Peer& other) {
+    return one.contact.has_card() && other.contact.has_card() &&
+           &one.contact.host_card() == &other.contact.host_card();
+}
+
+void ping_on_every_path(Worker& worker, const Peer& peer) {
+    for (const Candidate& candidate : worker.hosts.candidates(peer.contact)) {
+        if (can_be_pinged(candidate.path)) worker.datagrams.ping(peer, candidate.path);
+    }
+}
+
+// A neighbour whose card has to be fetched is pinged from the next call on.
+void call_roll_on_the_fabric(Worker& worker, const Peer& peer, Time now) {
+    if (!peer.contact.has_card()) return;
+    ping_on_every_path(worker, peer);
+    for (const ProcessName name : neighbours_of(worker.process, peer.name)) {
+        if (name == worker.process.name) continue;
+        Peer& neighbour = worker.peers.named(name);
+        if (!neighbour.lost && has_card(worker, neighbour, now) &&
+            have_the_same_ports(peer, neighbour))
+            ping_on_every_path(worker, neighbour);
+    }
+}
+
 }  // namespace
 
 bool has_run_out_of_time(Worker& worker, Peer& peer, Time now) {
@@ -44,14 +86,20 @@ bool has_run_out_of_time(Worker& worker, Peer& peer, Time now) {
         ++roll.calls;
         roll.awaits_answer = roll.awaits_echo = true;
         roll.next = now + std::max(limit / 8, kShortestRollCall);
-        worker.connector.call_roll(peer.name, peer.contact.secret);
+        if (worker.config.carriers.has_name_service) {
+            worker.connector.call_roll(peer.name, peer.contact.secret);
+        } else {
+            call_roll_on_the_fabric(worker, peer, now);
+        }
         return false;
     }
     if (!is_overdue) return false;
     if (roll.echoes == 0) return true;
     if (roll.answers == 0 && roll.echoes >= kEnoughAnswers) {
         tell_of_wait(worker, peer, connection.in_trouble_for,
-                     "it has answered neither on the fabric nor through the launcher");
+                     worker.config.carriers.has_name_service
+                         ? "it has answered neither on the fabric nor through the launcher"
+                         : "only other ranks of its host have answered");
     }
     roll = {};
     connection.in_trouble_for = {};
@@ -63,6 +111,34 @@ void on_roll_call_answer(Peer& peer, bool is_echo) {
     RollCall& roll = peer.attended->roll_call;
     (is_echo ? roll.echoes : roll.answers) +=
         std::exchange(is_echo ? roll.awaits_echo : roll.awaits_answer, false);
+}
+
+void note_pong_in_roll_calls(Worker& worker, Peer& from, bool is_closing) {
+    if (worker.config.carriers.has_name_service || from.name.job != worker.process.name.job) return;
+    on_roll_call_answer(from, false);
+    if (is_closing) return;
+    for (const ProcessName name : neighbours_of(worker.process, from.name)) {
+        Peer* silent = worker.peers.find(name);
+        if (!silent || !silent->attended || !have_the_same_ports(*silent, from)) continue;
+        silent->attended->vouched_at = Clock::now();
+        on_roll_call_answer(*silent, true);
+    }
+}
+
+void ask_neighbours_while_closing(Worker& worker, Peer& peer, Time now) {
+    if (worker.config.carriers.has_name_service) return;
+    Time& due = peer.connection().ask_neighbours_at;
+    if (now < due || !may_wait_for(worker, peer)) return;
+    const Duration pause = std::max<Duration>(worker.config.close_timeout / 8, kShortestRollCall);
+    if (std::exchange(due, now + pause) != Time{}) call_roll_on_the_fabric(worker, peer, now);
+}
+
+bool is_worth_staying_for(Worker& worker, Peer& peer, Time now) {
+    if (worker.config.carriers.has_name_service || !peer.open() || !peer.attended ||
+        !may_wait_for(worker, peer))
+        return false;
+    const Time vouched_at = peer.attended->vouched_at;
+    return vouched_at != Time{} && now - vouched_at < worker.config.close_timeout;
 }
 
 void note_unacknowledged_wait(Worker& worker, Peer& peer, bool moved) {

@@ -2,6 +2,8 @@
 //
 // The fabric cannot, so the peer is called through the job's name service, which does not use the
 // fabric. We call ourselves each time too: silence means something only if that call comes back.
+// Where there is no name service, the peer is pinged, and so are its neighbours on its host: if
+// they answer on the same ports, the fabric is not what keeps it silent.
 // Used under the data lock.
 #pragma once
 
@@ -11,8 +13,15 @@ namespace openib {
 
 // For a peer that is out of reach. True once it is time to give it up.
 bool has_run_out_of_time(Worker& worker, Peer& peer, Time now);
-// `is_echo`: it was our call to ourselves.
+// `is_echo`: it was our call to ourselves, or to a neighbour.
 void on_roll_call_answer(Peer& peer, bool is_echo);
+void note_pong_in_roll_calls(Worker& worker, Peer& from, bool is_closing);
+
+// Under srun, MPI_Finalize may wait only for the ranks of one host, so a stopped rank elsewhere can
+// still need our last messages. A peer that has ended has no neighbours that are not closing too.
+// The first is for each look at a peer that holds up our closing, the second for the deadline.
+void ask_neighbours_while_closing(Worker& worker, Peer& peer, Time now);
+bool is_worth_staying_for(Worker& worker, Peer& peer, Time now);
 
 // For each look at a peer with a working link. Its adapter answers for a stopped process, so it is
 // waited for anyway, and this only says so.

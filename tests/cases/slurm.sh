@@ -80,3 +80,41 @@ END
     expect_count 2 '^PORT on n[ab] '
 }
 test_case full slurm/top --timeout 300 slurm_top
+
+slurm_hasty='export OMPI_MCA_btl_openib_reconnect_timeout=2 OMPI_MCA_btl_openib_close_timeout=2'
+
+# slurm_stopped MODE SIGNAL [LINES]: rank 1 has a message for rank 2, and rank 3 vouches for that host.
+slurm_stopped() {
+    slurm_recipe "$(echo "$slurm_hasty; ${3-}" && slurm_beside <<END
+kill -STOP "\$(<pid.2)"
+touch go
+until grep -q '^openib: ' job.err; do sleep 0.1; done
+sleep 4
+kill -$2 "\$(<pid.2)"
+END
+    )" "$BUILD/tests/mpi/mpi_watched" "$1"
+    expect_count 1 '^openib: na: .*rank 1 on na goes on waiting for rank 2 on nb, which seems to be stopped'
+    expect_count 1 '^openib: '
+    if [[ $2 == CONT ]]; then
+        expect_equal 0 "$STATUS"
+    else
+        ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+    fi
+}
+test_case full slurm/stopped --timeout 300 slurm_stopped late-and-stay CONT
+test_case full slurm/stopped-while-others-finalize --timeout 300 slurm_stopped late CONT
+test_case full slurm/stopped-on-datagrams --timeout 300 slurm_stopped late CONT \
+    'export OMPI_MCA_btl_openib_use_datagrams=1'
+test_case full slurm/stopped-then-killed --timeout 300 slurm_stopped late-and-stay KILL
+
+# slurm_unreachable REGEX FAULTS
+slurm_unreachable() {
+    touch go
+    SOFTHCA_FAULTS=$2 slurm_recipe "$slurm_hasty" "$BUILD/tests/mpi/mpi_watched" late-and-stay
+    ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+    grep -Eq "No path worked for 2 s .* $1" stderr || fail "no message matches: $1"
+    expect_count 0 'goes on waiting'
+}
+test_case full slurm/host-unreachable --timeout 300 slurm_unreachable 'Check that the peer' 'datagram_loss rate=100%'
+test_case full slurm/running-but-unreachable --timeout 300 slurm_unreachable 'The peer is running' \
+    'qp_error count=always'

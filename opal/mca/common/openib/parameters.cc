@@ -88,7 +88,9 @@ std::vector<std::string> registered_names() {
 }
 
 // A rank that has died is then as silent as one that is stopped, and nothing would end the wait.
-bool job_outlives_its_ranks() {
+// Slurm ends a step when it loses a PMIx client; on PMI it need not.
+bool job_may_outlive_a_rank() {
+    if (!name_service_is_available() && !runs_on_slurm_pmix()) return true;
     const char* recovery = getenv("OMPI_MCA_orte_enable_recovery");
     return ulfm_enabled() || (recovery != nullptr && parse_boolean(recovery).value_or(true));
 }
@@ -129,8 +131,9 @@ Settings read_settings() {
 
     Config& engine = reading.settings.engine;
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
-    if (!name_service_is_available()) engine.carriers.name_service_priority = 0;
-    if (!name_service_is_available() || job_outlives_its_ranks()) engine.wait_for_stopped = false;
+    engine.carriers.has_name_service = name_service_is_available();
+    if (!engine.carriers.has_name_service) engine.carriers.name_service_priority = 0;
+    if (job_may_outlive_a_rank()) engine.wait_for_stopped = false;
     return reading.settings;
 }
 

@@ -82,11 +82,12 @@ void look_up(std::unique_ptr<Request> request) {
 
 }  // namespace
 
-bool name_service_is_available() {
+bool runs_on_slurm_pmix() {
     const char* job = getenv("PMIX_NAMESPACE");
-    return PMIx_Initialized() != 0 &&
-           !(job != nullptr && std::string_view(job).starts_with("slurm.pmix."));
+    return job != nullptr && std::string_view(job).starts_with("slurm.pmix.");
 }
+
+bool name_service_is_available() { return PMIx_Initialized() != 0 && !runs_on_slurm_pmix(); }
 
 PmixDirectory::PmixDirectory()
     : self_(to_process_name(OPAL_PROC_MY_NAME)),

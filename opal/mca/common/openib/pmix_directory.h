@@ -32,6 +32,7 @@ private:
     bool cards_are_collected_;
 };
 
+bool runs_on_slurm_pmix();
 // False when Open MPI runs on PMI, on a PMIx embedded in it, or under srun, whose PMIx server has
 // no name service. post and await then do nothing.
 bool name_service_is_available();
