@@ -33,6 +33,7 @@ include opal/Makefile.inc
 include ompi/mca/mtl/openib/Makefile.inc
 include ompi/mca/osc/openib/Makefile.inc
 include ompi/mpi/f77/Makefile.inc
+include contrib/softgpu/Makefile.inc
 include contrib/tools/openib_run.inc
 if BUILD_SOFTHCA
 include contrib/softhca/Makefile.inc

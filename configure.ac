@@ -43,6 +43,7 @@ AS_IF([test "$enable_softhca" = no], [enable_unit_tests=no])
 OPENIB_OPTIONAL([unit_tests], [HAVE_TEST_LIBRARIES], [the unit tests])
 
 PKG_CHECK_MODULES([OPENCL], [OpenCL], [have_opencl=yes], [have_opencl=no])
+AM_CONDITIONAL([HAVE_ACCELERATORS], [test "$OMPI_SERIES" != 4.1])
 AM_CONDITIONAL([HAVE_OPENCL], [test $have_opencl = yes])
 AM_CONDITIONAL([HAVE_SESSIONS], [test "$OMPI_SERIES" != 4.1])
 

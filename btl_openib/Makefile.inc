@@ -137,6 +137,7 @@ PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 include btl_openib/verbs/Makefile.inc
 include btl_openib/fabric/Makefile.inc
 include btl_openib/health/Makefile.inc
+include btl_openib/gpu/Makefile.inc
 include btl_openib/match/Makefile.inc
 include btl_openib/window/Makefile.inc
 include btl_openib/status/Makefile.inc

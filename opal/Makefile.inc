@@ -27,6 +27,8 @@ libopenib_la_LDFLAGS = $(plugin_ldflags) \
 libopenib_la_LIBADD = libsettings.la libengine.la $(OMPI_LIBS) $(PMIX_LIBS)
 EXTRA_libopenib_la_DEPENDENCIES = opal/mca/common/openib/libopenib.map
 libopenib_la_SOURCES = \
+	opal/mca/common/openib/accelerator.cc \
+	opal/mca/common/openib/accelerator.h \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
 	opal/mca/common/openib/entry_points.h \

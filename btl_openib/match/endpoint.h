@@ -23,8 +23,9 @@ struct Key {
     alignas(8) std::array<std::byte, kMaxKeySize> bytes{};
 };
 
-// The protocol sets `run`, `local`, `size` and `remote_address`.
+// The protocol sets `run`, `local`, `into_gpu`, `size` and `remote_address`.
 struct Read : Transfer {
+    bool into_gpu = false;
     Key remote_key;
     RendezvousReceive* rendezvous = nullptr;
     void* handle = nullptr;  // the endpoint's
@@ -71,6 +72,10 @@ public:
 
     // Lets the peer read these bytes until withdraw(handle). False if it should pull them instead.
     virtual bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) = 0;
+    virtual bool expose_gpu(const std::byte* /*bytes*/, size_t /*size*/, Key& /*key*/,
+                            void*& /*handle*/) {
+        return false;
+    }
     virtual void withdraw(void* handle) = 0;
     // After kStarted, `read.run` follows, and must call end_read.
     virtual ReadStatus read(Read& read) = 0;

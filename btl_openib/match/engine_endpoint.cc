@@ -5,8 +5,8 @@
 namespace openib::match {
 namespace {
 
-static_assert(sizeof(KeyPerDevice) <= kMaxKeySize);
-static_assert(sizeof(EngineEndpoint) <= 64, "there is one for every peer");
+static_assert(sizeof(RemoteKey) <= kMaxKeySize);
+static_assert(sizeof(EngineEndpoint) <= 72, "there is one for every peer");
 
 size_t data_per_send(const Engine& engine) {
     return (engine.largest_whole_message() - sizeof(SynchronousHeader)) & ~size_t{63};
@@ -15,10 +15,11 @@ size_t data_per_send(const Engine& engine) {
 }  // namespace
 
 EngineEndpoint::EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
-                               std::optional<size_t> eager_limit)
+                               std::optional<size_t> eager_limit, gpu::GpuMemory* gpu)
     : Endpoint(protocol.initial_credit(), eager_limit.value_or(data_per_send(engine)),
                data_per_send(engine)),
-      engine_(engine) {
+      engine_(engine),
+      gpu_(gpu) {
     peer = &to;
     ring_limit = std::min(this->eager_limit, kRingPayload - sizeof(Envelope)) + 1;
 }
@@ -66,21 +67,37 @@ bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*
     return region != nullptr;
 }
 
+bool EngineEndpoint::expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) {
+    if (!peer->is_self && !engine_.prefers_rdma(*peer)) return false;
+    Region* region = peer->is_self ? nullptr : gpu_->register_memory(bytes, size, kRemoteRead);
+    const RemoteKey remote = region ? region->remote : RemoteKey{.on_gpu = true};
+    key.size = sizeof remote;
+    std::ranges::copy(bytes_of(remote), key.bytes.begin());
+    handle = region;
+    return region || peer->is_self;
+}
+
 void EngineEndpoint::withdraw(void* handle) {
-    engine_.deregister_memory(static_cast<Region*>(handle));
+    auto* region = static_cast<Region*>(handle);
+    region->remote.on_gpu ? gpu_->deregister_memory(region) : engine_.deregister_memory(region);
 }
 
 // Into memory that cannot be registered, the engine copies what it reads.
 Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
-    if (read.remote_key.size != sizeof read.key.keys) return ReadStatus::kRefused;
+    const size_t key_size = read.remote_key.size;
+    if (key_size != sizeof(KeyPerDevice) && key_size != sizeof(RemoteKey))
+        return ReadStatus::kRefused;
     if (!peer->is_self && !engine_.prefers_rdma(*peer)) return ReadStatus::kRefused;
-    std::memcpy(&read.key.keys, read.remote_key.bytes.data(), sizeof read.key.keys);
-    Region* region =
-        peer->is_self ? nullptr : engine_.register_memory(read.local, read.size, kGetDestination);
+    std::memcpy(static_cast<void*>(&read.key), read.remote_key.bytes.data(), key_size);
+    Region* region = nullptr;
+    if (!peer->is_self) {
+        region = read.into_gpu ? gpu_->register_memory(read.local, read.size, kGetDestination)
+                               : engine_.register_memory(read.local, read.size, kGetDestination);
+    }
     read.op = Transfer::Op::kGet;
     read.region = region;
     read.handle = region;
-    engine_.start(*peer, read);
+    read.into_gpu || read.key.on_gpu ? gpu_->start(*peer, read) : engine_.start(*peer, read);
     return ReadStatus::kStarted;
 }
 

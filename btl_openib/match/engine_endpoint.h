@@ -1,28 +1,31 @@
 // An endpoint through the engine: to a process across an adapter, or to this one.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/gpu/gpu_memory.h"
 #include "btl_openib/match/protocol.h"
 
 namespace openib::match {
 
 class EngineEndpoint final : public Endpoint {
 public:
-    // Without an `eager_limit`, all that fits one send is eager.
+    // Without an `eager_limit`, all that fits one send is eager. Without `gpu`, all data must be in
+    // host memory.
     EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
-                   std::optional<size_t> eager_limit);
+                   std::optional<size_t> eager_limit, gpu::GpuMemory* gpu = nullptr);
 
     ProcessName process() const override { return peer->name; }
     Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
               Completion* local_completion) override;
     bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
     bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
+    bool expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     void withdraw(void* handle) override;
     ReadStatus read(Read& read) override;
     void end_read(Read& read) override;
 
 private:
     Engine& engine_;
+    gpu::GpuMemory* gpu_;
 };
 
 }  // namespace openib::match

@@ -144,7 +144,7 @@ bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView byte
 void RendezvousReceiver::begin(RendezvousReceive& rendezvous, Receive& receive) {
     receive.fit(rendezvous.size);
     rendezvous.receive = &receive;
-    rendezvous.may_read = !receive.data.layout;
+    rendezvous.may_read = receive.data.is_contiguous();
     advance(rendezvous);
 }
 
@@ -177,6 +177,7 @@ void RendezvousReceiver::start_read(RendezvousReceive& rendezvous, Read& read) {
     read.run = on_read;
     read.rendezvous = &rendezvous;
     read.local = data.bytes + rendezvous.covered;
+    read.into_gpu = data.is_on_gpu();
     read.size = size;
     // Counted first, because another thread may complete it before we have the lock again.
     ++rendezvous.reads_under_way;

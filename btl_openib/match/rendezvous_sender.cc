@@ -32,11 +32,13 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
         const std::byte* start = data.bytes + announced;
         const size_t left = data.size - announced;
         size_t size = std::clamp(announced, limits_.first_extent, limits_.largest_extent);
-        if (left < size + size / 2) size = left;
+        // A GPU's memory is registered in large parts, or not at all.
+        if (left < size + size / 2 || data.is_on_gpu()) size = left;
         Key key;
         void* handle = nullptr;
-        if (!data.layout && size != 0 &&
-            lock_.without([&] { return to.expose(start, size, key, handle); })) {
+        const auto expose = data.is_on_gpu() ? &Endpoint::expose_gpu : &Endpoint::expose;
+        if (data.is_contiguous() && size != 0 &&
+            lock_.without([&] { return (to.*expose)(start, size, key, handle); })) {
             message.extent = {id, reinterpret_cast<uintptr_t>(start), size};
             message.key = key.bytes;
             if (handle) pending_[id].exposed.push_back(handle);
@@ -76,7 +78,7 @@ bool RendezvousSender::deliver_clear_to_send(Endpoint& from, ByteView bytes) {
     Send& send = *pending->send;
     if (wanted->from > wanted->until || wanted->until > send.data.size) return false;
     if (wanted->from > send.sent) {
-        if (send.data.layout) return false;
+        if (!send.data.is_contiguous()) return false;
         send.sent = wanted->from;
     }
     const Payload payload{send.data, send.sent, packer_};

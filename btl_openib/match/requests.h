@@ -15,13 +15,18 @@ struct Packer {
     // May pack fewer than `size`, so as not to split an element; gives the count.
     size_t (*pack)(void* layout, std::byte* to, size_t size);
     void (*unpack)(void* layout, const std::byte* from, size_t size);
+    // For contiguous data on a GPU, in either direction.
+    void (*copy)(void* to, const void* from, size_t size) = nullptr;
 };
 
 // The application's buffer.
 struct Data {
     std::byte* bytes;  // if it is contiguous
     size_t size;
-    void* layout;  // if it is not; for the Packer
+    void* layout;  // set if only the Packer may touch it
+
+    bool is_contiguous() const { return !layout || bytes; }
+    bool is_on_gpu() const { return layout && bytes; }
 };
 
 enum class Outcome : uint8_t { kDone, kTruncated, kCancelled, kPeerLost };
@@ -49,10 +54,12 @@ struct Receive : Request, ListNode {
     void store(size_t offset, ByteView bytes, const Packer& packer) const {
         const size_t size = std::min(bytes.size(), data.size - offset);
         if (size == 0) return;
-        if (data.layout) {
-            packer.unpack(data.layout, bytes.data(), size);
-        } else {
+        if (!data.layout) {
             copy_long(data.bytes + offset, bytes.data(), size);
+        } else if (data.bytes) {
+            packer.copy(data.bytes + offset, bytes.data(), size);
+        } else {
+            packer.unpack(data.layout, bytes.data(), size);
         }
     }
 };
@@ -72,10 +79,12 @@ struct Payload {
 
     size_t take(std::byte* to, size_t size) const {
         if (size == 0) return 0;
-        if (data.layout) {
-            size = packer.pack(data.layout, to, size);
-        } else {
+        if (!data.layout) {
             copy_short(to, data.bytes + offset, size);
+        } else if (data.bytes) {
+            packer.copy(to, data.bytes + offset, size);
+        } else {
+            size = packer.pack(data.layout, to, size);
         }
         offset += size;
         return size;

@@ -18,6 +18,11 @@ namespace openib {
 struct RemoteKey {
     KeyPerDevice keys{};
     uint64_t atomic_token = 0;  // names the region in software atomics; 0 allows none
+    // These are for gpu/. With a ticket there are no keys, and the owner has to lend the bytes.
+    uint32_t staging_ticket = 0;
+    uint16_t staging_kib = 0;  // the most that it lends at a time
+    uint8_t on_gpu = 0;
+    uint8_t far_devices = 0;  // a bit for each adapter that should carry it only if no other can
 };
 
 struct Region {

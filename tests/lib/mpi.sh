@@ -29,7 +29,7 @@ mpi_run() (
         --timeout) seconds=$2 && shift ;;
         --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
-        --mtl) own+=(--mtl) ;;
+        --mtl | --soft-gpu) own+=("$1") ;;
         --name-server) own+=(--name-server "$2") && shift ;;
         *) break ;;
         esac

@@ -4,6 +4,7 @@ mpi_test_libs = tests/mpi/libharness.la $(MPI_LIBS) -lpthread
 check_LTLIBRARIES += tests/mpi/libharness.la
 tests_mpi_libharness_la_SOURCES = \
     tests/mpi/counters.c \
+    tests/mpi/gpu_memory.c \
     tests/mpi/harness.c \
     tests/mpi/harness.h \
     tests/mpi/payload.c
@@ -20,6 +21,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/failure.c \
     tests/mpi/flow.c \
     tests/mpi/fork.c \
+    tests/mpi/gpu.c \
     tests/mpi/matching.c \
     tests/mpi/modes.c \
     tests/mpi/mtl.c \

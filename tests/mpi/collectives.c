@@ -8,11 +8,11 @@ static void for_each_size(void (*run)(char* out, char* in, int bytes)) {
     const int largest = by_effort(256 * kKiB, 2 * kMiB, 16 * kMiB) / job.size / 8 * 8;
     const int sizes[] = {8, 1000, 14000, largest};
     for (int i = 0; i < COUNT_OF(sizes); ++i) {
-        char* out = allocate((size_t)sizes[i] * job.size);
-        char* in = allocate((size_t)sizes[i] * job.size);
+        char* out = allocate_buffer((size_t)sizes[i] * job.size);
+        char* in = allocate_buffer((size_t)sizes[i] * job.size);
         run(out, in, sizes[i]);
-        free(in);
-        free(out);
+        free_buffer(in);
+        free_buffer(out);
     }
 }
 
@@ -74,7 +74,7 @@ static void reductions_at_size(char* out, char* in, int bytes) {
 
 static void nonblocking_at_size(char* out, char* in, int bytes) {
     MPI_Request requests[3];
-    char* shared = allocate(bytes);
+    char* shared = allocate_buffer(bytes);
     fill_payload(shared, bytes, key_of(job.rank, 0, 1));
     fill_for_everyone(out, bytes);
     MPI_Ialltoall(out, bytes, MPI_BYTE, in, bytes, MPI_BYTE, MPI_COMM_WORLD, &requests[0]);
@@ -83,7 +83,7 @@ static void nonblocking_at_size(char* out, char* in, int bytes) {
     MPI_Waitall(COUNT_OF(requests), requests, MPI_STATUSES_IGNORE);
     check_from_everyone(in, job.rank, bytes);
     check_payload(shared, bytes, key_of(job.size - 1, 0, 1));
-    free(shared);
+    free_buffer(shared);
 }
 
 static void rooted(void) { for_each_size(rooted_at_size); }

@@ -6,6 +6,8 @@
 
 // Every layout holds a whole number of these.
 enum { kUnitBytes = 120 };
+// Open MPI looks at the address that it is given to tell a GPU's buffer, so that must lie in it.
+static const size_t kMargin = 1024;
 
 // Blocks of `block` bytes, `stride` apart, the first at `start`.
 typedef struct {
@@ -40,7 +42,7 @@ static size_t span_of(const TypedBuffer* buffer) {
 static TypedBuffer make_buffer(Layout layout, int bytes) {
     const int blocks = bytes / layout.block;
     TypedBuffer buffer = {.layout = layout, .bytes = bytes, .count = layout.by_count ? blocks : 1};
-    buffer.memory = allocate(span_of(&buffer));
+    buffer.memory = (char*)allocate_buffer(span_of(&buffer) + 2 * kMargin) + kMargin;
     buffer.base = buffer.memory - layout.start;
 
     MPI_Datatype vector, shifted;
@@ -55,19 +57,21 @@ static TypedBuffer make_buffer(Layout layout, int bytes) {
     return buffer;
 }
 
-static void free_buffer(TypedBuffer* buffer) {
+static void free_typed(TypedBuffer* buffer) {
     MPI_Type_free(&buffer->type);
-    free(buffer->memory);
+    free_buffer(buffer->memory - kMargin);
 }
 
 static void fill_blocks(const TypedBuffer* buffer, uint64_t key) {
     char* packed = allocate(buffer->bytes);
     fill_payload(packed, buffer->bytes, key);
-    char* block = buffer->memory;
+    char* view = open_view(buffer->memory, span_of(buffer));
+    char* block = view;
     for (int done = 0; done < buffer->bytes; done += buffer->layout.block) {
         memcpy(block, packed + done, buffer->layout.block);
         block += buffer->layout.stride;
     }
+    close_view(view, buffer->memory, span_of(buffer));
     free(packed);
 }
 
@@ -75,12 +79,14 @@ static void fill_blocks(const TypedBuffer* buffer, uint64_t key) {
 static void check_blocks(const TypedBuffer* buffer, int bytes, uint64_t key) {
     const Layout layout = buffer->layout;
     char* packed = allocate(buffer->bytes);
-    const char* block = buffer->memory;
+    char* view = open_view(buffer->memory, span_of(buffer));
+    const char* block = view;
     for (int done = 0; done < buffer->bytes; done += layout.block) {
         memcpy(packed + done, block, layout.block);
         check_poison(block + layout.block, layout.stride - layout.block);
         block += layout.stride;
     }
+    close_view(view, NULL, 0);
     check_payload(packed, bytes, key);
     check_poison(packed + bytes, buffer->bytes - bytes);
     free(packed);
@@ -142,7 +148,7 @@ static void transfer_layouts(Style style) {
                 } else {
                     receive_typed(&buffer, style, bytes, key_of(from, to, bytes));
                 }
-                free_buffer(&buffer);
+                free_typed(&buffer);
             }
         }
     }

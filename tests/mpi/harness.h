@@ -16,11 +16,13 @@ enum { kProtocolSizeCount = 8, kLargestProtocolSize = kMiB + 13 };
 extern const int kProtocolSizes[kProtocolSizeCount];
 
 typedef enum { kLight, kNormal, kFull } Effort;
+typedef enum { kGpuNone, kGpuLeaders, kGpuFollowers, kGpuAll, kGpuManaged } GpuRanks;
 
 typedef struct {
     int rank;
     int size;
     Effort effort;
+    GpuRanks gpu;
     uint64_t seed;
     double seconds;         // for tests that run by the clock; 0 means their own default
     const char* stop_file;  // ends such a test once it exists
@@ -45,6 +47,17 @@ void* allocate(size_t bytes);
 void* map_pages(size_t bytes);
 double now(void);
 void sleep_seconds(double seconds);
+
+// Buffers that --gpu puts on the GPU, where only the functions for payloads and these may touch
+// them.
+bool buffers_are_on_gpu(void);
+void* allocate_buffer(size_t bytes);
+void free_buffer(void* buffer);
+void copy_buffer(void* to, const void* from, size_t bytes);
+// A buffer's bytes where the processor can use them. Pass the buffer again to keep changes.
+void* open_view(const void* buffer, size_t bytes);
+void close_view(void* view, void* changed_buffer, size_t bytes);
+unsigned long long bytes_copied_by_gpu(void);
 
 // Flags pass through files in $TEST_FLAGS, for ranks that must stay outside MPI. One rank awaits
 // each.

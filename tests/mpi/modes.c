@@ -55,7 +55,7 @@ static void receive_rounds(Mode mode, char* buffer, int bytes) {
 }
 
 static void exercise(Mode mode) {
-    char* buffer = allocate(kLargestProtocolSize);
+    char* buffer = allocate_buffer(kLargestProtocolSize);
     for (int i = 0; i < kProtocolSizeCount; ++i) {
         if (leads_pair()) {
             send_rounds(mode, buffer, kProtocolSizes[i]);
@@ -63,7 +63,7 @@ static void exercise(Mode mode) {
             receive_rounds(mode, buffer, kProtocolSizes[i]);
         }
     }
-    free(buffer);
+    free_buffer(buffer);
 }
 
 static void attach_buffer(void) { MPI_Buffer_attach(allocate(kAttachedBytes), kAttachedBytes); }
@@ -94,7 +94,7 @@ static void buffered_returns_unmatched(void) {
         }
         return;
     }
-    char* buffer = allocate(kLargestProtocolSize);
+    char* buffer = allocate_buffer(kLargestProtocolSize);
     attach_buffer();
     for (int i = 0; i < kProtocolSizeCount; ++i) {
         fill_payload(buffer, kProtocolSizes[i], key_of(i, 0, 0));
@@ -103,12 +103,12 @@ static void buffered_returns_unmatched(void) {
     poison(buffer, kLargestProtocolSize);
     send_go();
     detach_buffer();
-    free(buffer);
+    free_buffer(buffer);
 }
 
 // The receiver has seen the message, and has answered, but has not matched it.
 static void synchronous_waits_for_match(void) {
-    char* buffer = allocate(kLargestProtocolSize);
+    char* buffer = allocate_buffer(kLargestProtocolSize);
     for (int i = 0; i < kProtocolSizeCount; ++i) {
         const int bytes = kProtocolSizes[i];
         if (!leads_pair()) {
@@ -128,22 +128,22 @@ static void synchronous_waits_for_match(void) {
         send_go();
         MPI_Wait(&request, MPI_STATUS_IGNORE);
     }
-    free(buffer);
+    free_buffer(buffer);
 }
 
 static void replace(void) {
-    char* buffer = allocate(kLargestProtocolSize);
+    char* buffer = allocate_buffer(kLargestProtocolSize);
     for (int i = 0; i < kProtocolSizeCount; ++i) {
         fill_payload(buffer, kProtocolSizes[i], key_of(job.rank, i, 0));
         MPI_Sendrecv_replace(buffer, kProtocolSizes[i], MPI_BYTE, rank_after(1), kData,
                              rank_after(-1), kData, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         check_payload(buffer, kProtocolSizes[i], key_of(rank_after(-1), i, 0));
     }
-    free(buffer);
+    free_buffer(buffer);
 }
 
 static void freed_request(void) {
-    char* buffer = allocate(kLargestProtocolSize);
+    char* buffer = allocate_buffer(kLargestProtocolSize);
     fill_payload(buffer, kLargestProtocolSize, key_of(job.rank, 0, 0));
     for (int i = 0; i < kProtocolSizeCount; ++i) {
         MPI_Request request;
@@ -155,7 +155,7 @@ static void freed_request(void) {
                         MPI_COMM_WORLD);
     }
     exchange_payloads(1, 0, partner(), MPI_COMM_WORLD);
-    free(buffer);
+    free_buffer(buffer);
 }
 
 const Test kModeTests[] = {

@@ -16,6 +16,7 @@ static const char kUsage[] =
     "  --seed N             vary the payloads and the random choices\n"
     "  --seconds S          how long traffic.* runs and flow.flood's receiver sleeps\n"
     "  --stop-file FILE     end traffic.* once FILE exists\n"
+    "  --gpu RANKS          whose buffers are on the GPU: leaders, followers, all or managed\n"
     "  --threads            ask for MPI_THREAD_MULTIPLE even if no test needs it\n"
     "  --expect A,B         fail unless btl_openib_A and _B, summed over ranks, are nonzero\n"
     "  --expect-zero A,B    fail unless they are zero\n"
@@ -25,7 +26,7 @@ static const Test* const kTables[] = {
     kSizeTests,   kBufferTests,     kDatatypeTests,   kModeTests,        kMatchingTests,
     kFlowTests,   kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
     kWindowTests, kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
-    kMtlTests,    kCrowdTests,      kWindowEdgeTests, kWindowModelTests,
+    kMtlTests,    kCrowdTests,      kWindowEdgeTests, kWindowModelTests, kGpuTests,
 };
 
 enum { kMostTests = 512 };
@@ -81,6 +82,14 @@ static Effort parse_effort(const char* text) {
     refuse("unknown effort", text);
 }
 
+static GpuRanks parse_gpu(const char* text) {
+    if (strcmp(text, "leaders") == 0) return kGpuLeaders;
+    if (strcmp(text, "followers") == 0) return kGpuFollowers;
+    if (strcmp(text, "all") == 0) return kGpuAll;
+    if (strcmp(text, "managed") == 0) return kGpuManaged;
+    refuse("unknown ranks", text);
+}
+
 static double parse_number(const char* text) {
     char* end = NULL;
     const double number = strtod(text, &end);
@@ -95,6 +104,7 @@ static void parse_arguments(int argc, char** argv, Plan* plan) {
         {"seed", required_argument, NULL, 'r'},
         {"seconds", required_argument, NULL, 's'},
         {"stop-file", required_argument, NULL, 'f'},
+        {"gpu", required_argument, NULL, 'g'},
         {"threads", no_argument, NULL, 't'},
         {"expect", required_argument, NULL, 'x'},
         {"expect-zero", required_argument, NULL, 'z'},
@@ -107,6 +117,7 @@ static void parse_arguments(int argc, char** argv, Plan* plan) {
         if (option == 'r') job.seed = (uint64_t)parse_number(optarg);
         if (option == 's') job.seconds = parse_number(optarg);
         if (option == 'f') job.stop_file = optarg;
+        if (option == 'g') job.gpu = parse_gpu(optarg);
         if (option == 't') plan->threads = true;
         if (option == 'x') plan->nonzero = optarg;
         if (option == 'z') plan->zero = optarg;

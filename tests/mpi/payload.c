@@ -22,7 +22,7 @@ uint64_t key_of(uint64_t first, uint64_t second, uint64_t third) {
 static uint64_t word_at(uint64_t key, size_t offset) { return scramble(key + offset); }
 
 void fill_payload(void* buffer, size_t bytes, uint64_t key) {
-    char* out = buffer;
+    char* out = open_view(buffer, bytes);
     size_t offset = 0;
     for (; offset + sizeof key <= bytes; offset += sizeof key) {
         const uint64_t word = word_at(key, offset);
@@ -30,6 +30,7 @@ void fill_payload(void* buffer, size_t bytes, uint64_t key) {
     }
     const uint64_t last = word_at(key, offset);
     memcpy(out + offset, &last, bytes - offset);
+    close_view(out, buffer, bytes);
 }
 
 static void check_word(const char* buffer, size_t offset, size_t width, size_t bytes,
@@ -42,20 +43,25 @@ static void check_word(const char* buffer, size_t offset, size_t width, size_t b
 }
 
 void check_payload(const void* buffer, size_t bytes, uint64_t key) {
+    char* in = open_view(buffer, bytes);
     size_t offset = 0;
     for (; offset + sizeof key <= bytes; offset += sizeof key) {
-        check_word(buffer, offset, sizeof key, bytes, key);
+        check_word(in, offset, sizeof key, bytes, key);
     }
-    check_word(buffer, offset, bytes - offset, bytes, key);
+    check_word(in, offset, bytes - offset, bytes, key);
+    close_view(in, NULL, 0);
 }
 
-void poison(void* buffer, size_t bytes) { memset(buffer, kPoison, bytes); }
+void poison(void* buffer, size_t bytes) {
+    close_view(memset(open_view(buffer, bytes), kPoison, bytes), buffer, bytes);
+}
 
 void check_poison(const void* buffer, size_t bytes) {
-    const unsigned char* in = buffer;
+    unsigned char* in = open_view(buffer, bytes);
     for (size_t offset = 0; offset < bytes; ++offset) {
         CHECK(in[offset] == kPoison, "byte %zu of a gap of %zu was overwritten", offset, bytes);
     }
+    close_view(in, NULL, 0);
 }
 
 void check_status(const MPI_Status* status, int source, int tag, int bytes) {
@@ -67,35 +73,35 @@ void check_status(const MPI_Status* status, int source, int tag, int bytes) {
 }
 
 void send_payload(int bytes, uint64_t key, int peer, int tag, MPI_Comm comm) {
-    char* buffer = allocate(bytes);
+    char* buffer = allocate_buffer(bytes);
     fill_payload(buffer, bytes, key);
     MPI_Send(buffer, bytes, MPI_BYTE, peer, tag, comm);
     poison(buffer, bytes);  // a transport that still reads the buffer now sends wrong data
     __asm__ volatile("" : : "r"(buffer) : "memory");  // keeps that store from being optimised out
-    free(buffer);
+    free_buffer(buffer);
 }
 
 void receive_payload(int bytes, uint64_t key, int peer, int tag, MPI_Comm comm) {
-    char* buffer = allocate((size_t)bytes + kGuardBytes);
+    char* buffer = allocate_buffer((size_t)bytes + kGuardBytes);
     poison(buffer + bytes, kGuardBytes);
     MPI_Status status;
     MPI_Recv(buffer, bytes + kGuardBytes, MPI_BYTE, peer, tag, comm, &status);
     check_status(&status, peer, tag, bytes);
     check_payload(buffer, bytes, key);
     check_poison(buffer + bytes, kGuardBytes);
-    free(buffer);
+    free_buffer(buffer);
 }
 
 void exchange_payloads(int bytes, int round, int peer, MPI_Comm comm) {
     int rank = 0;
     MPI_Comm_rank(comm, &rank);
-    char* out = allocate(bytes);
+    char* out = allocate_buffer(bytes);
     fill_payload(out, bytes, key_of(rank, round, bytes));
     MPI_Request request;
     MPI_Isend(out, bytes, MPI_BYTE, peer, 0, comm, &request);
     receive_payload(bytes, key_of(peer, round, bytes), peer, 0, comm);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
-    free(out);
+    free_buffer(out);
 }
 
 void bounce_through(void* buffer, int bytes, int round) {

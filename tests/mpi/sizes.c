@@ -34,14 +34,14 @@ static Sweep sweep_up_to(int largest) {
 static void ping_pong(void) {
     const int largest = by_effort(kMiB, 4 * kMiB, 8 * kMiB);
     const Sweep sweep = sweep_up_to(largest);
-    char* buffer = allocate((size_t)largest + kReach + kGuardBytes);
+    char* buffer = allocate_buffer((size_t)largest + kReach + kGuardBytes);
     for (int i = 0; i < sweep.count; ++i) {
         const int bytes = sweep.sizes[i];
         poison(buffer + bytes, kGuardBytes);
         bounce_through(buffer, bytes, i);
         check_poison(buffer + bytes, kGuardBytes);
     }
-    free(buffer);
+    free_buffer(buffer);
 }
 
 // Both ranks send a window at once. They share one tag, so a message out of order is wrong data.
@@ -54,10 +54,10 @@ static void stream_window(const int* sizes, int count, bool receives_first) {
     for (int phase = 0; phase < 2; ++phase) {
         for (int i = 0; i < count; ++i) {
             if (receives_first == (phase == 0)) {
-                in[i] = allocate(sizes[i]);
+                in[i] = allocate_buffer(sizes[i]);
                 MPI_Irecv(in[i], sizes[i], MPI_BYTE, partner(), 1, MPI_COMM_WORLD, &receives[i]);
             } else {
-                out[i] = allocate(sizes[i]);
+                out[i] = allocate_buffer(sizes[i]);
                 fill_payload(out[i], sizes[i], key_of(job.rank, sizes[i], 0));
                 MPI_Isend(out[i], sizes[i], MPI_BYTE, partner(), 1, MPI_COMM_WORLD, &sends[i]);
             }
@@ -69,8 +69,8 @@ static void stream_window(const int* sizes, int count, bool receives_first) {
     for (int i = 0; i < count; ++i) {
         check_status(&statuses[i], partner(), 1, sizes[i]);
         check_payload(in[i], sizes[i], key_of(partner(), sizes[i], 0));
-        free(in[i]);
-        free(out[i]);
+        free_buffer(in[i]);
+        free_buffer(out[i]);
     }
 }
 

@@ -27,6 +27,7 @@ extern const Test kCollectiveTests[];
 extern const Test kThreadTests[];
 extern const Test kPageTests[];
 extern const Test kForkTests[];
+extern const Test kGpuTests[];
 extern const Test kWindowTests[];
 extern const Test kWindowEdgeTests[];
 extern const Test kWindowModelTests[];

@@ -90,8 +90,8 @@ static void show_progress(int round, double round_seconds) {
 }
 
 static void run_traffic(bool one_sided) {
-    char* out = allocate((size_t)kBatch * largest());
-    char* in = allocate((size_t)kBatch * largest());
+    char* out = allocate_buffer((size_t)kBatch * largest());
+    char* in = allocate_buffer((size_t)kBatch * largest());
     char* memory = NULL;
     MPI_Win window = one_sided ? open_window(&memory) : MPI_WIN_NULL;
     const double start = now();
@@ -116,8 +116,8 @@ static void run_traffic(bool one_sided) {
     }
     if (job.rank == 0) printf("traffic: %d rounds, the longest %.3f s\n", round, longest);
     if (one_sided) MPI_Win_free(&window);
-    free(in);
-    free(out);
+    free_buffer(in);
+    free_buffer(out);
 }
 
 static void messages(void) { run_traffic(false); }

@@ -5,10 +5,10 @@ namespace openib::mtl {
 match::Endpoint& EngineEndpoints::add(Peer& peer) {
     match::Endpoint* endpoint = nullptr;
     if (peer.name.job == own_job_) {
-        endpoint = &own_.emplace_back(protocol_, engine_, peer, eager_limit_);
+        endpoint = &own_.emplace_back(protocol_, memory_.engine(), peer, eager_limit_, &memory_);
     } else {
         auto& endpoints = other_jobs_[peer.name.job].endpoints;
-        endpoint = &endpoints.try_emplace(&peer, protocol_, engine_, peer, eager_limit_)
+        endpoint = &endpoints.try_emplace(&peer, protocol_, memory_, peer, eager_limit_)
                         .first->second.endpoint;
     }
     peer.mtl_data = endpoint;
@@ -60,7 +60,7 @@ void EngineEndpoints::free_unheld() {
 void EngineEndpoints::detach(Foreign& foreign) {
     Peer& peer = *foreign.endpoint.peer;
     peer.mtl_data = nullptr;
-    for (; foreign.reaches != 0; --foreign.reaches) engine_.release(peer);
+    for (; foreign.reaches != 0; --foreign.reaches) memory_.engine().release(peer);
 }
 
 }  // namespace openib::mtl

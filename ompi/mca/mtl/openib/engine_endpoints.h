@@ -13,9 +13,9 @@ namespace openib::mtl {
 // All calls need the matching lock.
 class EngineEndpoints {
 public:
-    EngineEndpoints(match::Protocol& protocol, Engine& engine, uint32_t own_job,
+    EngineEndpoints(match::Protocol& protocol, gpu::GpuMemory& memory, uint32_t own_job,
                     std::optional<size_t> eager_limit)
-        : protocol_(protocol), engine_(engine), own_job_(own_job), eager_limit_(eager_limit) {}
+        : protocol_(protocol), memory_(memory), own_job_(own_job), eager_limit_(eager_limit) {}
 
     // For a peer without mtl_data, which then points to the result.
     match::Endpoint& add(Peer& peer);
@@ -34,9 +34,9 @@ private:
         match::EngineEndpoint endpoint;
         unsigned reaches = 0;
 
-        Foreign(const match::Protocol& protocol, Engine& engine, Peer& peer,
+        Foreign(const match::Protocol& protocol, gpu::GpuMemory& memory, Peer& peer,
                 std::optional<size_t> eager_limit)
-            : endpoint(protocol, engine, peer, eager_limit) {}
+            : endpoint(protocol, memory.engine(), peer, eager_limit, &memory) {}
     };
     struct Job {
         unsigned communicators = 0;
@@ -47,7 +47,7 @@ private:
     void detach(Foreign& foreign);
 
     match::Protocol& protocol_;
-    Engine& engine_;
+    gpu::GpuMemory& memory_;
     const uint32_t own_job_;
     const std::optional<size_t> eager_limit_;
     std::deque<match::EngineEndpoint> own_;

@@ -47,12 +47,13 @@ Mtl::Mtl(Runtime& runtime, const Options& options)
       protocol(limits_of(options), kConvertorPacker, opal_uses_threads),
       options(options),
       runtime_(runtime),
-      endpoints_(protocol, engine, OPAL_PROC_MY_NAME.jobid, options.eager_limit) {}
+      endpoints_(protocol, runtime.gpu(), OPAL_PROC_MY_NAME.jobid, options.eager_limit) {}
 
 bool Mtl::close() {
     if (!chosen_) return false;
     // Nobody may poll again: completions would run into requests that Open MPI has let go.
     runtime_.progress_owner = [] { return 0; };
+    runtime_.after_gpu_progress = nullptr;
     opal_progress_unregister(progress);
     stop_budget_watch();
     if (has_shortcuts_) remove_shortcuts();
@@ -64,6 +65,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
     take_windows_from_osc_rdma();
     runtime_.progress_owner = progress;
+    runtime_.after_gpu_progress = [] { the_mtl().complete_finished(); };
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
     shared_memory_.open(processes);

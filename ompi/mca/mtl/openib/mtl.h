@@ -76,6 +76,7 @@ public:
     RequestPool<kThreads>& requests() {
         return std::get<RequestPool<kThreads>>(requests_);
     }
+    gpu::GpuMemory& gpu() { return runtime_.gpu(); }
     HostLog& log() { return runtime_.log; }
 
     Engine& engine;

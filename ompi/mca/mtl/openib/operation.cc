@@ -1,5 +1,7 @@
 #include "ompi/mca/mtl/openib/operation.h"
 
+#include "ompi/mca/mtl/openib/mtl.h"
+
 namespace openib::mtl {
 namespace {
 
@@ -20,6 +22,11 @@ const match::Packer kConvertorPacker = {
     [](void* convertor, const std::byte* from, size_t size) {
         convert<opal_convertor_unpack>(convertor, from, size);
     },
+    [](void* to, const void* from, size_t size) {
+        the_mtl().gpu().accelerator()->copy(to, from, size);
+    },
 };
+
+bool is_on_gpu(const void* address) { return the_mtl().gpu().holds(address); }
 
 }  // namespace openib::mtl

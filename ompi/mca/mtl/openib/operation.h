@@ -24,19 +24,26 @@ struct OwnSend {
 
 extern const match::Packer kConvertorPacker;
 
+bool is_on_gpu(const void* address);
+
 [[gnu::always_inline]] inline match::Data data_of(opal_convertor_t* convertor) {
+    const auto start = [convertor] {
+        return reinterpret_cast<std::byte*>(convertor->pBaseBuf) + convertor->pDesc->true_lb;
+    };
     if ((convertor->flags & (CONVERTOR_NO_OP | kConvertorOnDevice)) != CONVERTOR_NO_OP)
         [[unlikely]] {
-        return {nullptr, convertor->local_size, convertor};
+        return {convertor->flags & CONVERTOR_NO_OP ? start() : nullptr, convertor->local_size,
+                convertor};
     }
-    auto* bytes = reinterpret_cast<std::byte*>(convertor->pBaseBuf) + convertor->pDesc->true_lb;
-    return {bytes, convertor->local_size, nullptr};
+    return {start(), convertor->local_size, nullptr};
 }
 
 // Up to 4.1.5, the convertor of a contiguous send has little but these two fields set.
 [[gnu::always_inline]] inline match::Data data_to_send(opal_convertor_t* convertor) {
     if (convertor->flags & CONVERTOR_SEND) return data_of(convertor);
-    return {reinterpret_cast<std::byte*>(convertor->pBaseBuf), convertor->local_size, nullptr};
+    const bool on_gpu = kBuiltWithCuda && is_on_gpu(convertor->pBaseBuf);
+    return {reinterpret_cast<std::byte*>(convertor->pBaseBuf), convertor->local_size,
+            on_gpu ? convertor : nullptr};
 }
 
 inline int error_of(match::Outcome outcome) {

@@ -44,7 +44,9 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
           opal_convertor_t* convertor, mca_pml_base_send_mode_t mode, bool /*blocking*/,
           mca_mtl_request_t* upper) noexcept {
     auto& send = request_in<match::Send>(upper);
-    const match::Data& data = send.data = data_to_send(convertor);
+    match::Data& data = send.data = data_to_send(convertor);
+    // pml/cm has packed it into the attached buffer, but the convertor still speaks of a GPU.
+    if (data.layout && mode == MCA_PML_BASE_SEND_BUFFERED && data.bytes) data.layout = nullptr;
     const auto sent_at_once = [&] {
         const auto guard = the_mtl().protocol.guard();
         return send_at_once(communicator, peer, tag, data.bytes, data.size);

@@ -105,6 +105,7 @@ public:
     // The kernel may forbid the copy, as it does in some containers; the data then comes in
     // messages.
     ReadStatus read(match::Read& read) override {
+        if (read.into_gpu) return ReadStatus::kRefused;
         const size_t key_size = btl_->btl_register_mem ? btl_->btl_registration_handle_size : 0;
         if (!may_read_ || read.remote_key.size != key_size) return ReadStatus::kRefused;
         using Copy = patches::SharedMemoryBtl::Copy;

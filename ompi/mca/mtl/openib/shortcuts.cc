@@ -226,17 +226,30 @@ template <bool kThreads = false>
     return receive_beyond_ring<kThreads>(data.bytes, data.size, source, tag, communicator, status);
 }
 
-constexpr patches::PmlCalls kShortcuts{send_plain, isend_plain, recv_plain, irecv_plain};
+template <auto kShortcut, auto kOriginal, class Address, class... Rest>
+int unless_on_gpu(Address buffer, size_t count, ompi_datatype_t* type, Rest... rest) noexcept {
+    const bool on_gpu =
+        count != 0 && is_plain(type) && is_on_gpu(plain_data(buffer, count, type).bytes);
+    return (on_gpu ? cm.*kOriginal : kShortcut)(buffer, count, type, rest...);
+}
+
+patches::PmlCalls shortcuts() {
+    using patches::PmlCalls;
+    if (!buffers_may_be_on_devices()) return {send_plain, isend_plain, recv_plain, irecv_plain};
+    return {
+        unless_on_gpu<send_plain<>, &PmlCalls::send>, unless_on_gpu<isend_plain<>, &PmlCalls::isend>,
+        unless_on_gpu<recv_plain<>, &PmlCalls::recv>, unless_on_gpu<irecv_plain<>, &PmlCalls::irecv>};
+}
 
 }  // namespace
 
 bool install_shortcuts() {
-    if (ulfm_enabled() || buffers_may_be_on_devices()) return false;
-    const auto original = patches::replace_pml_calls(kShortcuts);
+    if (ulfm_enabled()) return false;
+    const auto original = patches::replace_pml_calls(shortcuts());
     if (original) cm = *original;
     return original.has_value();
 }
 
-void remove_shortcuts() { patches::restore_pml_calls(kShortcuts, cm); }
+void remove_shortcuts() { patches::restore_pml_calls(shortcuts(), cm); }
 
 }  // namespace openib::mtl

@@ -19,6 +19,7 @@ mca_btl_base_module_error_cb_fn_t report_error = nullptr;
 
 [[gnu::always_inline]] inline void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
     if (!mca_btl_base_active_message_trigger[tag].cbfunc) [[unlikely]] {
+        if (tag == gpu::kStagingTag) return engine->dispatch(peer, tag, bytes);
         runtime->log.report("tag",
                             fmt::format("rank {} sent a message for a layer that is not in use "
                                         "here (tag {}). Select the same pml on all hosts.",
@@ -71,7 +72,7 @@ int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     if (!runtime) return OPAL_SUCCESS;
     opal_progress_unregister(progress);
-    engine->set_handler(0, kFirstMtlTag - 1, {});
+    engine->set_handler(0, gpu::kStagingTag - 1, {});
     runtime->survive_loss = nullptr;
     runtime = nullptr;
     engine = nullptr;
@@ -95,6 +96,7 @@ void fit_module_to_engine() {
     module.btl_max_send_size = std::max(module.btl_max_send_size, module.btl_eager_limit);
     // A user's `flags` cannot know of this one, and it is true whatever they choose.
     module.btl_flags |= kRemoteCompletionFlag;
+    if (runtime->gpu().accelerator()) add_gpu_functions();
 
     Settings& settings = runtime->settings;
     read_port_ratings(engine->card(), settings);
@@ -115,9 +117,9 @@ mca_btl_base_module_t** initialize(int* count, bool /*progress_threads*/,
         runtime->log.report("settings", error.what());
         Runtime::abort_job();
     }
-    engine->set_handler(0, kFirstMtlTag - 1, {[](void*, Peer& peer, uint8_t tag, ByteView bytes) {
-                            deliver(peer, tag, bytes);
-                        }});
+    engine->set_handler(
+        0, gpu::kStagingTag - 1,
+        {[](void*, Peer& peer, uint8_t tag, ByteView bytes) { deliver(peer, tag, bytes); }});
     runtime->survive_loss = survive_loss;
 
     auto** modules = static_cast<mca_btl_base_module_t**>(

@@ -21,5 +21,7 @@ inline mca_btl_base_endpoint_t* endpoint_of(Peer* peer) {
 // Each sets its part of the module's functions.
 void add_send_functions();
 void add_rdma_functions();
+// For a process with a GPU: replaces some of those by ones that ask where a buffer lies.
+void add_gpu_functions();
 
 }  // namespace openib::btl

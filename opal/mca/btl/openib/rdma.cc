@@ -58,8 +58,28 @@ Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint
     return reinterpret_cast<Handle*>(region);
 }
 
+Handle* register_any_memory(mca_btl_base_module_t* self, mca_btl_base_endpoint_t* endpoint,
+                            void* address, size_t size, uint32_t flags) noexcept {
+    if (!runtime->gpu().holds(address))
+        return register_memory(self, endpoint, address, size, flags);
+    const Rights rights = rights_for(flags);
+    // osc/rdma would apply atomics to it with the processor.
+    if (rights & kRemoteAtomic) {
+        runtime->log.report("gpu-window",
+                            "osc/rdma cannot serve a window in GPU memory; use --mca osc openib.");
+        return nullptr;
+    }
+    return reinterpret_cast<Handle*>(runtime->gpu().register_memory(address, size, rights));
+}
+
 int deregister_memory(mca_btl_base_module_t* /*module*/, Handle* handle) noexcept {
     if (region_of(handle) != &unregistered) engine->deregister_memory(region_of(handle));
+    return OPAL_SUCCESS;
+}
+
+int deregister_any_memory(mca_btl_base_module_t* self, Handle* handle) noexcept {
+    if (!region_of(handle)->remote.on_gpu) return deregister_memory(self, handle);
+    runtime->gpu().deregister_memory(region_of(handle));
     return OPAL_SUCCESS;
 }
 
@@ -81,8 +101,10 @@ struct Request {
     uint64_t compare = 0;
 };
 
-[[gnu::always_inline]] inline int start(const Request& request, mca_btl_base_endpoint_t* endpoint,
-                                        const Handle* remote_handle, const Caller& caller) {
+[[gnu::always_inline]] inline Operation& prepare(const Request& request,
+                                                 mca_btl_base_endpoint_t* endpoint,
+                                                 const Handle* remote_handle,
+                                                 const Caller& caller) {
     auto* operation = new Operation;
     operation->run = on_finished;
     operation->op = request.op;
@@ -97,17 +119,29 @@ struct Request {
         operation->region = region_of(caller.local_handle);
     if (remote_handle)
         std::memcpy(static_cast<void*>(&operation->key), remote_handle, sizeof(RemoteKey));
-    engine->start(peer_of(endpoint), *operation);
+    return *operation;
+}
+
+[[gnu::always_inline]] inline int start(const Request& request, mca_btl_base_endpoint_t* endpoint,
+                                        const Handle* remote_handle, const Caller& caller) {
+    engine->start(peer_of(endpoint), prepare(request, endpoint, remote_handle, caller));
     return OPAL_SUCCESS;
 }
 
-template <Transfer::Op kOp>
+// A process without a GPU may still get from a peer that has one.
+template <Transfer::Op kOp, bool kHasGpu>
 int move_bytes(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint, void* local,
                uint64_t remote_address, Handle* local_handle, Handle* remote_handle, size_t size,
                int /*flags*/, int /*order*/, Callback callback, void* context,
                void* data) noexcept {
-    return start({kOp, local, remote_address, size}, endpoint, remote_handle,
-                 {local_handle, callback, context, data});
+    Operation& operation = prepare({kOp, local, remote_address, size}, endpoint, remote_handle,
+                                   {local_handle, callback, context, data});
+    if (kHasGpu || (kOp == Transfer::Op::kGet && operation.key.on_gpu)) {
+        runtime->gpu().start(peer_of(endpoint), operation);
+    } else {
+        engine->start(peer_of(endpoint), operation);
+    }
+    return OPAL_SUCCESS;
 }
 
 bool is_for_64_bit_integers(int flags) {
@@ -153,11 +187,19 @@ int compare_and_swap(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t*
 void add_rdma_functions() {
     module.btl_register_mem = register_memory;
     module.btl_deregister_mem = deregister_memory;
-    module.btl_put = move_bytes<Transfer::Op::kPut>;
-    module.btl_get = move_bytes<Transfer::Op::kGet>;
+    module.btl_put = move_bytes<Transfer::Op::kPut, false>;
+    module.btl_get = move_bytes<Transfer::Op::kGet, false>;
     module.btl_atomic_op = apply;
     module.btl_atomic_fop = fetch_and_apply;
     module.btl_atomic_cswap = compare_and_swap;
+}
+
+void add_gpu_functions() {
+    module.btl_register_mem = register_any_memory;
+    module.btl_deregister_mem = deregister_any_memory;
+    if (module.btl_put) module.btl_put = move_bytes<Transfer::Op::kPut, true>;
+    if (module.btl_get) module.btl_get = move_bytes<Transfer::Op::kGet, true>;
+    offer_gpu_gets(module);
 }
 
 }  // namespace openib::btl

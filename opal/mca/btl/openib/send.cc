@@ -34,9 +34,14 @@ size_t pack(opal_convertor_t* convertor, void* to, size_t size) {
     return size;
 }
 
-// With no payload, the convertor may be uninitialised.
+// Whether the processor may copy it in one piece. With no payload, the convertor may be
+// uninitialised.
 [[gnu::always_inline]] inline bool is_contiguous(const opal_convertor_t* convertor, size_t size) {
-    return size != 0 && !opal_convertor_need_buffers(convertor);
+    constexpr uint32_t kPlain = CONVERTOR_HOMOGENEOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
+    if (size == 0) return false;
+    if ((convertor->flags & (kPlain | kConvertorOnDevice)) == kPlain) [[likely]]
+        return true;
+    return !(convertor->flags & kConvertorOnDevice) && !opal_convertor_need_buffers(convertor);
 }
 
 [[gnu::always_inline]] inline void* start_of(const opal_convertor_t* convertor) {

@@ -64,6 +64,8 @@ using OscCount = size_t;
 using OscUnit = ptrdiff_t;
 #endif
 
+inline constexpr bool kBuiltWithCuda = OPAL_CUDA_SUPPORT;
+
 #if OMPI_MAJOR_VERSION == 4
 
 #define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_1_0
@@ -101,6 +103,8 @@ inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_CUDA;
 inline constexpr uint32_t kMtlExtendedContextFlag = 0;
 
 inline bool buffers_may_be_on_devices() { return OPAL_CUDA_SUPPORT; }
+// Its pml/ob1 copies all GPU memory through the convertor.
+inline void offer_gpu_gets(mca_btl_base_module_t& /*module*/) {}
 
 // Set for a communicator whose context_id differs between its processes.
 inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(
@@ -155,6 +159,10 @@ inline constexpr uint32_t kMtlExtendedContextFlag = MCA_MTL_BASE_FLAG_SUPPORTS_E
 inline bool buffers_may_be_on_devices() {
     const char* name = opal_accelerator_base_selected_component.base_version.mca_component_name;
     return std::string_view(name) != "null";
+}
+
+inline void offer_gpu_gets(mca_btl_base_module_t& module) {
+    if (module.btl_flags & MCA_BTL_FLAGS_GET) module.btl_flags |= MCA_BTL_FLAGS_ACCELERATOR_GET;
 }
 
 inline std::optional<std::pair<uint64_t, uint64_t>> extended_context_id(

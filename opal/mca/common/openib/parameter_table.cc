@@ -198,6 +198,13 @@ void add_links(ParameterBuilder& add) {
                 "Seconds without traffic before a link is parked; 0 is no limit");
 }
 
+void add_gpus(ParameterBuilder& add) {
+    add.topic("GPUs");
+    add.number("gpu_staging_bytes", SETTING(gpu.staging_bytes), int64_t{64} << 10,
+               int64_t{512} << 20,
+               "Host memory through which a process moves GPU buffers, from 64k to 512m");
+}
+
 void add_rails(ParameterBuilder& add) {
     add.topic("Rails and failover");
     add.number("max_rails", ENGINE(max_rails), 1, kMaxRails, "Most pairs of ports used per peer");
@@ -262,7 +269,7 @@ void add_without_effect(ParameterBuilder& add) {
                   "the handshake tells apart fabrics that have the same prefix");
     add.no_effect("warn_no_device_params_found", "limits come from the device, not from a table")
         .also("warn_no_hca_params_found");
-    const char* const no_gpu = "GPU memory is not supported";
+    const char* const no_gpu = "the gpu_* parameters govern GPU memory";
     add.unsupported("want_cuda_gdr", no_gpu);
     for (const char* name : {"cuda_async_send", "cuda_async_recv", "cuda_eager_limit",
                              "cuda_rdma_limit", "cuda_max_send_size"}) {
@@ -303,7 +310,7 @@ const std::vector<Parameter>& parameter_table() {
         ParameterBuilder builder;
         for (const auto add :
              {add_ports, add_paths, add_connections, add_queue_pairs, add_messages, add_memory,
-              add_links, add_rails, add_diagnostics, add_without_effect}) {
+              add_links, add_gpus, add_rails, add_diagnostics, add_without_effect}) {
             add(builder);
         }
         return builder.finish();

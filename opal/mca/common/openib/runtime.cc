@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "btl_openib/base/error.h"
+#include "opal/mca/common/openib/accelerator.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/performance_variables.h"
 #include "opal/mca/common/openib/summary.h"
@@ -26,6 +27,12 @@ void release_after_finalize() {
     PMPI_Finalized(&finalized);
     exiting = finalized != 0;
     while (finalized && users != 0 && getpid() == owner) Runtime::release();
+}
+
+int poll_gpu() noexcept {
+    const int events = runtime->gpu().progress();
+    if (events != 0 && runtime->after_gpu_progress) runtime->after_gpu_progress();
+    return events;
 }
 
 bool was_requested() { return btl_was_requested() || mtl_was_requested(); }
@@ -76,6 +83,7 @@ Runtime* Runtime::acquire() {
         auto started = std::make_unique<Runtime>();
         if (!started->start()) return nullptr;
         runtime = started.release();
+        if (runtime->accelerator_) opal_progress_register(poll_gpu);
         if (std::exchange(owner, getpid()) == 0) atexit(release_after_finalize);
     }
     ++users;
@@ -85,6 +93,7 @@ Runtime* Runtime::acquire() {
 void Runtime::release() {
     if (users == 0 || --users != 0) return;
     if (runtime->settings.summary != Summary::kNone) runtime->print_summary();
+    if (runtime->accelerator_) opal_progress_unregister(poll_gpu);
     delete std::exchange(runtime, nullptr);
 }
 
@@ -127,6 +136,8 @@ bool Runtime::start() {
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
+            accelerator_ = open_accelerator(log);
+            gpu_.emplace(*engine_, accelerator_.get(), settings.gpu, counters);
             report_missing_carrier(engine_->card(), directory_, log);
             return true;
         }

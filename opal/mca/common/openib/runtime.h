@@ -2,6 +2,7 @@
 #pragma once
 
 #include "btl_openib/engine/engine.h"
+#include "btl_openib/gpu/gpu_memory.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/job_total.h"
@@ -42,6 +43,7 @@ public:
     [[noreturn]] static void abort_job();
 
     Engine& engine() { return *engine_; }
+    gpu::GpuMemory& gpu() { return *gpu_; }
 
     Settings settings;
     HostLog log;
@@ -50,6 +52,8 @@ public:
     int progress() { return progress_owner ? progress_owner() : engine_->progress(); }
     // The layer that needs its deliveries in order among threads, and so alone polls the engine.
     int (*progress_owner)() = nullptr;
+    // Called after transfers have ended outside the engine's progress, on a GPU's copy.
+    void (*after_gpu_progress)() = nullptr;
     // Lets Open MPI deal with a lost peer. If it is unset or gives false, the job ends.
     bool (*survive_loss)(Peer&) = nullptr;
 
@@ -63,6 +67,8 @@ private:
     std::optional<Engine> engine_;
     std::optional<JobTotal> job_total_;
     std::optional<Monitor> monitor_;
+    std::unique_ptr<gpu::Accelerator> accelerator_;
+    std::optional<gpu::GpuMemory> gpu_;
 };
 
 }  // namespace openib

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "btl_openib/base/config.h"
+#include "btl_openib/gpu/config.h"
 #include "btl_openib/health/journal_config.h"
 
 namespace openib {
@@ -12,6 +13,7 @@ enum class Summary : uint8_t { kNone, kRanks, kTotal, kJson };
 
 struct Settings {
     Config engine;
+    gpu::Config gpu;
     Summary summary = Summary::kNone;
     health::JournalConfig health;
     bool verbose = false;

@@ -1,0 +1,12 @@
+libengine_la_SOURCES += \
+	btl_openib/gpu/accelerator.h \
+	btl_openib/gpu/config.h \
+	btl_openib/gpu/gpu_memory.cc \
+	btl_openib/gpu/gpu_memory.h \
+	btl_openib/gpu/lender.cc \
+	btl_openib/gpu/lender.h \
+	btl_openib/gpu/pipeline.cc \
+	btl_openib/gpu/pipeline.h \
+	btl_openib/gpu/staging_pool.cc \
+	btl_openib/gpu/staging_pool.h \
+	btl_openib/gpu/wire.h

@@ -1,0 +1,53 @@
+// What the transport asks of a GPU's driver.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace openib::gpu {
+
+// Thread safe. A failure that leaves no way to move the data ends the job, with a message.
+class Accelerator {
+public:
+    enum class Direction : uint8_t { kToHost, kToGpu };
+
+    struct Allocation {
+        uintptr_t begin = 0;
+        uintptr_t end = 0;
+        uint64_t id = 0;  // differs from that of any earlier allocation at this address
+        int gpu = 0;
+    };
+
+    struct Dmabuf {
+        int fd;           // the caller closes it
+        uint64_t offset;  // of the range in it
+    };
+
+    // A copy under way.
+    struct Event;
+
+    virtual ~Accelerator() = default;
+
+    // True if the processor must not touch it.
+    virtual bool holds(const void* address) = 0;
+    // Nothing for host memory, for memory that migrates, and if the driver cannot identify it.
+    virtual std::optional<Allocation> allocation_of(const void* address) = 0;
+    // For whole pages. Nothing if the driver cannot.
+    virtual std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) = 0;
+    // Such as 0000:3b:00.0; empty if unknown.
+    virtual std::string pci_address(int gpu) = 0;
+
+    // Between any two kinds of memory. It returns when the bytes have arrived.
+    virtual void copy(void* to, const void* from, size_t size) = 0;
+    // Null if the copy is over already. Otherwise call finished() until it gives true.
+    virtual Event* start_copy(void* to, const void* from, size_t size, Direction direction) = 0;
+    virtual bool finished(Event* event) = 0;
+
+    // Copies overlap other work only if their host memory is pinned for the GPU.
+    virtual bool pin(void* address, size_t size) = 0;
+    virtual void unpin(void* address) = 0;
+};
+
+}  // namespace openib::gpu

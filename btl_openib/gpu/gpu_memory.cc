@@ -1,0 +1,99 @@
+#include "btl_openib/gpu/gpu_memory.h"
+
+namespace openib::gpu {
+namespace {
+
+// Half of the staging memory is lent to peers, and half serves our own transfers.
+size_t chunk_size_of(const Config& config) {
+    return std::max(config.staging_bytes / 2 / kPipelineDepth & ~(page_size() - 1), page_size());
+}
+
+void copy_within_process(Accelerator& accelerator, const Transfer& transfer) {
+    auto* remote = reinterpret_cast<void*>(transfer.remote_address);
+    const bool put = transfer.op == Transfer::Op::kPut;
+    accelerator.copy(put ? remote : transfer.local, put ? transfer.local : remote, transfer.size);
+}
+
+}  // namespace
+
+GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& config,
+                     Counters& counters)
+    : engine_(engine),
+      accelerator_(accelerator),
+      pipeline_(engine, accelerator, chunk_size_of(config), counters, on_piece, this) {
+    if (accelerator) lender_.emplace(engine, *accelerator, chunk_size_of(config), counters);
+    const auto deliver = [](void* self, Peer& peer, uint8_t /*tag*/, ByteView bytes) {
+        static_cast<GpuMemory*>(self)->on_message(peer, bytes);
+    };
+    engine.set_handler(kStagingTag, kStagingTag, {deliver, this});
+}
+
+GpuMemory::~GpuMemory() { engine_.set_handler(kStagingTag, kStagingTag, {}); }
+
+Region* GpuMemory::register_memory(const void* address, size_t size, Rights rights) {
+    const std::lock_guard hold(mutex_);
+    if (rights & (kRemoteWrite | kRemoteAtomic)) return nullptr;
+    return rights & kRemoteRead ? lender_->expose(address, size) : &unregistered_;
+}
+
+void GpuMemory::deregister_memory(Region* region) {
+    const std::lock_guard hold(mutex_);
+    if (region->remote.staging_ticket != 0) lender_->withdraw(*region);
+}
+
+void GpuMemory::start(Peer& peer, Transfer& transfer) {
+    const Region* region = transfer.region;
+    const bool on_gpu = region ? region->remote.on_gpu : holds(transfer.local);
+    const bool stages_here = on_gpu && (!region || !region->local_keys);
+    const bool engine_can = peer.is_self ? !on_gpu && !transfer.key.on_gpu
+                                         : !stages_here && transfer.key.staging_ticket == 0;
+    if (engine_can) return engine_.start(peer, transfer);
+
+    if (peer.is_self) copy_within_process(*accelerator_, transfer);
+    const std::lock_guard hold(mutex_);
+    if (peer.is_self) {
+        transfer.failed = false;
+        pipeline_.finished.push(&transfer);
+    } else {
+        pipeline_.start(peer, transfer, stages_here);
+    }
+    busy_.store(true, std::memory_order_relaxed);
+}
+
+void GpuMemory::on_message(Peer& peer, ByteView bytes) {
+    const auto message = read_plain<Message>(bytes);
+    if (!message) return;
+    {
+        const std::lock_guard hold(mutex_);
+        if (message->kind == Message::Kind::kLoan || message->kind == Message::Kind::kRefusal) {
+            pipeline_.on_answer(peer, *message);
+        } else if (lender_ && message->kind == Message::Kind::kRequest) {
+            lender_->on_request(peer, *message);
+        } else if (lender_ && message->kind == Message::Kind::kReturn) {
+            lender_->on_return(peer, message->ticket);
+        }
+    }
+    advance();
+}
+
+void GpuMemory::on_piece(Completion& completion) {
+    auto& piece = static_cast<Pipeline::Piece&>(completion);
+    auto& self = *static_cast<GpuMemory*>(piece.pipeline->owner);
+    {
+        const std::lock_guard hold(self.mutex_);
+        self.pipeline_.on_transferred(piece);
+    }
+    self.advance();
+}
+
+int GpuMemory::advance() {
+    std::unique_lock hold(mutex_);
+    int events = pipeline_.advance() + (lender_ ? lender_->advance() : 0);
+    busy_.store(pipeline_.busy() || (lender_ && lender_->busy()), std::memory_order_relaxed);
+    Queue<Completion> finished = std::exchange(pipeline_.finished, {});
+    hold.unlock();
+    for (; Completion* transfer = finished.pop(); ++events) transfer->run(*transfer);
+    return events;
+}
+
+}  // namespace openib::gpu

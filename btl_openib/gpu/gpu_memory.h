@@ -1,0 +1,52 @@
+// The engine's registration, put and get, for memory that is on a GPU at either end.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "btl_openib/gpu/config.h"
+#include "btl_openib/gpu/lender.h"
+#include "btl_openib/gpu/pipeline.h"
+
+namespace openib::gpu {
+
+// Thread safe. A process without a GPU has one too, to read from those that have.
+class GpuMemory {
+public:
+    // Handles kStagingTag. `accelerator` may be null.
+    GpuMemory(Engine& engine, Accelerator* accelerator, const Config& config, Counters& counters);
+    GpuMemory(const GpuMemory&) = delete;
+    GpuMemory& operator=(const GpuMemory&) = delete;
+    ~GpuMemory();
+
+    Engine& engine() const { return engine_; }
+    Accelerator* accelerator() const { return accelerator_; }
+    bool holds(const void* address) const { return accelerator_ && accelerator_->holds(address); }
+
+    // For memory that holds(); the region has RemoteKey::on_gpu. It is never null if peers need no
+    // rights. Staged memory is one that peers can only read, and only while we call progress().
+    Region* register_memory(const void* address, size_t size, Rights rights);
+    void deregister_memory(Region* region);
+
+    // As Engine::start, for a put or get of any memory. The completion runs from
+    // the engine's progress() or from ours, and never on the service thread.
+    void start(Peer& peer, Transfer& transfer);
+
+    // Looks for copies that have ended. Needed only with an accelerator.
+    int progress() { return busy_.load(std::memory_order_relaxed) ? advance() : 0; }
+
+private:
+    void on_message(Peer& peer, ByteView bytes);
+    static void on_piece(Completion& completion);
+    int advance();
+
+    Engine& engine_;
+    Accelerator* const accelerator_;
+    std::atomic<bool> busy_{false};
+    std::mutex mutex_;
+    Region unregistered_{.remote = {.on_gpu = true}};
+    std::optional<Lender> lender_;
+    Pipeline pipeline_;
+};
+
+}  // namespace openib::gpu

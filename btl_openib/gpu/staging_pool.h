@@ -1,0 +1,60 @@
+// Host buffers between a GPU and the adapters, pinned for both. They are made at first use.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "btl_openib/engine/engine.h"
+#include "btl_openib/gpu/accelerator.h"
+
+namespace openib::gpu {
+
+// Enough for a copy, a transfer and a copy to be under way at once, with the messages between them.
+inline constexpr size_t kPipelineDepth = 8;
+
+class StagingPool {
+public:
+    class Chunk {
+    public:
+        Chunk(Engine& engine, Accelerator& accelerator, size_t size, Rights rights);
+        Chunk(const Chunk&) = delete;
+        Chunk& operator=(const Chunk&) = delete;
+        ~Chunk();
+
+        std::byte* bytes() const { return bytes_.get(); }
+        // Null if the adapters refused it.
+        const Region* region() const { return region_; }
+
+    private:
+        Engine& engine_;
+        Accelerator& accelerator_;
+        const std::unique_ptr<std::byte, void (*)(void*)> bytes_;
+        Region* const region_;
+        const bool pinned_;
+    };
+
+    // With kRemoteRead among the rights, every chunk that it gives has a region.
+    StagingPool(Engine& engine, Accelerator& accelerator, size_t chunk_size, Rights rights)
+        : engine_(engine), accelerator_(accelerator), chunk_size_(chunk_size), rights_(rights) {}
+
+    // Null while kPipelineDepth are in use, or as many as could be registered.
+    Chunk* take();
+    // One more than that, which goes when it is given back. Null if it cannot be registered.
+    Chunk* take_extra();
+    void give_back(Chunk* chunk);
+    // False if there is no chunk and none can be made.
+    bool usable();
+
+private:
+    Chunk* make();
+
+    Engine& engine_;
+    Accelerator& accelerator_;
+    const size_t chunk_size_;
+    const Rights rights_;
+    size_t most_ = kPipelineDepth;
+    std::list<Chunk> chunks_;
+    std::vector<Chunk*> free_;
+};
+
+}  // namespace openib::gpu

@@ -1,0 +1,241 @@
+#include "opal/mca/common/openib/accelerator.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <map>
+
+#include "opal/mca/common/openib/runtime.h"
+
+#if OMPI_MAJOR_VERSION == 4
+
+// Only CUDA builds define these. They end the process if a copy fails.
+extern "C" {
+[[gnu::weak]] bool opal_cuda_check_bufs(char* first, char* second);
+[[gnu::weak]] void* opal_cuda_memcpy_sync(void* to, const void* from, size_t size);
+}
+
+namespace openib {
+namespace {
+
+// 4.1 has blocking copies and nothing more.
+class BlockingCuda final : public gpu::Accelerator {
+public:
+    bool holds(const void* address) override {
+        auto* bytes = static_cast<char*>(const_cast<void*>(address));
+        return address && opal_cuda_check_bufs(bytes, bytes);
+    }
+    std::optional<Allocation> allocation_of(const void* /*address*/) override { return {}; }
+    std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
+        return {};
+    }
+    std::string pci_address(int /*gpu*/) override { return {}; }
+    void copy(void* to, const void* from, size_t size) override {
+        if (size != 0) opal_cuda_memcpy_sync(to, from, size);
+    }
+    Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
+        copy(to, from, size);
+        return nullptr;
+    }
+    bool finished(Event* /*event*/) override { return true; }
+    bool pin(void* /*address*/, size_t /*size*/) override { return false; }
+    void unpin(void* /*address*/) override {}
+};
+
+}  // namespace
+
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& /*log*/) {
+    if (!buffers_may_be_on_devices()) return nullptr;
+    return std::make_unique<BlockingCuda>();
+}
+
+}  // namespace openib
+
+#else
+
+namespace openib {
+
+struct gpu::Accelerator::Event {
+    opal_accelerator_event_t* event;
+    int gpu;
+    std::atomic<bool> in_use{false};
+};
+
+namespace {
+
+constexpr int kAnyGpu = MCA_ACCELERATOR_NO_DEVICE_ID;
+// With more copies than this under way in one direction, the rest block.
+constexpr size_t kEventsPerStream = 24;
+
+// Open MPI has no call that gives a dma-buf. The vendor's library is loaded if its GPUs are in use.
+using CudaExport = int(void* fd, uintptr_t begin, size_t size, int type, unsigned long long flags);
+using HsaExport = int(const void* begin, size_t size, int* fd, uint64_t* offset);
+constexpr int kCudaDmabufHandle = 1;
+
+template <class Function>
+Function* find_loaded(const char* name) {
+    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// From 6.0 on, there is a further argument.
+int create_accelerator_event(int gpu, opal_accelerator_event_t** event) {
+#if OMPI_MAJOR_VERSION == 5
+    return opal_accelerator.create_event(gpu, event);
+#else
+    return opal_accelerator.create_event(gpu, event, false);
+#endif
+}
+
+// Its events are made together with it, because CUDA wants them in one context.
+class CopyStream {
+public:
+    explicit CopyStream(int gpu) {
+        if (opal_accelerator.create_stream(gpu, &stream) != OPAL_SUCCESS) stream = nullptr;
+        opal_accelerator_event_t* event = nullptr;
+        while (stream && events.size() < kEventsPerStream &&
+               create_accelerator_event(gpu, &event) == OPAL_SUCCESS) {
+            events.emplace_back(event, gpu);
+        }
+    }
+    CopyStream(const CopyStream&) = delete;
+    CopyStream& operator=(const CopyStream&) = delete;
+    ~CopyStream() {
+        for (auto& one : events) OBJ_RELEASE(one.event);
+        if (stream) OBJ_RELEASE(stream);
+    }
+
+    opal_accelerator_stream_t* stream = nullptr;
+    std::deque<gpu::Accelerator::Event> events;
+};
+
+class FrameworkAccelerator final : public gpu::Accelerator {
+public:
+    explicit FrameworkAccelerator(HostLog& log) : log_(log) {}
+
+    bool holds(const void* address) override { return place_of(address).has_value(); }
+
+    std::optional<Allocation> allocation_of(const void* address) override {
+        const auto place = place_of(address);
+        if (!place || place->migrates) return std::nullopt;
+        void* base = nullptr;
+        size_t size = 0;
+        opal_accelerator_buffer_id_t id = 0;
+        // An old ROCm gives 0 for every buffer.
+        if (opal_accelerator.get_buffer_id(place->gpu, address, &id) != OPAL_SUCCESS || id == 0 ||
+            opal_accelerator.get_address_range(place->gpu, address, &base, &size) != OPAL_SUCCESS)
+            return std::nullopt;
+        const auto begin = reinterpret_cast<uintptr_t>(base);
+        return Allocation{begin, begin + size, id, place->gpu};
+    }
+
+    std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) override {
+        Dmabuf result{-1, 0};
+        auto* cuda = find_loaded<CudaExport>("cuMemGetHandleForAddressRange");
+        if (cuda && cuda(&result.fd, begin, size, kCudaDmabufHandle, 0) == 0) return result;
+        auto* hsa = find_loaded<HsaExport>("hsa_amd_portable_export_dmabuf");
+        if (hsa && hsa(reinterpret_cast<void*>(begin), size, &result.fd, &result.offset) == 0)
+            return result;
+        return std::nullopt;
+    }
+
+    std::string pci_address(int gpu) override {
+        opal_accelerator_pci_attr_t at{};
+        if (opal_accelerator.get_device_pci_attr(gpu, &at) != OPAL_SUCCESS) return {};
+        return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", at.domain_id, at.bus_id, at.device_id,
+                           at.function_id);
+    }
+
+    void copy(void* to, const void* from, size_t size) override {
+        if (size == 0) return;
+        const auto target = place_of(to);
+        const auto source = place_of(from);
+        if (!target && !source) return void(std::memcpy(to, from, size));
+        const auto type = !target   ? MCA_ACCELERATOR_TRANSFER_DTOH
+                          : !source ? MCA_ACCELERATOR_TRANSFER_HTOD
+                                    : MCA_ACCELERATOR_TRANSFER_DTOD;
+        check(opal_accelerator.mem_copy(target ? target->gpu : kAnyGpu,
+                                        source ? source->gpu : kAnyGpu, to, from, size, type),
+              target ? to : from, size);
+    }
+
+    Event* start_copy(void* to, const void* from, size_t size, Direction direction) override {
+        const bool to_gpu = direction == Direction::kToGpu;
+        const void* on_gpu = to_gpu ? to : from;
+        const auto place = place_of(on_gpu);
+        if (!place) check(OPAL_ERR_BAD_PARAM, on_gpu, size);
+        const int gpu = place->gpu;
+
+        std::unique_lock hold(mutex_);
+        CopyStream& stream = streams_.try_emplace({gpu, direction}, gpu).first->second;
+        const auto event = std::ranges::find_if(
+            stream.events, [](Event& one) { return !one.in_use.exchange(true); });
+        hold.unlock();
+        if (event == stream.events.end()) {
+            copy(to, from, size);
+            return nullptr;
+        }
+        const auto type = to_gpu ? MCA_ACCELERATOR_TRANSFER_HTOD : MCA_ACCELERATOR_TRANSFER_DTOH;
+        check(opal_accelerator.mem_copy_async(to_gpu ? gpu : kAnyGpu, to_gpu ? kAnyGpu : gpu, to,
+                                              from, size, stream.stream, type),
+              on_gpu, size);
+        check(opal_accelerator.record_event(gpu, event->event, stream.stream), on_gpu, size);
+        return &*event;
+    }
+
+    bool finished(Event* event) override {
+        const int status = opal_accelerator.query_event(event->gpu, event->event);
+        if (status == OPAL_ERR_RESOURCE_BUSY) return false;
+        if (status != OPAL_SUCCESS) fail("a buffer", status);
+        event->in_use = false;
+        return true;
+    }
+
+    bool pin(void* address, size_t size) override {
+        return opal_accelerator.host_register(kAnyGpu, address, size) == OPAL_SUCCESS;
+    }
+    void unpin(void* address) override { opal_accelerator.host_unregister(kAnyGpu, address); }
+
+private:
+    struct Place {
+        int gpu;
+        bool migrates;
+    };
+
+    // With CUDA, this also gives a thread that has no context the buffer's.
+    static std::optional<Place> place_of(const void* address) {
+        int gpu = kAnyGpu;
+        uint64_t flags = 0;
+        if (opal_accelerator.check_addr(address, &gpu, &flags) <= 0) return std::nullopt;
+        return Place{gpu, (flags & MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY) != 0};
+    }
+
+    void check(int status, const void* address, size_t size) {
+        if (status != OPAL_SUCCESS) fail(fmt::format("{} bytes at {}", size, address), status);
+    }
+
+    [[noreturn]] void fail(std::string_view what, int status) {
+        log_.report(
+            "gpu-copy",
+            fmt::format("the GPU could not copy {} (error {} from accelerator/{}). Check "
+                        "that the buffer is as long as its message and is not freed while "
+                        "in use, and that no kernel has failed.",
+                        what, status,
+                        opal_accelerator_base_selected_component.base_version.mca_component_name));
+        Runtime::abort_job();
+    }
+
+    HostLog& log_;
+    std::mutex mutex_;
+    std::map<std::pair<int, Direction>, CopyStream> streams_;
+};
+
+}  // namespace
+
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log) {
+    if (!buffers_may_be_on_devices()) return nullptr;
+    return std::make_unique<FrameworkAccelerator>(log);
+}
+
+}  // namespace openib
+
+#endif
