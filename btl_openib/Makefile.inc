@@ -111,6 +111,8 @@ libengine_la_SOURCES = \
 	btl_openib/memory/budget.h \
 	btl_openib/memory/buffer_pool.cc \
 	btl_openib/memory/buffer_pool.h \
+	btl_openib/memory/pages.cc \
+	btl_openib/memory/pages.h \
 	btl_openib/memory/provisioner.cc \
 	btl_openib/memory/provisioner.h \
 	btl_openib/memory/registration.cc \

@@ -33,7 +33,8 @@ struct FabricConfig {
     std::string ipaddr_include;
     std::string ipaddr_exclude;
     std::string device_param_files;
-    std::string gid;  // a table index, an interface name or a network; empty chooses
+    std::string gid;         // a table index, an interface name or a network; empty chooses
+    std::string gpu_folder;  // in sysfs; adapters near it come first among equals
     DeviceType device_type = DeviceType::kAll;
     bool allow_ib = true;
     bool ignore_locality = false;
@@ -47,7 +48,7 @@ struct FabricConfig {
 
 struct QueuePairConfig {
     uint8_t service_level = 0;
-    uint8_t traffic_class = 0;
+    std::optional<uint8_t> traffic_class;  // unset takes the port's
     uint8_t ack_timeout = 18;
     uint8_t retry_count = 7;
     uint8_t rnr_retry = 7;
@@ -89,6 +90,7 @@ struct Config {
     bool cache_registrations = true;
     size_t max_cached_bytes = 0;  // 0 leaves it to the memory budget
     bool require_pinnable_memory = false;
+    bool relaxed_ordering = true;
 
     uint32_t max_links = 0;             // 0 chooses; the adapter and the memory budget can lower it
     std::optional<bool> use_datagrams;  // unset: if the job has more peers than links
@@ -96,6 +98,7 @@ struct Config {
     std::chrono::milliseconds idle_link_timeout{60'000};
 
     uint32_t max_rails = 4;
+    uint32_t queue_pairs_per_rail = 0;  // 0 chooses by the port
     size_t stripe_threshold = size_t{128} << 10;
     size_t max_rdma_size = 0;  // 0 takes the port's largest message
     AtomicsMode atomics = AtomicsMode::kAuto;

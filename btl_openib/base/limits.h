@@ -13,6 +13,7 @@ inline constexpr size_t kMaxPorts = 16;
 inline constexpr size_t kMaxAddressesPerPort = 6;
 inline constexpr size_t kMaxPkeysPerPort = 16;
 inline constexpr size_t kMaxRails = 4;
+inline constexpr size_t kMaxQueuePairsPerRail = 8;
 
 // Messages with this tag or a higher one are delivered even while the application is outside MPI.
 inline constexpr uint8_t kFirstBackgroundTag = 0xfc;

@@ -69,6 +69,7 @@ void Notices::tell(ChannelContext& context, Link& link, Receiver& acks) {
             .megabits = context.ports[path.local_port].card.megabits,
             .device = link.device(),
             .may_lack_receives = shared && shared->overcommitted(),
+            .queue_pairs = context.ports[path.local_port].queue_pairs_per_rail,
         };
         if (post(context, link, acks, Kind::kHello, bytes_of(hello))) link.note_told(Link::kHello);
     }

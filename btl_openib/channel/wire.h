@@ -104,7 +104,8 @@ struct Hello {
     uint32_t max_transfer;
     uint32_t megabits;
     uint32_t device;
-    uint32_t may_lack_receives;  // 1 if its credits exceed its shared receives
+    uint16_t may_lack_receives;  // 1 if its credits exceed its shared receives
+    uint16_t queue_pairs;        // that it takes to fill its port
 };
 
 struct RingOffer {

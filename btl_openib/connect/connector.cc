@@ -248,7 +248,8 @@ void Connector::on_created(const ExchangeRef& exchange) {
     exchange->asked_at = Clock::now();
     owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAsked);
     if (exchange->terms.path.carrier == CarrierKind::kRdmacm) {
-        exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms);
+        exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms,
+                                                   ports_[exchange->terms.path.local_port]);
     } else {
         send_request(*exchange, exchange->asked_at);
     }
@@ -278,8 +279,9 @@ void Connector::connect(const ExchangeRef& exchange) {
         };
     } else {
         const QueuePair::Remote remote{
-            address_vector(ports_[path.local_port], path, context_.config.queue_pair), path.mtu,
-            reads, heard.qpn, heard.psn};
+            address_vector(ports_[path.local_port], path, context_.config.queue_pair,
+                           exchange->terms.id),
+            path.mtu, reads, heard.qpn, heard.psn};
         call = [queue_pair, remote] { queue_pair->connect(remote); };
     }
     command(exchange, std::move(call), [this, exchange] { hand_over(exchange); });

@@ -114,9 +114,12 @@ void RdmacmCarrier::close() {
     }
 }
 
-std::shared_ptr<CmId> RdmacmCarrier::resolve_address(ProcessName peer, const LinkTerms& terms) {
+std::shared_ptr<CmId> RdmacmCarrier::resolve_address(ProcessName peer, const LinkTerms& terms,
+                                                     const Port& port) {
     auto id = std::make_shared<CmId>(create_id(), peer, terms.id, true);
-    if (uint8_t traffic_class = config_.queue_pair.traffic_class) {
+    // With none of ours, the kernel applies its own default.
+    uint8_t traffic_class = config_.queue_pair.traffic_class.value_or(port.traffic_class);
+    if (traffic_class != 0 || (config_.queue_pair.traffic_class && !port.device->iwarp)) {
         succeeded(rdma_set_option(id->get(), RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
                                   sizeof traffic_class),
                   "rdma_set_option");

@@ -63,7 +63,8 @@ public:
     void close();
 
     // The initiator's steps, each of which ends with an event. They throw.
-    std::shared_ptr<CmId> resolve_address(ProcessName peer, const LinkTerms& terms);
+    std::shared_ptr<CmId> resolve_address(ProcessName peer, const LinkTerms& terms,
+                                          const Port& port);
     void resolve_route(const CmId& id, const Port& port);
     void connect(const std::shared_ptr<CmId>& id, const std::shared_ptr<QueuePair>& queue_pair,
                  const Handshake& request);

@@ -78,6 +78,7 @@ struct Connection {
     Duration in_trouble_for{};
     Time looked_at{};
     Time watch_at{};
+    Time stranded_since = kNever;
     uint32_t done_when_served = 0;
     uint32_t done_when_watched = 0;
     uint64_t links_to_replace = 0;

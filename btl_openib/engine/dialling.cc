@@ -37,9 +37,9 @@ void cancel_dials(Worker& worker, Peer& peer, const Failure& failure, Test test)
     }
 }
 
-void place_dial(Worker& worker, Peer& peer, const Candidate& candidate, bool optional, Time now) {
+void place_dial(Worker& worker, Peer& peer, const Candidate& candidate, bool optional, Time now,
+                uint64_t id = random_word() | 1) {
     const Path path = complete(candidate.path, candidate.path.carrier, peer.contact.card());
-    const uint64_t id = random_word() | 1;
     peer.connection().dials.push_back({id, path, optional, now});
     worker.connector.dial({peer.name, peer.contact.secret, path, id, optional,
                            peer.is_self ? LinkSlots::uncounted() : worker.slots.take(true)});
@@ -181,10 +181,14 @@ void seek_rails(Worker& worker, Peer& peer, Time now) {
     Connection& connection = peer.connection();
     if (rails.empty() || !connection.dialling.is_due(now) || !has_card(worker, peer, now)) return;
     std::vector<Path> taken;
+    const auto take = [&](const Path& path) {
+        if (std::ranges::none_of(taken, std::bind_front(same_addresses, path)))
+            taken.push_back(path);
+    };
     for (const auto& link : peer.links) {
-        if (!link->fenced_here()) taken.push_back(link->path());
+        if (!link->fenced_here()) take(link->path());
     }
-    for (const OpenDial& dial : connection.dials) taken.push_back(dial.path);
+    for (const OpenDial& dial : connection.dials) take(dial.path);
     for (const Candidate& candidate : worker.hosts.candidates(peer.contact)) {
         if (taken.size() >= worker.transfer_context.most_rails || !may_dial_optionally(worker))
             return;
@@ -215,6 +219,52 @@ void seek_rails(Worker& worker, Peer& peer, Time now) {
     }
 }
 
+// One at a time for each rail, because the connector merges dials that cross on one path. Each
+// takes the flow label after the last one's.
+void seek_queue_pairs(Worker& worker, Peer& peer, Time now) {
+    Connection& connection = peer.connection();
+    if (!connection.dialling.is_due(now) || !peer.contact.has_card()) return;
+    for (const Link* rail : rails_of(peer.links)) {
+        const auto is_on_rail = std::bind_front(same_addresses, rail->path());
+        size_t count = 0;
+        uint64_t last_id = 0;
+        for (const auto& link : peer.links) {
+            if (link->fenced_here() || !is_on_rail(link->path())) continue;
+            ++count;
+            last_id = link->id();
+        }
+        if (count >= rail->remote().queue_pairs || !may_dial_optionally(worker) ||
+            std::ranges::any_of(connection.dials, is_on_rail, &OpenDial::path))
+            continue;
+        const Candidate* candidate = best_candidate(worker, peer, now, [&](const Candidate& each) {
+            return is_on_rail(each.path) && each.path.carrier == rail->path().carrier &&
+                   now >= each.health->barred_until;
+        });
+        const uint64_t id = (random_word() & ~kFlowBits) | ((last_id + 2) & kFlowBits) | 1;
+        if (candidate) place_dial(worker, peer, *candidate, true, now, id);
+    }
+}
+
+// For a transfer whose memory is registered with none of the adapters that have a link.
+void seek_path_for(const Transfer& transfer, Worker& worker, Peer& peer, Time now) {
+    const Connection& connection = peer.connection();
+    if (!connection.dials.empty() || !connection.dialling.is_due(now) ||
+        !has_card(worker, peer, now) || !may_dial_optionally(worker))
+        return;
+    const auto serves = [&](const Path& path) {
+        return transfer.can_go_between(worker.ports[path.local_port].card.device,
+                                       peer.contact.host_card().ports[path.remote_port].device);
+    };
+    const auto is_greeting = [&](const auto& link) {
+        return link->alive() && serves(link->path());
+    };
+    if (std::ranges::any_of(peer.links, is_greeting)) return;
+    const Candidate* candidate = best_candidate(worker, peer, now, [&](const Candidate& each) {
+        return !each.fallback && serves(each.path);
+    });
+    if (candidate) place_dial(worker, peer, *candidate, true, now);
+}
+
 void accept_invitation(Worker& worker, Peer& peer, Time now) {
     Connection& connection = peer.connection();
     if (!has_card(worker, peer, now) && connection.fetching_card) return;
@@ -237,6 +287,35 @@ bool needs_a_link(const Worker& worker, const Peer& peer) {
     return !peer.sender.idle() &&
            (!peer.takes_datagrams() || (bound && bound->failure().cause != Cause::kParked) ||
             (connection && connection->in_trouble_for > 10 * worker.timeouts.attempt));
+}
+
+DeviceSet adapters_for(Worker& worker, const Peer& peer) {
+    const std::vector<Link*> rails = rails_of(peer.links);
+    if (rails.empty() || !peer.contact.has_card()) return kAllDevices;
+    DeviceSet chosen = 0;
+    std::vector<Path> taken;
+    const auto bit_of = [&](const Path& path) {
+        return device_bit(worker.ports[path.local_port].card.device);
+    };
+    const auto take = [&](const Path& path) {
+        chosen |= bit_of(path);
+        taken.push_back(path);
+    };
+    const auto is_free = [&](const Candidate& candidate) {
+        return std::ranges::none_of(taken, std::bind_front(share_a_port, candidate.path));
+    };
+    for (const Link* rail : rails) take(rail->path());
+    for (const Candidate& candidate : worker.hosts.candidates(peer.contact)) {
+        if (taken.size() < worker.transfer_context.most_rails && is_free(candidate) &&
+            !candidate.health->failing() &&
+            is_worth_a_rail(candidate.megabits, rails.front()->remote().megabits))
+            take(candidate.path);
+    }
+    if (!worker.config.failover || !std::has_single_bit(chosen)) return chosen;
+    const Candidate* standby =
+        best_candidate(worker, peer, Clock::now(),
+                       [&](const Candidate& each) { return bit_of(each.path) != chosen; });
+    return standby ? chosen | bit_of(standby->path) : chosen;
 }
 
 bool should_start_dialling(const Worker& worker, const Peer& peer) {
@@ -279,8 +358,11 @@ Time mind_dials(Worker& worker, Peer& peer, Time now) {
     const bool wants_rails = now < connection.rails_wanted_until && !worker.closing;
     if (wants_rails) {
         seek_rails(worker, peer, now);
+        seek_queue_pairs(worker, peer, now);
         worker.rail_watch.suspect(peer, now);
     }
+    if (const Transfer* stranded = peer.transfers ? peer.transfers->stranded() : nullptr)
+        seek_path_for(*stranded, worker, peer, now);
     return wants_rails || !connection.dials.empty() ? now + worker.timeouts.watch : kNever;
 }
 

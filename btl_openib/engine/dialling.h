@@ -24,4 +24,8 @@ void note_path_failure(Worker& worker, Peer& peer, const Path& path, const Failu
                        Time since);
 void on_link_ready(Worker& worker, Link& link);
 
+// The local adapters that may carry a transfer with the peer: those of its rails, present or to
+// come, and a second one to fail over to. All of them while it has no link.
+DeviceSet adapters_for(Worker& worker, const Peer& peer);
+
 }  // namespace openib

@@ -6,6 +6,7 @@
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/service.h"
 
 namespace openib {
@@ -93,6 +94,12 @@ void Engine::wake(Peer& peer) {
 bool Engine::prefers_rdma(Peer& peer) {
     const std::lock_guard hold(worker_.lock);
     return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));
+}
+
+DeviceSet Engine::adapters_for(const Peer& peer) {
+    if (std::has_single_bit(process_.registrar.in_use())) return kAllDevices;
+    const std::lock_guard hold(worker_.lock);
+    return openib::adapters_for(worker_, peer);
 }
 
 std::byte* Engine::reserve(Peer& peer, size_t size) {

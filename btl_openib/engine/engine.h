@@ -77,9 +77,12 @@ public:
     bool prefers_rdma(Peer& peer);
 
     // Null if it cannot be registered. The peer needs Region::remote to reach it.
-    Region* register_memory(const void* address, size_t size, Rights rights) {
-        return process_.cache.acquire(address, size, rights);
+    Region* register_memory(const void* address, size_t size, Rights rights,
+                            DeviceSet devices = kAllDevices) {
+        return process_.cache.acquire(address, size, rights, devices);
     }
+    // Those that memory needs if it serves only transfers with this peer that start soon.
+    DeviceSet adapters_for(const Peer& peer);
     void deregister_memory(Region* region) { process_.cache.release(region); }
 
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.

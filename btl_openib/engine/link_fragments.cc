@@ -30,6 +30,8 @@ bool on_hello(Worker& worker, Link& link, const Hello& hello) {
         .megabits = std::min(hello.megabits, port.card.megabits),
         .device = static_cast<uint8_t>(hello.device),
         .may_lack_receives = hello.may_lack_receives != 0,
+        .queue_pairs = static_cast<uint8_t>(std::clamp<size_t>(
+            hello.queue_pairs, port.queue_pairs_per_rail, kMaxQueuePairsPerRail)),
         .probe = {hello.probe_address, hello.probe_key},
         .probe_sink = {sink.data, sizeof(uint64_t), (*sink.local_keys)[link.device()]},
     });

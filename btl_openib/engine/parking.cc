@@ -59,9 +59,9 @@ void Parking::park_spare_link(Peer& peer, Time now) {
     if (peer.name.key() < worker_.process.name.key() ||
         !std::ranges::all_of(peer.links, is_settled))
         return;
-    const std::vector<Link*> rails = rails_of(peer.links);
+    const std::vector<Link*> useful = useful_links(peer.links);
     for (const auto& link : peer.links) {
-        if (std::ranges::find(rails, link.get()) == rails.end()) return link->start_parking(true);
+        if (std::ranges::find(useful, link.get()) == useful.end()) return link->start_parking(true);
     }
 }
 

@@ -80,7 +80,7 @@ Process::Process(Config settings, Fabric opened, Host embedder)
       fabric(std::move(opened)),
       budget(plan_memory(config, circumstances_of(config, fabric, host.directory))),
       card(card_without_ports(config, fabric, budget)),
-      registrar(card.atomic_device, host.counters),
+      registrar(card.atomic_device, config.relaxed_ordering, host.counters),
       cache(registrar, host.memory_events, budget.cache, host.counters),
       control(host.log) {
     for (const auto& device : fabric.devices) registrar.include(*device);

@@ -43,7 +43,7 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
     // Without credits nothing can be sent, and only a read shows whether the peer is still there.
     const bool waiting = recovering || peer.notices.pending() || (!moved && peer.has_work());
     bool at_rest = !moved && !waiting && !recalling &&
-                   peer.links.size() <= rails_of(peer.links).size() + peer.is_self;
+                   peer.links.size() <= useful_links(peer.links).size() + peer.is_self;
     bool proven = false;
     for (const auto& link : peer.links) {
         if (link->connected()) {
@@ -140,6 +140,17 @@ bool account_trouble(Worker& worker, Peer& peer, Time now, bool moved) {
     return true;
 }
 
+// A link to another adapter than those that a transfer's memory is registered with is of no use.
+void mind_stranded_transfer(Worker& worker, Peer& peer, Time now) {
+    Time& since = peer.connection().stranded_since;
+    since = peer.transfers->stranded() ? std::min(since, now) : kNever;
+    if (since == kNever || now - since < worker.timeouts.reconnect) return;
+    worker.lose(peer,
+                fmt::format("None of the adapters that a transfer's memory is registered with "
+                            "has worked for {:g} s (btl_openib_reconnect_timeout)",
+                            seconds_of(worker.timeouts.reconnect)));
+}
+
 Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
     Sender& sender = peer.sender;
     if (sender.blocked() || worker.closing) worker.inbound.absorb_ring(peer);
@@ -150,6 +161,7 @@ Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
         peer.notices.solicit(worker.closing);
     Time due = worker.datagrams.serve(peer, now);
     if (!peer.links.empty()) due = std::min(due, worker.parking.serve(peer, now));
+    if (peer.transfers && peer.attended) mind_stranded_transfer(worker, peer, now);
     if (account_trouble(worker, peer, now, moved)) due = std::min(due, now + worker.timeouts.watch);
     return peer.open() ? std::min(due, mind_dials(worker, peer, now)) : due;
 }

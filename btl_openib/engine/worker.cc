@@ -34,7 +34,7 @@ Worker::Worker(Process& process)
       provisioner(process.cache, process.control, lock),
       pools(process.budget, config.max_pool_buffers),
       receive_pool(SendPools::buffer_size(process.budget.receive_payload), SIZE_MAX, kLocalWrite),
-      probe(process.cache, sizeof(uint64_t), kRemoteRead),
+      probe(process.cache, sizeof(uint64_t), kRemoteRead | kOrdered),
       link_context{config,          timeouts,    process.budget, counters, process.cache,
                    process.control, provisioner, lock,           work,     receive_pool},
       slots(link_context),
@@ -79,6 +79,10 @@ Worker::Worker(Process& process)
 
 void Worker::open_port(Port& fresh) {
     Device& device = *fresh.device;
+    fresh.queue_pairs_per_rail =
+        config.queue_pairs_per_rail != 0
+            ? config.queue_pairs_per_rail
+            : queue_pairs_to_fill(fresh.card, process.local_size / ports.size());
     if (!adapters[device.index]) {
         const auto [backend, failures] = choose_backend(fresh, config.queue_pair);
         if (!failures.empty())

@@ -201,12 +201,17 @@ private:
             for (size_t i = 0; i < nodes.size(); ++i) nodes[i] = numa_node_of(*adapters_[i].device);
         const auto distances = distances_to(nodes);
 
-        std::vector<std::tuple<uint64_t, size_t, size_t>> order;
-        for (size_t adapter = 0; adapter < adapters_.size(); ++adapter)
+        std::vector<std::tuple<uint64_t, int64_t, size_t, size_t>> order;
+        for (size_t adapter = 0; adapter < adapters_.size(); ++adapter) {
+            const int64_t nearness =
+                wanted_.gpu_folder.empty() || wanted_.ignore_locality
+                    ? 0
+                    : pci_nearness(wanted_.gpu_folder, pci_folder_of(*adapters_[adapter].device));
             for (size_t nth = 0; nth < adapters_[adapter].ports.size(); ++nth)
-                order.emplace_back(distances[adapter], nth, adapter);
+                order.emplace_back(distances[adapter], -nearness, nth, adapter);
+        }
         std::sort(order.begin(), order.end());
-        for (const auto& [distance, nth, adapter] : order)
+        for (const auto& [distance, farness, nth, adapter] : order)
             take(adapters_[adapter].device, adapters_[adapter].ports[nth]);
     }
 

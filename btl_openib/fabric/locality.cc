@@ -3,6 +3,7 @@
 #include <hwloc.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <fstream>
 #include <limits>
 
@@ -45,13 +46,35 @@ uint64_t distance_to(hwloc_topology_t topology, hwloc_const_cpuset_t cpus,
     return least;
 }
 
-}  // namespace
-
-std::optional<unsigned> numa_node_of(const Device& device) {
-    std::ifstream file(std::string(device.context->device->ibdev_path) + "/device/numa_node");
+std::optional<unsigned> numa_node_in(const std::string& pci_folder) {
+    std::ifstream file(pci_folder + "/numa_node");
     int node = -1;
     if (!(file >> node) || node < 0) return std::nullopt;
     return node;
+}
+
+}  // namespace
+
+std::string pci_folder_of(const Device& device) {
+    return std::string(device.context->device->ibdev_path) + "/device";
+}
+
+std::optional<unsigned> numa_node_of(const Device& device) {
+    return numa_node_in(pci_folder_of(device));
+}
+
+// A device's real path names each bridge above it, as in pci0000:3a/0000:3a:00.0/0000:3b:00.0.
+unsigned pci_nearness(const std::string& one, const std::string& other) {
+    const auto our_node = numa_node_in(one);
+    const auto their_node = numa_node_in(other);
+    if (our_node && their_node && our_node != their_node) return 0;
+    std::error_code unknown;
+    const auto ours = std::filesystem::canonical(one, unknown);
+    const auto theirs = std::filesystem::canonical(other, unknown);
+    const auto is_bridge = [](const auto& name) {
+        return name.native().find(':') != std::string::npos;
+    };
+    return 1 + std::count_if(ours.begin(), std::ranges::mismatch(ours, theirs).in1, is_bridge);
 }
 
 std::vector<uint64_t> distances_to(const std::vector<std::optional<unsigned>>& nodes) {

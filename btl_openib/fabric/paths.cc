@@ -301,7 +301,8 @@ std::string describe(const Path& path) {
                        mtu_bytes(path.mtu), path.pkey, name_of(path.carrier));
 }
 
-ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairConfig& config) {
+ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairConfig& config,
+                           uint64_t link_id) {
     const auto gid_index = port.gid_index(path.local_gid, path.kind);
     if (!gid_index)
         throw Error(fmt::format("{} no longer has the address {}", port.card.name,
@@ -315,7 +316,10 @@ ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairCo
         vector.grh.dgid = std::bit_cast<ibv_gid>(path.remote_gid);
         vector.grh.sgid_index = *gid_index;
         vector.grh.hop_limit = kHopLimit;
-        vector.grh.traffic_class = config.traffic_class;
+        vector.grh.traffic_class = config.traffic_class.value_or(port.traffic_class);
+        // The top bit keeps it from 0, which stands for none.
+        if (path.kind == AddressKind::kRoceV2 && link_id != 0)
+            vector.grh.flow_label = 1U << 19 | (link_id & kFlowBits) >> 1;
     }
     return vector;
 }

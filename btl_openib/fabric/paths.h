@@ -54,7 +54,12 @@ std::string explain_no_path(const Card& local, const Card& remote, const FabricC
 // Addresses, MTU, pkey and carrier, for btl_base_verbose.
 std::string describe(const Path& path);
 
-// Throws Error when the port no longer holds the path's GID.
-ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairConfig& config);
+// On RoCE v2 a flow label sets the UDP source port, by which switches choose among equal routes.
+// Both ends take it from the link's id. These bits of an id go into it.
+inline constexpr uint64_t kFlowBits = 0x7ffe;
+
+// `link_id` is 0 for datagrams. Throws Error when the port no longer holds the path's GID.
+ibv_ah_attr address_vector(const Port& port, const Path& path, const QueuePairConfig& config,
+                           uint64_t link_id = 0);
 
 }  // namespace openib

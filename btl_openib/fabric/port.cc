@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "btl_openib/fabric/filters.h"
 #include "btl_openib/fabric/gid_table.h"
@@ -118,7 +119,37 @@ void refresh_pkeys(Port& port, uint16_t wanted) {
     }
 }
 
+// The number that follows `label` at the start of the file.
+std::optional<uint8_t> read_traffic_class(const std::string& path, std::string_view label) {
+    std::ifstream file(path);
+    std::string start(label.size(), ' ');
+    int value = 0;
+    file.read(start.data(), std::ssize(start)) >> value;
+    if (!file || start != label || value < 0 || value > UINT8_MAX) return std::nullopt;
+    return value;
+}
+
 }  // namespace
+
+uint8_t site_traffic_class(const std::string& adapter_folder, const std::string& rdmacm_folder,
+                           unsigned port) {
+    const auto global = read_traffic_class(
+        fmt::format("{}/tc/{}/traffic_class", adapter_folder, port), "Global tclass=");
+    if (global) return *global;
+    return read_traffic_class(fmt::format("{}/ports/{}/default_roce_tos", rdmacm_folder, port), "")
+        .value_or(0);
+}
+
+// One queue pair reads about 280 Gb/s at the most, and stays on one member of a bond, whose speed
+// some kernels report as that member's. Many processes fill a port together.
+uint8_t queue_pairs_to_fill(const CardPort& port, size_t processes_per_port) {
+    constexpr uint32_t kMegabitsPerQueuePair = 200'000;
+    constexpr size_t kManyProcesses = 16;
+    if (processes_per_port >= kManyProcesses) return 1;
+    const uint32_t least = port.name.find("_bond") != std::string::npos ? 2 : 1;
+    return std::clamp<uint32_t>(port.megabits / kMegabitsPerQueuePair, least,
+                                kMaxQueuePairsPerRail);
+}
 
 void Port::refresh(const FabricConfig& config) {
     DataLock::forbid("ibv_query_port");
@@ -143,6 +174,10 @@ void Port::refresh(const FabricConfig& config) {
     card.needs_grh = !infiniband || (now.flags & IBV_QPF_GRH_REQUIRED);
     card.megabits = lane_megabits(speed_code_of(now)) * lane_count(now.active_width);
     if (!active) return;
+    if (card.link_layer == LinkLayer::kRoce) {
+        traffic_class = site_traffic_class(device->context->device->ibdev_path,
+                                           "/sys/kernel/config/rdma_cm/" + device->name, number);
+    }
     refresh_addresses(*this, config);
     refresh_pkeys(*this, partition_of(config.pkey));
 }

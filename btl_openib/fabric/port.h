@@ -28,11 +28,21 @@ struct Port {
     bool active = false;
     uint32_t max_message = 0;
     uint32_t mtu_cap_bytes = 0;  // from the parameter or the INI file; 0 is none
+    uint8_t traffic_class = 0;   // the site's
+    uint8_t queue_pairs_per_rail = 1;
     CardPort card;
     std::vector<uint8_t> gid_indices;    // parallel to card.addresses
     std::vector<uint32_t> interfaces;    // parallel to card.addresses: netdev index, or 0
     std::vector<uint16_t> pkey_indices;  // parallel to card.pkeys
     ibv_port_attr attributes{};
 };
+
+// The class that the administrator has set for a RoCE port: in the adapter's folder with NVIDIA's
+// drivers, or else in librdmacm's under configfs. 0 if there is none.
+uint8_t site_traffic_class(const std::string& adapter_folder, const std::string& rdmacm_folder,
+                           unsigned port);
+
+// How many queue pairs one process needs to fill the port with a transfer.
+uint8_t queue_pairs_to_fill(const CardPort& port, size_t processes_per_port);
 
 }  // namespace openib

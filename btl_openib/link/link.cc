@@ -76,6 +76,11 @@ bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
                 [&](RequestTag tag) { return queue_.write(bytes, to, tag); });
 }
 
+bool Link::write_by_key(Segment bytes, RemoteAddress to, bool signal) {
+    return post(kSendRequest, signal, 0,
+                [&](RequestTag tag) { return queue_.write_by_key(bytes, to, tag); });
+}
+
 bool Link::read(Segment bytes, RemoteAddress from) {
     return post(kConfirmingRequest, true, 0,
                 [&](RequestTag tag) { return queue_.read(bytes, from, tag); });

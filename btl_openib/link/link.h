@@ -25,7 +25,8 @@ struct RemoteEnd {
     uint32_t megabits = 0;  // of the slower of the two ports
     uint8_t device = 0;
     bool may_lack_receives = false;
-    RemoteAddress probe{};  // a word that we may read
+    uint8_t queue_pairs = 1;  // that it takes to fill both ports
+    RemoteAddress probe{};    // a word that we may read
     Segment probe_sink{};
 };
 
@@ -85,6 +86,8 @@ public:
     // A request is signalled when that is asked for or due.
     bool send(Segment fragment, bool signal, bool solicit);
     bool write(Segment bytes, RemoteAddress to, bool signal);
+    // Never inline, so the processor does not touch the bytes.
+    bool write_by_key(Segment bytes, RemoteAddress to, bool signal);
     bool read(Segment bytes, RemoteAddress from);
     bool fetch_add(Segment result, RemoteAddress word, uint64_t addend);
     bool compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value);

@@ -61,7 +61,7 @@ bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*
     key.size = sizeof(KeyPerDevice);
     if (peer->is_self) return true;
     if (!engine_.prefers_rdma(*peer)) return false;
-    Region* region = engine_.register_memory(bytes, size, kRemoteRead);
+    Region* region = engine_.register_memory(bytes, size, kRemoteRead, engine_.adapters_for(*peer));
     if (region) std::memcpy(key.bytes.data(), &region->remote.keys, key.size);
     handle = region;
     return region != nullptr;
@@ -92,7 +92,8 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
     Region* region = nullptr;
     if (!peer->is_self) {
         region = read.into_gpu ? gpu_->register_memory(read.local, read.size, kGetDestination)
-                               : engine_.register_memory(read.local, read.size, kGetDestination);
+                               : engine_.register_memory(read.local, read.size, kGetDestination,
+                                                         engine_.adapters_for(*peer));
     }
     read.op = Transfer::Op::kGet;
     read.region = region;

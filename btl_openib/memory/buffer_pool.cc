@@ -6,7 +6,6 @@ namespace openib {
 namespace {
 
 constexpr size_t kSmallestSlab = size_t{8} << 10;
-constexpr size_t kLargestSlab = size_t{1} << 20;
 constexpr auto kPauseAfterRefusal = std::chrono::milliseconds(100);
 
 }  // namespace
@@ -22,9 +21,11 @@ size_t BufferPool::take_request() {
     if (!std::exchange(ran_dry_, false)) return 0;
     if (refused_ && Clock::now() - *refused_ < kPauseAfterRefusal) return 0;
     // Growing by half keeps both the number of regions and the unused memory small.
-    const size_t bytes =
-        std::clamp(buffers_.size() / 2 * buffer_size_, kSmallestSlab, kLargestSlab);
+    const size_t bytes = std::clamp(buffers_.size() / 2 * buffer_size_, kSmallestSlab, kHugePage);
     const size_t below_cap = cap_ - std::min(cap_, buffers_.size());
+    if (bytes > kHugePage / 4 && buffer_size_ <= kHugePage / 8 &&
+        below_cap >= kHugePage / buffer_size_)
+        return kHugePage;
     return std::max<size_t>(std::min(bytes / buffer_size_, below_cap), 1) * buffer_size_;
 }
 

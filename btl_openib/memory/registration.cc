@@ -27,15 +27,18 @@ bool Registrar::include(Device& device) {
         if (!own->regions_[device.index] && !pin_with(device, *own)) return false;
     }
     devices_[device.index] = &device;
+    in_use_ |= device_bit(device.index);
     return true;
 }
 
-std::unique_ptr<Registration> Registrar::pin(void* address, size_t size, Rights rights) {
+std::unique_ptr<Registration> Registrar::pin(void* address, size_t size, Rights rights,
+                                             DeviceSet devices, const Dmabuf* dmabuf) {
     DataLock::forbid("ibv_reg_mr");
     std::unique_ptr<Registration> registration(new Registration(*this, address, size, rights));
-    for (Device* device : devices_) {
-        if (!device) continue;
-        if (!pin_with(*device, *registration)) {
+    devices &= in_use();
+    for (const Device* device : devices_) {
+        if (!device || !(devices & device_bit(device->index))) continue;
+        if (!pin_with(*device, *registration, dmabuf)) {
             const int cause = errno;
             registration.reset();
             errno = cause;
@@ -53,9 +56,13 @@ std::unique_ptr<Registration> Registrar::pin_own(void* address, size_t size, Rig
     return registration;
 }
 
-bool Registrar::pin_with(Device& device, Registration& registration) {
-    ibv_mr* region = ibv_reg_mr(device.domain.get(), registration.address_, registration.size_,
-                                access_flags(device, registration.rights_));
+bool Registrar::pin_with(const Device& device, Registration& registration, const Dmabuf* dmabuf) {
+    ibv_pd* domain = device.domain.get();
+    const unsigned flags = access_flags(device, registration.rights_);
+    ibv_mr* region = dmabuf ? ibv_reg_dmabuf_mr(domain, dmabuf->offset, registration.size_,
+                                                reinterpret_cast<uintptr_t>(registration.address_),
+                                                dmabuf->fd, static_cast<int>(flags))
+                            : ibv_reg_mr(domain, registration.address_, registration.size_, flags);
     if (!region) return false;
     registration.regions_[device.index].reset(region);
     registration.local_keys[device.index] = region->lkey;
@@ -65,13 +72,17 @@ bool Registrar::pin_with(Device& device, Registration& registration) {
 
 unsigned Registrar::access_flags(const Device& device, Rights rights) const {
     unsigned flags = 0;
-    if (rights & ~kRemoteRead) flags |= IBV_ACCESS_LOCAL_WRITE;
+    if (rights & ~(kRemoteRead | kOrdered)) flags |= IBV_ACCESS_LOCAL_WRITE;
     if (rights & kRemoteRead) flags |= IBV_ACCESS_REMOTE_READ;
     if (rights & kRemoteWrite) flags |= IBV_ACCESS_REMOTE_WRITE;
     // iWARP delivers the answer to a read as a write.
     if ((rights & kGetDestination) && device.iwarp) flags |= IBV_ACCESS_REMOTE_WRITE;
     if ((rights & kRemoteAtomic) && device.index == atomic_device_)
         flags |= IBV_ACCESS_REMOTE_ATOMIC;
+    // A completion proves that the bytes of a receive or a get have landed, in whatever order. What
+    // peers write has no completion here. A kernel or an adapter that lacks the flag drops it.
+    if (relaxed_ordering_ && !(rights & (kRemoteWrite | kRemoteAtomic | kOrdered)))
+        flags |= IBV_ACCESS_RELAXED_ORDERING;
     return flags;
 }
 

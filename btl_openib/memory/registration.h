@@ -1,4 +1,4 @@
-// Memory registered with every adapter in use.
+// Memory registered with some or all of the adapters in use.
 #pragma once
 
 #include <array>
@@ -23,6 +23,20 @@ inline constexpr Rights kGetDestination = 2;
 inline constexpr Rights kRemoteRead = 4;
 inline constexpr Rights kRemoteWrite = 8;
 inline constexpr Rights kRemoteAtomic = 16;
+// Never with PCIe's relaxed ordering. Memory that peers may write has this anyway.
+inline constexpr Rights kOrdered = 32;
+
+// A bit for each Device::index.
+using DeviceSet = uint8_t;
+static_assert(kMaxDevices <= 8);
+inline constexpr DeviceSet kAllDevices = UINT8_MAX;
+constexpr DeviceSet device_bit(unsigned index) { return 1U << index; }
+
+// Pages that a GPU's driver has exported.
+struct Dmabuf {
+    int fd;
+    uint64_t offset;  // of the range in it
+};
 
 using KeyPerDevice = std::array<uint32_t, kMaxDevices>;
 // In place of the key of an adapter that the memory is not registered with.
@@ -57,27 +71,34 @@ private:
 // Thread safe. All but leave_out() can block.
 class Registrar {
 public:
-    Registrar(std::optional<uint8_t> atomic_device, Counters& counters)
-        : atomic_device_(atomic_device), counters_(counters) {}
+    Registrar(std::optional<uint8_t> atomic_device, bool relaxed_ordering, Counters& counters)
+        : atomic_device_(atomic_device), relaxed_ordering_(relaxed_ordering), counters_(counters) {}
 
     // From now on memory is registered with this adapter too, and so are the buffers that the
     // engine has already. False if it refuses those.
     bool include(Device& device);
     // After a fatal event: the adapter no longer has a say.
-    void leave_out(const Device& device) { devices_[device.index] = nullptr; }
+    void leave_out(const Device& device) { in_use_ &= ~device_bit(device.index); }
+    DeviceSet in_use() const { return in_use_; }
+    // The adapter must be in use, or have been.
+    const Device& device(uint8_t index) const { return *devices_[index]; }
 
-    // Null, with errno set, if any adapter refuses.
-    std::unique_ptr<Registration> pin(void* address, size_t size, Rights rights);
+    // Null, with errno set, if any of those adapters refuses.
+    std::unique_ptr<Registration> pin(void* address, size_t size, Rights rights,
+                                      DeviceSet devices = kAllDevices,
+                                      const Dmabuf* dmabuf = nullptr);
     // The same for the engine's own memory, which include() will extend.
     std::unique_ptr<Registration> pin_own(void* address, size_t size, Rights rights);
 
 private:
     friend class Registration;
-    bool pin_with(Device& device, Registration& registration);
+    bool pin_with(const Device& device, Registration& registration, const Dmabuf* dmabuf = nullptr);
     unsigned access_flags(const Device& device, Rights rights) const;
 
     std::array<std::atomic<Device*>, kMaxDevices> devices_{};
+    std::atomic<DeviceSet> in_use_{0};
     std::optional<uint8_t> atomic_device_;
+    bool relaxed_ordering_;
     Counters& counters_;
     std::mutex own_mutex_;
     std::unordered_set<Registration*> own_;

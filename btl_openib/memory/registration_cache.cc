@@ -24,7 +24,8 @@ RegistrationCache::~RegistrationCache() {
     if (limits_.keep_idle) events_.unwatch();
 }
 
-Region* RegistrationCache::acquire(const void* address, size_t size, Rights rights) {
+Region* RegistrationCache::acquire(const void* address, size_t size, Rights rights,
+                                   DeviceSet devices) {
     const uintptr_t page_mask = page_size() - 1;
     const auto first = reinterpret_cast<uintptr_t>(address);
     const uintptr_t begin = first & ~page_mask;
@@ -38,7 +39,8 @@ Region* RegistrationCache::acquire(const void* address, size_t size, Rights righ
         releases_.mark_all();
     }
     apply_releases();
-    Entry* entry = find(begin, end, rights);
+    devices &= registrar_.in_use();
+    Entry* entry = find(begin, end, rights, devices);
     if (entry) {
         add_atomically(counters_.cache_hits, 1);
         if (entry->users == 0) {
@@ -47,7 +49,7 @@ Region* RegistrationCache::acquire(const void* address, size_t size, Rights righ
         }
     } else {
         add_atomically(counters_.cache_misses, 1);
-        entry = add(begin, end, rights);
+        entry = add(begin, end, rights, devices);
         if (!entry) {
             add_atomically(counters_.registration_failures, 1);
             return nullptr;
@@ -106,23 +108,26 @@ void RegistrationCache::drop_released() {
     if (hold) apply_releases();
 }
 
-RegistrationCache::Entry* RegistrationCache::find(uintptr_t begin, uintptr_t end, Rights rights) {
+RegistrationCache::Entry* RegistrationCache::find(uintptr_t begin, uintptr_t end, Rights rights,
+                                                  DeviceSet devices) {
     auto at = index_.upper_bound(begin);
     for (unsigned searched = 0; at != index_.begin() && searched < kMaxEntriesSearched;
          ++searched) {
         Entry* entry = (--at)->second;
-        if (entry->end >= end && (rights & ~entry->rights) == 0) return entry;
+        if (entry->end >= end && (rights & ~entry->rights) == 0 && (devices & ~entry->devices) == 0)
+            return entry;
     }
     return nullptr;
 }
 
-RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end, Rights rights) {
+RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end, Rights rights,
+                                                 DeviceSet devices) {
     const size_t size = end - begin;
     if (size > limits_.total_bytes - (total_bytes_ - idle_bytes_)) return nullptr;
     while (size > limits_.total_bytes - total_bytes_) evict_oldest();
     if (busy_.size() + idle_.size() >= limits_.regions && !evict_oldest()) return nullptr;
-    auto registration =
-        evict_until([&] { return registrar_.pin(reinterpret_cast<void*>(begin), size, rights); });
+    auto registration = evict_until(
+        [&] { return registrar_.pin(reinterpret_cast<void*>(begin), size, rights, devices); });
     if (!registration) return nullptr;
 
     Entry& entry = busy_.emplace_back();
@@ -130,6 +135,7 @@ RegistrationCache::Entry* RegistrationCache::add(uintptr_t begin, uintptr_t end,
     entry.begin = begin;
     entry.end = end;
     entry.rights = rights;
+    entry.devices = devices;
     entry.remote.keys = registration->remote_keys;
     entry.local_keys = &registration->local_keys;
     entry.registration = std::move(registration);

@@ -22,7 +22,7 @@ struct RemoteKey {
     uint32_t staging_ticket = 0;
     uint16_t staging_kib = 0;  // the most that it lends at a time
     uint8_t on_gpu = 0;
-    uint8_t far_devices = 0;  // a bit for each adapter that should carry it only if no other can
+    DeviceSet far_devices = 0;  // they should carry it only if no other can
 };
 
 struct Region {
@@ -47,7 +47,8 @@ public:
     ~RegistrationCache();
 
     // Null when the buffer cannot be registered even after evicting; the caller then copies.
-    Region* acquire(const void* address, size_t size, Rights rights);
+    Region* acquire(const void* address, size_t size, Rights rights,
+                    DeviceSet devices = kAllDevices);
     void release(Region* region);
 
     // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in
@@ -74,14 +75,15 @@ private:
         uintptr_t begin = 0;
         uintptr_t end = 0;
         Rights rights = 0;
+        DeviceSet devices = 0;
         unsigned users = 0;
         std::unique_ptr<Registration> registration;
         Entries::iterator place;                 // in busy_ or idle_
         std::optional<Index::iterator> indexed;  // unset: never to be reused
     };
 
-    Entry* find(uintptr_t begin, uintptr_t end, Rights rights);
-    Entry* add(uintptr_t begin, uintptr_t end, Rights rights);
+    Entry* find(uintptr_t begin, uintptr_t end, Rights rights, DeviceSet devices);
+    Entry* add(uintptr_t begin, uintptr_t end, Rights rights, DeviceSet devices);
     template <class Pin>
     std::unique_ptr<Registration> evict_until(Pin pin);
     void apply_releases();

@@ -55,6 +55,8 @@ bool Lane::post_request(const Piece& piece, Segment local) {
                                transfer.key.keys[link_->remote().device]};
     switch (transfer.op) {
         case Transfer::Op::kPut:
+            if (transfer.is_on_gpu()) [[unlikely]]
+                return link_->write_by_key(local, remote, piece.size >= kSignalledPut);
             return link_->write(local, remote, piece.size >= kSignalledPut);
         case Transfer::Op::kGet:
             return link_->read(local, remote);

@@ -5,7 +5,6 @@
 namespace openib {
 namespace {
 
-constexpr size_t kStripeAlignment = 4096;
 constexpr float kFirstWeight = 1.0F / 8;
 constexpr float kLeastWeight = 1.0F / 256;
 constexpr double kLate = 1.25;
@@ -23,6 +22,23 @@ std::vector<Link*> rails_of(const Links& links) {
     for (Link* link; rails.size() < kMaxRails && (link = fastest_link(links, adds_a_rail));)
         rails.push_back(link);
     return rails;
+}
+
+std::vector<Link*> queue_pairs_of(const Links& links, Link& rail) {
+    std::vector<Link*> all{&rail};
+    for (const auto& link : links) {
+        if (all.size() < rail.remote().queue_pairs && link.get() != &rail && link->takes_data() &&
+            same_addresses(link->path(), rail.path()))
+            all.push_back(link.get());
+    }
+    return all;
+}
+
+std::vector<Link*> useful_links(const Links& links) {
+    std::vector<Link*> all;
+    for (Link* rail : rails_of(links))
+        std::ranges::copy(queue_pairs_of(links, *rail), std::back_inserter(all));
+    return all;
 }
 
 std::array<size_t, kMaxRails> RailShares::divide(const std::vector<Link*>& rails, size_t size,
@@ -47,13 +63,13 @@ std::array<size_t, kMaxRails> RailShares::divide(const std::vector<Link*>& rails
         sample_started_ = Clock::now();
         shares_.clear();
         for (size_t rail = 0; rail < rails.size(); ++rail)
-            shares_.push_back({rails[rail], health[rail], sizes[rail], {}});
+            shares_.push_back({rails[rail]->path().local_port, health[rail], sizes[rail], {}});
     }
     return sizes;
 }
 
 void RailShares::time_piece(const Link& link, size_t size) {
-    Share& share = *std::ranges::find(shares_, &link, &Share::link);
+    Share& share = *std::ranges::find(shares_, link.path().local_port, &Share::local_port);
     share.left -= size;
     if (share.left != 0) return;
     share.took = Clock::now() - sample_started_;

@@ -10,6 +10,8 @@
 
 namespace openib {
 
+inline constexpr size_t kStripeAlignment = 4096;
+
 // A slower rail would add little, and any error in its share would cost much.
 constexpr bool is_worth_a_rail(uint32_t megabits, uint32_t fastest) {
     return uint64_t{megabits} * 4 >= fastest;
@@ -33,6 +35,10 @@ inline Link* fastest_link(const Links& links) {
 
 // Fastest first. No two share a port.
 std::vector<Link*> rails_of(const Links& links);
+// The rail and the further links between its two addresses, up to as many as fill it.
+std::vector<Link*> queue_pairs_of(const Links& links, Link& rail);
+// Those of all the rails. Any other link is spare.
+std::vector<Link*> useful_links(const Links& links);
 
 // A port's reported speed says nothing of the switches behind it. So a new rail starts with an
 // eighth of what its speed would give it, and one transfer at a time is timed: a rail that keeps up
@@ -52,7 +58,7 @@ public:
 
 private:
     struct Share {
-        const Link* link;
+        uint8_t local_port;
         PathHealth* health;
         size_t left;
         Duration took;

@@ -12,6 +12,13 @@ struct Transfer : Completion {
     enum class Op : uint8_t { kPut, kGet, kFetchAdd, kCompareSwap };
 
     bool is_atomic() const { return op >= Op::kFetchAdd; }
+    // The processor must not touch the local bytes, so they can be neither inline nor copied.
+    bool is_on_gpu() const { return region && region->remote.on_gpu; }
+    // Memory may be registered with only some adapters.
+    bool can_go_between(uint8_t local_device, uint8_t remote_device) const {
+        return key.keys[remote_device] != kNoKey &&
+               (!is_on_gpu() || (*region->local_keys)[local_device] != kNoKey);
+    }
 
     Op op = Op::kPut;
     void* local = nullptr;           // for an atomic, where the old value goes; may be null

@@ -1,6 +1,7 @@
 #include "btl_openib/rma/transfer_queue.h"
 
 #include <atomic>
+#include <climits>
 #include <cstring>
 
 namespace openib {
@@ -31,14 +32,15 @@ bool adapter_may_be_in_use(const Adapter* atomic_adapter) {
     return atomic_adapter && std::ranges::any_of(atomic_adapter->links(), &Link::exposed);
 }
 
-// Memory has no key for an adapter that came into use after it was registered.
-bool has_remote_key(const Transfer& transfer, const Link& link) {
-    return transfer.key.keys[link.remote().device] != kNoKey;
+bool has_both_keys(const Transfer& transfer, const Link& link) {
+    return transfer.key.keys[link.remote().device] != kNoKey &&
+           (!transfer.region || (*transfer.region->local_keys)[link.device()] != kNoKey);
 }
 
-bool has_both_keys(const Transfer& transfer, const Link& link) {
-    return has_remote_key(transfer, link) &&
-           (!transfer.region || (*transfer.region->local_keys)[link.device()] != kNoKey);
+// At how many of the link's ends the adapter is far from the GPU that holds the bytes.
+int far_ends(const Transfer& transfer, const Link& link) {
+    const DeviceSet far_here = transfer.region ? transfer.region->remote.far_devices : 0;
+    return (far_here >> link.device() & 1) + (transfer.key.far_devices >> link.remote().device & 1);
 }
 
 }  // namespace
@@ -96,7 +98,9 @@ Lane& TransferQueue::lane_of(Link& link) {
 }
 
 Link* TransferQueue::link_for(const Transfer& transfer) const {
-    return fastest_link(links_, [&](const Link& link) { return has_remote_key(transfer, link); });
+    return fastest_link(links_, [&](const Link& link) {
+        return transfer.can_go_between(link.device(), link.remote().device);
+    });
 }
 
 Link* TransferQueue::link_to_atomic_adapter() const {
@@ -107,19 +111,29 @@ Link* TransferQueue::link_to_atomic_adapter() const {
     });
 }
 
+const Transfer* TransferQueue::stranded() const {
+    const Transfer* next = withdrawn_.empty() ? unplanned_.front() : withdrawn_.front().transfer;
+    return next && !link_for(*next) && fastest_link(links_) ? next : nullptr;
+}
+
+std::vector<Link*> TransferQueue::rails_for(const Transfer& transfer) {
+    std::vector<Link*> rails = rails_of(links_);
+    lacks_rails = lacks_rails || rails.size() < context_.most_rails;
+    rails.resize(std::min(rails.size(), context_.most_rails));
+    std::erase_if(rails, [&](const Link* rail) { return !has_both_keys(transfer, *rail); });
+    int fewest = INT_MAX;
+    for (const Link* rail : rails) fewest = std::min(fewest, far_ends(transfer, *rail));
+    std::erase_if(rails, [&](const Link* rail) { return far_ends(transfer, *rail) > fewest; });
+    return rails;
+}
+
 bool TransferQueue::place(const Piece& piece) {
     const Transfer& transfer = *piece.transfer;
     Link* link = link_for(transfer);
     if (!link) return false;
-    std::vector<Link*> rails;
-    if (is_striped(piece.size)) {
-        rails = rails_of(links_);
-        lacks_rails = lacks_rails || rails.size() < context_.most_rails;
-        rails.resize(std::min(rails.size(), context_.most_rails));
-        std::erase_if(rails, [&](const Link* rail) { return !has_both_keys(transfer, *rail); });
-    }
+    const auto rails = is_striped(piece.size) ? rails_for(transfer) : std::vector<Link*>();
     if (rails.size() < 2) {
-        lane_of(*link).assign(piece);
+        rails.empty() ? lane_of(*link).assign(piece) : spread(piece, *rails.front());
         return true;
     }
     const auto sizes =
@@ -127,9 +141,22 @@ bool TransferQueue::place(const Piece& piece) {
     Piece share = piece;
     for (size_t rail = 0; rail < rails.size(); share.offset += sizes[rail++]) {
         share.size = sizes[rail];
-        if (share.size != 0) lane_of(*rails[rail]).assign(share);
+        spread(share, *rails[rail]);
     }
     return true;
+}
+
+// A rail's queue pairs take equal parts of its share.
+void TransferQueue::spread(Piece share, Link& rail) {
+    const std::vector<Link*> links = queue_pairs_of(links_, rail);
+    lacks_rails = lacks_rails || links.size() < rail.remote().queue_pairs;
+    const size_t end = share.offset + share.size;
+    const size_t each = share.size / links.size() & ~(kStripeAlignment - 1);
+    for (Link* link : links) {
+        share.size = link == links.back() ? end - share.offset : each;
+        if (share.size != 0) lane_of(*link).assign(share);
+        share.offset += share.size;
+    }
 }
 
 void TransferQueue::plan_atomics() {

@@ -31,6 +31,8 @@ public:
     // Something has yet to be posted.
     bool blocked() const { return blocked_; }
     bool in_flight_on(const Link& link) const;
+    // The next transfer, if there are links and its memory has no keys for any of them.
+    const Transfer* stranded() const;
     uint32_t pieces_finished() const { return pieces_finished_; }
 
     // For a link whose queue pair is gone: why its pieces cannot be issued again, if they cannot.
@@ -48,12 +50,16 @@ private:
     friend struct EngineTables;
 
     bool is_striped(size_t size) const {
-        return context_.most_rails > 1 && size >= context_.config.stripe_threshold;
+        const auto takes_several = [](const auto& link) { return link->remote().queue_pairs > 1; };
+        return size >= context_.config.stripe_threshold &&
+               (context_.most_rails > 1 || std::ranges::any_of(links_, takes_several));
     }
     Lane& lane_of(Link& link);
     Link* link_for(const Transfer& transfer) const;
     Link* link_to_atomic_adapter() const;
+    std::vector<Link*> rails_for(const Transfer& transfer);
     bool place(const Piece& piece);
+    void spread(Piece share, Link& rail);
     void plan_atomics();
 
     TransferContext& context_;

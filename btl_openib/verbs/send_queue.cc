@@ -26,6 +26,10 @@ int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag
         [&](auto& queue) { return queue.write(bytes, to, with_inline(tag, bytes)); });
 }
 
+int SendQueue::write_by_key(Segment bytes, RemoteAddress to, RequestTag tag) {
+    return with_backend([&](auto& queue) { return queue.write(bytes, to, tag); });
+}
+
 int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.read(bytes, from, tag); });
 }

@@ -27,6 +27,7 @@ public:
     int send(Segment bytes, RequestTag tag);
     int send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
     int write(Segment bytes, RemoteAddress to, RequestTag tag);
+    int write_by_key(Segment bytes, RemoteAddress to, RequestTag tag);  // never inline
     int read(Segment bytes, RemoteAddress from, RequestTag tag);
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag);
     int compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value,

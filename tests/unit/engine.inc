@@ -5,6 +5,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_datagrams.cc \
 	tests/unit/engine_handshake.cc \
 	tests/unit/engine_health.cc \
+	tests/unit/engine_large.cc \
 	tests/unit/engine_links.cc \
 	tests/unit/engine_node.cc \
 	tests/unit/engine_rails.cc \

@@ -1,6 +1,7 @@
 #include <sched.h>
 
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 
 #include <bit>
@@ -181,6 +182,48 @@ TEST_F(Devices, ThePkeyTableIsReadOnlyAsFarAsItIsFilled) {
     EXPECT_LT(softhca_counter("pkey_queries", "long", 0) - before, 16);
 }
 
+// Stands for a part of sysfs.
+class Folders : public testing::Test {
+protected:
+    void TearDown() override { std::filesystem::remove_all(root_); }
+
+    std::string with_file(const std::string& folder, const std::string& name, const char* text) {
+        const std::filesystem::path file = root_ / folder / name;
+        std::filesystem::create_directories(file.parent_path());
+        std::ofstream(file) << text;
+        return root_ / folder;
+    }
+
+    const std::filesystem::path root_ = testing::TempDir() + "sysfs" + std::to_string(getpid());
+};
+
+TEST_F(Folders, TheSitesTrafficClassIsTheAdaptersOrElseThatOfRdmacm) {
+    const std::string rdmacm = with_file("cm", "ports/1/default_roce_tos", "96\n");
+    const auto class_with = [&](const char* text, unsigned port) {
+        return site_traffic_class(with_file("ib", "tc/1/traffic_class", text), rdmacm, port);
+    };
+    EXPECT_EQ(class_with("Global tclass=106\n", 1), 106);
+    EXPECT_EQ(class_with("", 1), 96);
+    EXPECT_EQ(class_with("Global tclass=-1\n", 1), 96);
+    EXPECT_EQ(class_with("tclass=16,src_ip=10.0.0.1\n", 1), 96);
+    EXPECT_EQ(class_with("Global tclass=106\n", 2), 0);
+}
+
+TEST_F(Folders, DevicesAreNearerTheMoreBridgesTheyShare) {
+    const auto device = [&](const char* path, const char* node) {
+        return with_file(path, "numa_node", node);
+    };
+    const std::string gpu = device("pci0000:00/0000:00:01.0/0000:01:00.0/0000:02:00.0", "0");
+    const auto nearness = [&](const char* path, const char* node) {
+        return pci_nearness(gpu, device(path, node));
+    };
+    EXPECT_EQ(nearness("pci0000:00/0000:00:01.0/0000:01:00.0/0000:03:00.0", "0"), 4U);
+    EXPECT_EQ(nearness("pci0000:00/0000:00:02.0", "0"), 2U);
+    EXPECT_EQ(nearness("pci0000:40/0000:40:01.0", "-1"), 1U);
+    EXPECT_EQ(nearness("pci0000:80/0000:80:01.0", "1"), 0U);
+    EXPECT_EQ(pci_nearness(gpu, "/absent"), 1U);
+}
+
 TEST_F(Devices, RefreshFollowsAGidAndKeepsItsListener) {
     open(kRoceWithHoles);
     Port& port = fabric_.ports.at(0);
@@ -193,6 +236,8 @@ TEST_F(Devices, RefreshFollowsAGidAndKeepsItsListener) {
     softhca_set_gid("a", 1, 11, &moved);
     port.refresh(wanted_);
     EXPECT_EQ(port.card.addresses[0].listening_port, 77);
+    port.traffic_class = 96;
+    EXPECT_EQ(address_vector(port, path, {}).grh.traffic_class, 96);
     config_.queue_pair.traffic_class = 106;
     const ibv_ah_attr vector = address_vector(port, path, config_.queue_pair);
     EXPECT_EQ(vector.grh.sgid_index, 11);

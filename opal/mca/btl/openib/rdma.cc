@@ -39,14 +39,23 @@ Rights rights_for(uint32_t flags) {
     return rights;
 }
 
+DeviceSet adapters_for(mca_btl_base_endpoint_t* endpoint, Rights rights) {
+    const bool for_one_peer =
+        endpoint && endpoint != MCA_BTL_ENDPOINT_ANY && !(rights & kRemoteAtomic);
+    return for_one_peer ? engine->adapters_for(peer_of(endpoint)) : kAllDevices;
+}
+
+// Without a handle ob1 sends a large message in fragments, which need no link.
+bool goes_in_fragments(mca_btl_base_endpoint_t* endpoint, Rights rights) {
+    return rights == kRemoteRead && endpoint && endpoint != MCA_BTL_ENDPOINT_ANY &&
+           !engine->prefers_rdma(peer_of(endpoint));
+}
+
 Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpoint,
                         void* address, size_t size, uint32_t flags) noexcept {
     const Rights rights = rights_for(flags);
-    // Without a handle ob1 sends a large message in fragments, which need no link.
-    if (rights == kRemoteRead && endpoint && endpoint != MCA_BTL_ENDPOINT_ANY &&
-        !engine->prefers_rdma(peer_of(endpoint)))
-        return nullptr;
-    Region* region = engine->register_memory(address, size, rights);
+    if (goes_in_fragments(endpoint, rights)) return nullptr;
+    Region* region = engine->register_memory(address, size, rights, adapters_for(endpoint, rights));
     if (!region && (rights & ~kGetDestination) == 0) region = &unregistered;
     if (!region && (rights & kRemoteAtomic)) {
         runtime->log.report(
@@ -63,6 +72,7 @@ Handle* register_any_memory(mca_btl_base_module_t* self, mca_btl_base_endpoint_t
     if (!runtime->gpu().holds(address))
         return register_memory(self, endpoint, address, size, flags);
     const Rights rights = rights_for(flags);
+    if (goes_in_fragments(endpoint, rights)) return nullptr;
     // osc/rdma would apply atomics to it with the processor.
     if (rights & kRemoteAtomic) {
         runtime->log.report("gpu-window",

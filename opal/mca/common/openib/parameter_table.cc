@@ -23,6 +23,11 @@ std::optional<uint32_t> read_inline_size(std::string_view text) {
     return bytes < 0 ? std::nullopt : std::optional<uint32_t>(bytes);
 }
 
+std::optional<uint8_t> read_traffic_class(std::string_view text) {
+    const int64_t number = read_number(text, -1, UINT8_MAX);
+    return number < 0 ? std::nullopt : std::optional<uint8_t>(number);
+}
+
 std::optional<bool> read_optional_flag(std::string_view text) {
     const int flag = read_flag_or_auto(text);
     return flag < 0 ? std::nullopt : std::optional<bool>(flag == 1);
@@ -82,8 +87,9 @@ void add_paths(ParameterBuilder& add) {
                "Take the service level from the route, by preferring rdmacm to other methods. That "
                "is never used on InfiniBand",
                [](std::string_view text, Reading& in) { in.wants_path_record = read_flag(text); });
-    add.number("traffic_class", ENGINE(queue_pair.traffic_class), 0, 255,
-               "Traffic class of routed packets; on RoCE v2, 4 times the DSCP value");
+    add.converted("traffic_class", ENGINE(queue_pair.traffic_class), read_traffic_class, "-1",
+                  "Traffic class of routed packets; on RoCE v2, 4 times the DSCP value. -1 takes "
+                  "the class that the site has set for the port, or 0");
 }
 
 void add_connections(ParameterBuilder& add) {
@@ -170,6 +176,9 @@ void add_memory(ParameterBuilder& add) {
                "Most bytes kept registered for reuse; 0 leaves it to the memlock limit");
     add.flag("abort_not_enough_reg_mem", ENGINE(require_pinnable_memory),
              "Refuse to start if the memlock limit is under 75% of the machine's memory");
+    add.flag(
+        "relaxed_ordering", ENGINE(relaxed_ordering),
+        "Let PCIe reorder the adapter's accesses to message buffers; never to rings or windows");
     add.converted("want_fork_support", ENGINE(fabric.fork_support), read_flag_or_auto, "-1",
                   "Ask libibverbs for fork safety: -1 tries, 0 does not, 1 requires it");
     add.number("max_hw_msg_size", ENGINE(max_rdma_size), 0, INT64_MAX,
@@ -208,6 +217,10 @@ void add_gpus(ParameterBuilder& add) {
 void add_rails(ParameterBuilder& add) {
     add.topic("Rails and failover");
     add.number("max_rails", ENGINE(max_rails), 1, kMaxRails, "Most pairs of ports used per peer");
+    add.number(
+        "queue_pairs_per_rail", ENGINE(queue_pairs_per_rail), 0, kMaxQueuePairsPerRail,
+        "Queue pairs that share a rail's large transfers; 0 is one for each 200 Gb/s, and at "
+        "least two on a bond");
     add.number("stripe_threshold", ENGINE(stripe_threshold), 0, INT64_MAX,
                "Bytes from which a transfer is split over the rails");
     add.flag("failover", ENGINE(failover),

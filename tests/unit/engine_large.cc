@@ -1,0 +1,195 @@
+// What it takes to fill a link: several queue pairs, and how and where memory is registered.
+#include <fstream>
+#include <set>
+
+#include "tests/unit/engine_rig.h"
+
+namespace openib::engine_test {
+namespace {
+
+constexpr const char* kNdrPort = "speed = 128";
+
+// Rank 0 reads `bytes`, which rank 1 has registered as `region`.
+void start_reading(Cluster& cluster, const Region& region, ByteView bytes) {
+    cluster[0].get(1, bytes.data(), region.remote, bytes, true, {});
+}
+
+bool large_puts_make_links(Cluster& cluster, uint64_t count) {
+    return cluster.run_until([&] {
+        cluster[0].put(1, 0, sample(count, cluster.layout.window_size));
+        return cluster.settle() && cluster[0].counters().connections == count;
+    });
+}
+
+Region* register_for_rank_0(Cluster& cluster, ByteView bytes) {
+    Engine& engine = *cluster[1].engine;
+    return engine.register_memory(bytes.data(), bytes.size(), kRemoteRead,
+                                  engine.adapters_for(cluster[1].peer(0)));
+}
+
+ptrdiff_t keys_of(const Region& region) {
+    return std::ssize(region.remote.keys) - std::ranges::count(region.remote.keys, kNoKey);
+}
+
+void make_contact(Cluster& cluster) {
+    cluster[0].send(1, 8);
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+}
+
+TEST(QueuePairs, TheirNumberFollowsThePort) {
+    const auto needed = [](const char* name, uint32_t gigabits, size_t processes) {
+        CardPort port;
+        port.name = name;
+        port.megabits = gigabits * 1000;
+        return queue_pairs_to_fill(port, processes);
+    };
+    EXPECT_EQ(needed("mlx5_0:1", 200, 1), 1);
+    EXPECT_EQ(needed("mlx5_0:1", 400, 1), 2);
+    EXPECT_EQ(needed("mlx5_0:1", 800, 8), 4);
+    EXPECT_EQ(needed("mlx5_bond_0:1", 100, 1), 2);
+    EXPECT_EQ(needed("mlx5_0:1", 800, 128), 1);
+}
+
+TEST(QueuePairs, OnlyLargeTransfersOpenMoreAndTheyShareThem) {
+    Cluster cluster({.port = kNdrPort});
+    cluster[0].put(1, 0, sample(1, 60000));
+    ASSERT_TRUE(cluster.settle());
+    cluster.run_for(30ms);
+    EXPECT_EQ(cluster[0].counters().connections, 1U);
+
+    ASSERT_TRUE(large_puts_make_links(cluster, 2));
+    const int64_t before = device_counter("writes");
+    cluster[0].put(1, 0, sample(2, cluster.layout.window_size));
+    ASSERT_TRUE(cluster.settle());
+    EXPECT_EQ(device_counter("writes") - before, 2);
+    cluster.run_for(cluster.layout.config.link_timeout);
+    EXPECT_EQ(cluster.total(&Counters::parkings), 0U);
+}
+
+TEST(QueuePairs, ThoseOfARoceRailHaveDifferentFlowLabels) {
+    Layout layout{.device = kRoce};
+    layout.config.queue_pairs_per_rail = 4;
+    Cluster cluster(layout);
+    ASSERT_TRUE(large_puts_make_links(cluster, 4));
+    Port port;
+    port.gid_indices = {0};
+    std::set<uint32_t> labels;
+    for (const auto& link : cluster[0].peer(1).links) {
+        port.card.addresses = {{link->path().local_gid, link->path().kind}};
+        labels.insert(address_vector(port, link->path(), {}, link->id()).grh.flow_label);
+    }
+    EXPECT_EQ(labels.size(), 4U);
+    EXPECT_FALSE(labels.contains(0));
+}
+
+TEST(QueuePairs, TransfersBothWaysOutliveTheirFailures) {
+    for (const char* device : {"", kRoce, kIwarp}) {
+        Layout layout{.rails = 2, .device = device};
+        layout.config.queue_pairs_per_rail = 3;
+        Cluster cluster(layout);
+        ASSERT_TRUE(large_puts_make_links(cluster, 6));
+        for (unsigned round = 0; round < 6; ++round) {
+            cluster[round % 2].arm(round % 3 == 0 ? "half_write op=write" : "qp_error after=1",
+                                   round / 3);
+            for (const unsigned rank : {0, 1})
+                cluster[rank].put(1 - rank, 0, sample(round, layout.window_size));
+            ASSERT_TRUE(cluster.settle());
+        }
+        EXPECT_NE(cluster.total(&Counters::reissued_transfers), 0U);
+        EXPECT_EQ(cluster[0].failed_transfers + cluster[1].failed_transfers, 0U);
+    }
+}
+
+TEST(Registration, OnlyWhatPeersCannotWriteHasRelaxedOrdering) {
+    std::vector<std::byte> buffer(8192);
+    for (const bool on : {true, false}) {
+        Layout layout;
+        layout.config.relaxed_ordering = on;
+        Cluster cluster(layout);
+        Engine& engine = *cluster[0].engine;
+        const auto is_relaxed = [&](Rights rights) {
+            const int64_t before = device_counter("relaxed_registrations");
+            engine.deregister_memory(engine.register_memory(buffer.data(), buffer.size(), rights));
+            return device_counter("relaxed_registrations") != before;
+        };
+        EXPECT_EQ(is_relaxed(kRemoteRead), on);
+        EXPECT_EQ(is_relaxed(kGetDestination), on);
+        EXPECT_FALSE(is_relaxed(kRemoteRead | kRemoteWrite));
+        EXPECT_FALSE(is_relaxed(kRemoteAtomic));
+        EXPECT_FALSE(is_relaxed(kRemoteRead | kOrdered));
+    }
+}
+
+TEST(Registration, ItIsWithTheRailsAndOneAdapterToFailOverTo) {
+    const ByteView bytes = sample(1, size_t{1} << 20);
+    for (const auto& [rails, failover, keys] :
+         {std::tuple(4, true, 4), std::tuple(1, true, 2), std::tuple(1, false, 1)}) {
+        Layout layout{.rails = 6};
+        layout.config.max_rails = rails;
+        layout.config.failover = failover;
+        Cluster cluster(layout);
+        EXPECT_EQ(cluster[1].engine->adapters_for(cluster[1].peer(0)), kAllDevices);
+        make_contact(cluster);
+        Region* region = register_for_rank_0(cluster, bytes);
+        EXPECT_EQ(keys_of(*region), keys);
+        start_reading(cluster, *region, bytes);
+        EXPECT_TRUE(cluster.settle());
+        cluster[1].engine->deregister_memory(region);
+    }
+}
+
+TEST(Registration, ATransferFindsTheAdapterThatHasItsKey) {
+    const ByteView bytes = sample(1, size_t{1} << 20);
+    Layout layout{.rails = 3};
+    layout.config.max_rails = 1;
+    Cluster cluster(layout);
+    make_contact(cluster);
+    Engine& owner = *cluster[1].engine;
+    Region* region = owner.register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(2));
+    start_reading(cluster, *region, bytes);
+    ASSERT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].failed_transfers, 0U);
+    owner.deregister_memory(region);
+}
+
+TEST(Registration, WithoutAnyOfItsAdaptersATransferEndsWithAMessage) {
+    const ByteView bytes = sample(1, size_t{1} << 20);
+    Layout layout{.rails = 3};
+    layout.config.max_rails = 1;
+    layout.config.reconnect_timeout = 500ms;
+    Cluster cluster(layout);
+    make_contact(cluster);
+    Engine& owner = *cluster[1].engine;
+    Region* region = owner.register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(2));
+    cluster[1].set_link(SOFTHCA_LINK_DOWN, 2);
+    start_reading(cluster, *region, bytes);
+    ASSERT_TRUE(cluster.run_until([&] { return cluster[0].failed_transfers == 1; }));
+    EXPECT_NE(cluster[0].reports("lost").at(0).find("is registered with"), std::string::npos);
+    owner.deregister_memory(region);
+}
+
+// The kernel shows the advice as "hg", whether or not it has a huge page to give.
+bool is_advised_huge(const Pages& pages) {
+    std::ifstream maps("/proc/self/smaps");
+    bool inside = false;
+    for (std::string line; std::getline(maps, line);) {
+        char* rest = nullptr;
+        const uintptr_t begin = strtoull(line.c_str(), &rest, 16);
+        const auto address = reinterpret_cast<uintptr_t>(pages.data());
+        if (*rest == '-') inside = begin <= address && address < strtoull(rest + 1, nullptr, 16);
+        if (inside && line.starts_with("VmFlags")) return line.find(" hg") != std::string::npos;
+    }
+    return false;
+}
+
+TEST(Pools, LargeSlabsAreWholeHugePages) {
+    const Pages huge(kHugePage);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(huge.data()) % kHugePage, 0U);
+    EXPECT_EQ(is_advised_huge(huge),
+              std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled").good());
+    EXPECT_FALSE(is_advised_huge(Pages(kHugePage / 2)));
+}
+
+}  // namespace
+}  // namespace openib::engine_test
