@@ -22,6 +22,7 @@ struct Counters {
     uint64_t atomics = 0;
     uint64_t software_atomics = 0;
     uint64_t gpu_staged_bytes = 0;
+    uint64_t gpu_registrations = 0;
     uint64_t cache_hits = 0;
     uint64_t cache_misses = 0;
     uint64_t cache_evictions = 0;
@@ -86,6 +87,8 @@ inline constexpr std::array kCounterFields = {
                  "Atomics left to the target process"},
     CounterField{"gpu_staged_bytes", &Counters::gpu_staged_bytes,
                  "Bytes of transfers that passed between a GPU and the staging buffers"},
+    CounterField{"gpu_registrations", &Counters::gpu_registrations,
+                 "Registrations of GPU memory with the adapters"},
     CounterField{"cache_hits", &Counters::cache_hits, "Registrations found in the cache"},
     CounterField{"cache_misses", &Counters::cache_misses, "Registrations not found in the cache"},
     CounterField{"cache_evictions", &Counters::cache_evictions,

@@ -85,6 +85,9 @@ public:
     DeviceSet adapters_for(const Peer& peer);
     void deregister_memory(Region* region) { process_.cache.release(region); }
 
+    // For memory that the cache must not hold, because no hook sees it go.
+    Registrar& registrar() { return process_.registrar; }
+
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
 

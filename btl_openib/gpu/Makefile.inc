@@ -1,6 +1,8 @@
 libengine_la_SOURCES += \
 	btl_openib/gpu/accelerator.h \
 	btl_openib/gpu/config.h \
+	btl_openib/gpu/direct_cache.cc \
+	btl_openib/gpu/direct_cache.h \
 	btl_openib/gpu/gpu_memory.cc \
 	btl_openib/gpu/gpu_memory.h \
 	btl_openib/gpu/lender.cc \

@@ -6,12 +6,16 @@
 #include <optional>
 #include <string>
 
+#include "btl_openib/memory/registration.h"
+
 namespace openib::gpu {
 
 // Thread safe. A failure that leaves no way to move the data ends the job, with a message.
 class Accelerator {
 public:
     enum class Direction : uint8_t { kToHost, kToGpu };
+
+    static constexpr int kCurrentGpu = -1;  // the calling thread's
 
     struct Allocation {
         uintptr_t begin = 0;
@@ -20,24 +24,20 @@ public:
         int gpu = 0;
     };
 
-    struct Dmabuf {
-        int fd;           // the caller closes it
-        uint64_t offset;  // of the range in it
-    };
-
     // A copy under way.
     struct Event;
 
     virtual ~Accelerator() = default;
 
-    // True if the processor must not touch it.
+    // True if the processor must not touch it. This and allocation_of() also prepare a thread that
+    // has not used the GPU yet.
     virtual bool holds(const void* address) = 0;
     // Nothing for host memory, for memory that migrates, and if the driver cannot identify it.
     virtual std::optional<Allocation> allocation_of(const void* address) = 0;
-    // For whole pages. Nothing if the driver cannot.
+    // For whole pages. Nothing if the driver cannot. The caller closes the descriptor.
     virtual std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) = 0;
-    // Such as 0000:3b:00.0; empty if unknown.
-    virtual std::string pci_address(int gpu) = 0;
+    // The GPU's PCI device in sysfs; empty if unknown.
+    virtual std::string pci_folder(int gpu) = 0;
 
     // Between any two kinds of memory. It returns when the bytes have arrived.
     virtual void copy(void* to, const void* from, size_t size) = 0;

@@ -17,11 +17,14 @@ void copy_within_process(Accelerator& accelerator, const Transfer& transfer) {
 }  // namespace
 
 GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& config,
-                     Counters& counters)
+                     Counters& counters, Log& log)
     : engine_(engine),
       accelerator_(accelerator),
       pipeline_(engine, accelerator, chunk_size_of(config), counters, on_piece, this) {
-    if (accelerator) lender_.emplace(engine, *accelerator, chunk_size_of(config), counters);
+    if (accelerator) {
+        direct_.emplace(engine.registrar(), *accelerator, config, counters, log);
+        lender_.emplace(engine, *accelerator, chunk_size_of(config), counters);
+    }
     const auto deliver = [](void* self, Peer& peer, uint8_t /*tag*/, ByteView bytes) {
         static_cast<GpuMemory*>(self)->on_message(peer, bytes);
     };
@@ -30,13 +33,23 @@ GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& con
 
 GpuMemory::~GpuMemory() { engine_.set_handler(kStagingTag, kStagingTag, {}); }
 
-Region* GpuMemory::register_memory(const void* address, size_t size, Rights rights) {
+Region* GpuMemory::register_memory(const void* address, size_t size, Rights rights,
+                                   DeviceSet devices) {
+    if (rights & kRemoteAtomic) return nullptr;
+    Region* direct = direct_->acquire(address, size, rights, devices);
+    if (direct || (rights & kRemoteWrite)) return direct;
     const std::lock_guard hold(mutex_);
-    if (rights & (kRemoteWrite | kRemoteAtomic)) return nullptr;
     return rights & kRemoteRead ? lender_->expose(address, size) : &unregistered_;
 }
 
+Region* GpuMemory::register_unstaged(const void* address, size_t size, Rights rights) {
+    if (!holds(address)) return engine_.register_memory(address, size, rights);
+    return rights & kRemoteAtomic ? nullptr : direct_->acquire(address, size, rights, kAllDevices);
+}
+
 void GpuMemory::deregister_memory(Region* region) {
+    if (!region->remote.on_gpu) return engine_.deregister_memory(region);
+    if (region->local_keys) return direct_->release(region);
     const std::lock_guard hold(mutex_);
     if (region->remote.staging_ticket != 0) lender_->withdraw(*region);
 }

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "btl_openib/gpu/config.h"
+#include "btl_openib/gpu/direct_cache.h"
 #include "btl_openib/gpu/lender.h"
 #include "btl_openib/gpu/pipeline.h"
 
@@ -14,7 +14,8 @@ namespace openib::gpu {
 class GpuMemory {
 public:
     // Handles kStagingTag. `accelerator` may be null.
-    GpuMemory(Engine& engine, Accelerator* accelerator, const Config& config, Counters& counters);
+    GpuMemory(Engine& engine, Accelerator* accelerator, const Config& config, Counters& counters,
+              Log& log);
     GpuMemory(const GpuMemory&) = delete;
     GpuMemory& operator=(const GpuMemory&) = delete;
     ~GpuMemory();
@@ -25,11 +26,14 @@ public:
 
     // For memory that holds(); the region has RemoteKey::on_gpu. It is never null if peers need no
     // rights. Staged memory is one that peers can only read, and only while we call progress().
-    Region* register_memory(const void* address, size_t size, Rights rights);
+    Region* register_memory(const void* address, size_t size, Rights rights, DeviceSet devices);
+    // For memory of either kind, which peers must reach without our help. Null if they cannot.
+    Region* register_unstaged(const void* address, size_t size, Rights rights);
+    // For any region, the engine's too.
     void deregister_memory(Region* region);
 
     // As Engine::start, for a put or get of any memory. The completion runs from
-    // the engine's progress() or from ours, and never on the service thread.
+    // the engine's progress() or from ours, and on the service thread only if it is `background`.
     void start(Peer& peer, Transfer& transfer);
 
     // Looks for copies that have ended. Needed only with an accelerator.
@@ -45,6 +49,7 @@ private:
     std::atomic<bool> busy_{false};
     std::mutex mutex_;
     Region unregistered_{.remote = {.on_gpu = true}};
+    std::optional<DirectCache> direct_;
     std::optional<Lender> lender_;
     Pipeline pipeline_;
 };

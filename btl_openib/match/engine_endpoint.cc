@@ -69,7 +69,9 @@ bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*
 
 bool EngineEndpoint::expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) {
     if (!peer->is_self && !engine_.prefers_rdma(*peer)) return false;
-    Region* region = peer->is_self ? nullptr : gpu_->register_memory(bytes, size, kRemoteRead);
+    Region* region = peer->is_self ? nullptr
+                                   : gpu_->register_memory(bytes, size, kRemoteRead,
+                                                           engine_.adapters_for(*peer));
     const RemoteKey remote = region ? region->remote : RemoteKey{.on_gpu = true};
     key.size = sizeof remote;
     std::ranges::copy(bytes_of(remote), key.bytes.begin());
@@ -91,9 +93,10 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
     std::memcpy(static_cast<void*>(&read.key), read.remote_key.bytes.data(), key_size);
     Region* region = nullptr;
     if (!peer->is_self) {
-        region = read.into_gpu ? gpu_->register_memory(read.local, read.size, kGetDestination)
-                               : engine_.register_memory(read.local, read.size, kGetDestination,
-                                                         engine_.adapters_for(*peer));
+        const DeviceSet devices = engine_.adapters_for(*peer);
+        region = read.into_gpu
+                     ? gpu_->register_memory(read.local, read.size, kGetDestination, devices)
+                     : engine_.register_memory(read.local, read.size, kGetDestination, devices);
     }
     read.op = Transfer::Op::kGet;
     read.region = region;

@@ -31,6 +31,12 @@ bool apply_with_processor(Exposure& memory, const Operation& operation, const Sp
         return memory.copy(!operation.fetches, where.address,
                            reinterpret_cast<void*>(local.address), where.size);
     }
+    if (!operation.atomic && !where.layout && !memory.dynamic() && local.is_on_gpu() &&
+        Cursor(local).left_in_block() >= where.size) {
+        const Run block = Cursor(local).take_block(where.size);
+        return memory.copy(!operation.fetches, where.address,
+                           reinterpret_cast<void*>(block.address), where.size, local.layout->gpu);
+    }
     return apply_in_steps(memory, operation, where);
 }
 

@@ -24,6 +24,8 @@ void visit_blocks(std::span<const WireRun> runs, Visit visit) {
 bool Exposure::apply(const Access& access, std::byte* fetched) {
     const AccessHeader& header = access.header;
     const std::lock_guard hold(state.update);
+    if (gpu_) [[unlikely]]
+        return apply_on_gpu(access, fetched);
     if (header.runs != 0) {
         const auto in_range = [this](const WireRun& run) { return holds(run); };
         if (!std::all_of(access.runs, access.runs + header.runs, in_range)) return false;
@@ -64,9 +66,43 @@ void Exposure::apply_to_runs(const Access& access, std::byte* fetched) const {
     combine(kernel_of(Op::kReplace, Element::kOpaque), packed.data());
 }
 
-bool Exposure::copy(bool put, uint64_t address, void* local, uint64_t size) const {
+// The bytes come to the host, are combined there, and go back.
+bool Exposure::apply_on_gpu(const Access& access, std::byte* fetched) const {
+    const AccessHeader& header = access.header;
+    const WireRun whole{header.address, 0, header.size, 1};
+    const auto runs = header.runs != 0 ? std::span(access.runs, header.runs) : std::span(&whole, 1);
+    if (!std::ranges::all_of(runs, [this](const WireRun& run) { return holds(run); })) return false;
+
+    Bytes packed(header.size);
+    if (header.fetches() || header.op() != Op::kReplace) {
+        visit_blocks(runs, [&](uint64_t address, size_t offset, size_t length) {
+            gpu_->copy(packed.data() + offset, at(address), length);
+        });
+    }
+    if (header.fetches()) std::ranges::copy(packed, fetched);
+    if (header.op() == Op::kNoOp) return true;
+    kernel_of(header.op(), header.element)(packed.data(), access.operand, packed.size());
+    visit_blocks(runs, [&](uint64_t address, size_t offset, size_t length) {
+        gpu_->copy(at(address), packed.data() + offset, length);
+    });
+    return true;
+}
+
+void Exposure::use_gpu(gpu::Accelerator& gpu) {
+    const std::lock_guard hold(state.update);
+    gpu_ = &gpu;
+}
+
+bool Exposure::copy(bool put, uint64_t address, void* local, uint64_t size,
+                    gpu::Accelerator* local_gpu) const {
     if (!holds(address, size)) return false;
-    std::memmove(put ? at(address) : local, put ? local : at(address), size);
+    void* to = put ? at(address) : local;
+    const void* from = put ? local : at(address);
+    if (gpu::Accelerator* gpu = local_gpu ? local_gpu : gpu_) [[unlikely]] {
+        gpu->copy(to, from, size);
+    } else {
+        std::memmove(to, from, size);
+    }
     return true;
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "btl_openib/gpu/accelerator.h"
 #include "btl_openib/window/rank_state.h"
 #include "btl_openib/window/wire.h"
 
@@ -29,7 +30,8 @@ public:
     bool apply(const Access& access, std::byte* fetched);
 
     // A put or get of contiguous bytes, which need not be atomic. Not for a dynamic window.
-    bool copy(bool put, uint64_t address, void* local, uint64_t size) const;
+    bool copy(bool put, uint64_t address, void* local, uint64_t size,
+              gpu::Accelerator* local_gpu = nullptr) const;
 
     // False if it overlaps an attached region.
     bool attach(Range region);
@@ -38,6 +40,10 @@ public:
     // The attached region that holds all of `range`.
     std::optional<Range> region_of(Range range);
 
+    // From now on some of the memory may be on this GPU, and only its copies touch any.
+    void use_gpu(gpu::Accelerator& gpu);
+
+    bool uses_gpu() const { return gpu_; }
     bool dynamic() const { return dynamic_; }
 
     RankState& state;
@@ -49,12 +55,14 @@ private:
     bool holds(const WireRun& run) const;
     bool is_attached(uint64_t address, uint64_t size) const;
     void apply_to_runs(const Access& access, std::byte* fetched) const;
+    bool apply_on_gpu(const Access& access, std::byte* fetched) const;
 
     std::byte* at(uint64_t address) const { return reinterpret_cast<std::byte*>(base_ + address); }
 
     uint64_t base_ = 0;
     uint64_t size_ = 0;
     bool dynamic_ = false;
+    gpu::Accelerator* gpu_ = nullptr;
     std::map<uint64_t, uint64_t> attached_;  // sizes by address, under state.update
     std::multiset<uint64_t> empty_regions_;
 };

@@ -43,6 +43,20 @@ Span::Bounds Span::bounds() const {
             layout->highest + std::max<__int128_t>(last, 0)};
 }
 
+std::shared_ptr<const Layout> mark_if_on_gpu(Span& buffer, gpu::Accelerator& gpu) {
+    if (buffer.size == 0) return nullptr;
+    const uint64_t lowest = buffer.address + static_cast<uint64_t>(buffer.bounds().lowest);
+    if (!gpu.holds(reinterpret_cast<void*>(lowest))) return nullptr;
+    const auto layout = std::make_shared<Layout>(buffer.layout ? *buffer.layout : Layout());
+    if (!buffer.layout) {
+        layout->append(0, buffer.size);
+        layout->extent = layout->highest;
+    }
+    layout->gpu = &gpu;
+    buffer.layout = layout.get();
+    return layout;
+}
+
 void Cursor::enter(const Span& span) {
     layout_ = span.layout;
     instance_ = span.address;
@@ -89,12 +103,22 @@ void Cursor::skip(uint64_t size) {
 }
 
 void Cursor::gather_blocks(std::byte* packed, size_t size) {
+    if (gpu::Accelerator* gpu = layout_->gpu) {
+        return for_each_block(*this, size, [=](const std::byte* block, size_t at, size_t length) {
+            gpu->copy(packed + at, block, length);
+        });
+    }
     for_each_block(*this, size, [packed](const std::byte* block, size_t at, size_t length) {
         copy_short(packed + at, block, length);
     });
 }
 
 void Cursor::scatter_blocks(const std::byte* packed, size_t size) {
+    if (gpu::Accelerator* gpu = layout_->gpu) {
+        return for_each_block(*this, size, [=](std::byte* block, size_t at, size_t length) {
+            gpu->copy(block, packed + at, length);
+        });
+    }
     for_each_block(*this, size, [packed](std::byte* block, size_t at, size_t length) {
         copy_short(block, packed + at, length);
     });

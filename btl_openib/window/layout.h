@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/gpu/accelerator.h"
 #include "btl_openib/window/wire.h"
 
 namespace openib::window {
@@ -29,6 +30,8 @@ struct Layout : std::enable_shared_from_this<Layout> {
     int64_t highest = INT64_MIN;  // one past the last byte
     uint64_t size = 0;
     uint64_t blocks = 0;
+    // Set for a buffer on a GPU, which has a layout even if it is contiguous.
+    gpu::Accelerator* gpu = nullptr;
 };
 
 // The first `size` bytes of a layout repeated from `address`; without a layout they are contiguous.
@@ -45,7 +48,11 @@ struct Span {
     Bounds bounds() const;
 
     uint64_t mean_block() const { return layout ? layout->size / layout->blocks : size; }
+    bool is_on_gpu() const { return layout && layout->gpu; }
 };
+
+// If an origin's buffer is on the GPU, gives it a layout that says so. The caller holds that.
+std::shared_ptr<const Layout> mark_if_on_gpu(Span& buffer, gpu::Accelerator& gpu);
 
 // A position in a span. The caller keeps within the span's size, and keeps its layout alive.
 class Cursor {

@@ -9,7 +9,7 @@ constexpr uint64_t kLeaseStep = uint64_t{8} << 20;
 }  // namespace
 
 Leases::~Leases() {
-    for (const auto& [number, lease] : leases_) engine_.deregister_memory(lease.region);
+    for (const auto& [number, lease] : leases_) pinner_.deregister_memory(lease.region);
 }
 
 Descriptor Leases::grant(const Query& query) {
@@ -20,7 +20,7 @@ Descriptor Leases::grant(const Query& query) {
     const uint64_t begin = std::max(attached->address, query.address & ~(kLeaseStep - 1));
     const uint64_t end = std::min(attached->address + attached->size,
                                   ((query.address + query.size) | (kLeaseStep - 1)) + 1);
-    Region* region = engine_.register_memory(reinterpret_cast<void*>(begin), end - begin, rights);
+    Region* region = pinner_.register_memory(reinterpret_cast<void*>(begin), end - begin, rights);
     if (!region) return {};
     leases_[++last_] = {attached->address, region};
     return {.address = last_, .size = query.size, .rights = rights, .key = region->remote};
@@ -29,7 +29,7 @@ Descriptor Leases::grant(const Query& query) {
 bool Leases::end(uint64_t lease) {
     const std::lock_guard hold(mutex_);
     const auto ended = leases_.extract(lease);
-    if (ended) engine_.deregister_memory(ended.mapped().region);
+    if (ended) pinner_.deregister_memory(ended.mapped().region);
     return !ended.empty();
 }
 

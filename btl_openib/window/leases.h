@@ -13,8 +13,8 @@ namespace openib::window {
 // Thread safe.
 class Leases {
 public:
-    Leases(Engine& engine, Exposure& memory, Rights allowed)
-        : engine_(engine), memory_(memory), allowed_(allowed) {}
+    Leases(const Pinner& pinner, Exposure& memory, Rights allowed)
+        : pinner_(pinner), memory_(memory), allowed_(allowed) {}
     Leases(const Leases&) = delete;
     Leases& operator=(const Leases&) = delete;
     ~Leases();
@@ -33,7 +33,7 @@ private:
         Region* region;
     };
 
-    Engine& engine_;
+    const Pinner pinner_;
     Exposure& memory_;
     Rights allowed_;
     std::mutex mutex_;

@@ -115,7 +115,7 @@ void Requester::make_way(Target& target) {
 }
 
 void Requester::send(Target& target, const Operation& operation, const Span& where, bool may_hold) {
-    if (where.layout || where.size > room_) [[unlikely]]
+    if (where.layout || operation.origin.layout || where.size > room_) [[unlikely]]
         return send_in_parts(target, operation, where, may_hold);
     Cursor origin(operation.origin);
     Cursor result(operation.result);
@@ -135,7 +135,15 @@ void Requester::send_in_parts(Target& target, const Operation& operation, const 
               operation.request};
     for (Cutter cutter(where, operation.granule); !cutter.done() && !target.lost;) {
         part.runs = cutter.cut(room_, part.header);
-        send_part(target, part, may_hold);
+        if (operation.origin.is_on_gpu() && operation.op != Op::kNoOp) {
+            // A small message is filled under the engine's lock, which must not wait for a GPU.
+            Bytes operand(operand_size(operation.op, part.header.size));
+            origin.gather(operand.data(), operand.size());
+            Cursor copy({reinterpret_cast<uintptr_t>(operand.data()), operand.size()});
+            send_part(target, {part.header, part.runs, copy, result, part.request}, may_hold);
+        } else {
+            send_part(target, part, may_hold);
+        }
         if (operation.fetches) result.skip(part.header.size);
     }
 }

@@ -53,10 +53,27 @@ void Transfers::start(Target& target, bool put, void* local, size_t size, const 
     engine_.start(*target.peer, piece);
 }
 
+void Transfers::start_on_gpu(Target& target, bool put, void* local, size_t size,
+                             const Remote& remote, Request* request) {
+    requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
+    Piece& piece = prepare(target, remote);
+    piece.op = put ? Transfer::Op::kPut : Transfer::Op::kGet;
+    piece.size = size;
+    piece.local = local;
+    piece.request = request;
+    if (request) ++request->unfinished;
+    target.last_borrowing = target.started;
+    targets_.lock.unlock();
+    piece.region = piece.registered = gpu_->register_memory(local, size, put ? 0 : kGetDestination,
+                                                            engine_.adapters_for(*target.peer));
+    gpu_->start(*target.peer, piece);
+    targets_.lock.lock();
+}
+
 void Transfers::on_end(Completion& completion) {
     auto& piece = static_cast<Piece&>(completion);
     Transfers& self = *piece.owner;
-    if (piece.registered) self.engine_.deregister_memory(piece.registered);
+    if (piece.registered) Pinner{self.engine_, self.gpu_}.deregister_memory(piece.registered);
     const std::lock_guard hold(self.targets_.lock);
     Target& target = *piece.target;
     if (piece.failed) [[unlikely]]

@@ -24,8 +24,8 @@ struct Piece : Transfer {
 // must have been granted.
 class Transfers {
 public:
-    Transfers(Engine& engine, Targets& targets, Requester& requester)
-        : engine_(engine), targets_(targets), requester_(requester) {}
+    Transfers(const Pinner& pinner, Targets& targets, Requester& requester)
+        : engine_(pinner.engine), gpu_(pinner.gpu), targets_(targets), requester_(requester) {}
 
     // Where a transfer goes.
     struct Remote {
@@ -36,6 +36,9 @@ public:
 
     void start(Target& target, bool put, void* local, size_t size, const Remote& remote,
                Request* request);
+    // The same for `local` bytes on a GPU.
+    void start_on_gpu(Target& target, bool put, void* local, size_t size, const Remote& remote,
+                      Request* request);
 
     // Applies `op` to the aligned 64-bit integer at `address`, waits, and returns its old value.
     // `operand` holds two values for kCompareSwap.
@@ -56,6 +59,7 @@ private:
     static void on_end(Completion& completion);
 
     Engine& engine_;
+    gpu::GpuMemory* gpu_;
     Targets& targets_;
     Requester& requester_;
     Pool<Piece> pool_;

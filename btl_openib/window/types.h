@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/gpu/gpu_memory.h"
 #include "btl_openib/window/layout.h"
 #include "btl_openib/window/rank_state.h"
 
@@ -49,6 +49,20 @@ struct Neighbour {
     std::atomic<uint8_t>* their_post;  // the reverse
 };
 
+// Registers memory that may be on a GPU, for the adapter alone to reach.
+struct Pinner {
+    Region* register_memory(const void* address, size_t size, Rights rights) const {
+        return gpu ? gpu->register_unstaged(address, size, rights)
+                   : engine.register_memory(address, size, rights);
+    }
+    void deregister_memory(Region* region) const {
+        gpu ? gpu->deregister_memory(region) : engine.deregister_memory(region);
+    }
+
+    Engine& engine;
+    gpu::GpuMemory* gpu;
+};
+
 struct Setup {
     uint64_t id = 0;  // the same on all ranks, and no other window's
     uint32_t rank = 0;
@@ -58,6 +72,7 @@ struct Setup {
     uint64_t size = 0;
     uint32_t unit = 1;
     bool dynamic = false;
+    gpu::GpuMemory* gpu = nullptr;  // null unless the process has a GPU
 
     RankState* shared_state = nullptr;  // null without neighbours
     std::vector<Neighbour> neighbours;  // by rank, without this one

@@ -40,32 +40,39 @@ Window::Window(Dispatcher& dispatcher, Runner& runner, Setup setup)
       setup_(std::move(setup)),
       messenger_(engine_, setup_.id, setup_.rank),
       memory_(expose(setup_, setup_.shared_state ? *setup_.shared_state : private_state_)),
-      leases_(engine_, memory_, setup_.rdma),
+      leases_(pinner_, memory_, setup_.rdma),
       responder_(messenger_, memory_, leases_, descriptor_),
       targets_(engine_, runner, setup_, memory_),
       requester_(messenger_, runner, targets_),
-      transfers_(engine_, targets_, requester_),
+      transfers_(pinner_, targets_, requester_),
       epochs_(setup_, memory_.state, targets_, requester_, transfers_, responder_,
               dispatcher.deferred_lock) {
     descriptor_.address = reinterpret_cast<uintptr_t>(setup_.base);
     descriptor_.size = setup_.size;
     descriptor_.unit = setup_.unit;
+    note_place_of(setup_.base, setup_.size);
     register_memory();
     dispatcher_.add(setup_.id, *this);
 }
 
 Window::~Window() {
     dispatcher_.remove(setup_.id);
-    if (region_) engine_.deregister_memory(region_);
+    if (region_) pinner_.deregister_memory(region_);
+}
+
+void Window::note_place_of(const void* memory, uint64_t size) {
+    if (size != 0 && setup_.gpu && setup_.gpu->holds(memory))
+        memory_.use_gpu(*setup_.gpu->accelerator());
 }
 
 // Read-only memory can still be read by RDMA.
 void Window::register_memory() {
     const bool all_mapped = setup_.neighbours.size() + 1 == setup_.ranks;
     if (setup_.size == 0 || (all_mapped && !setup_.adapter_atomics)) return;
-    const Rights wanted = setup_.rdma | (setup_.adapter_atomics ? kRemoteAtomic : 0);
+    const Rights wanted =
+        setup_.rdma | (setup_.adapter_atomics && !memory_.uses_gpu() ? kRemoteAtomic : 0);
     for (const Rights rights : {wanted, static_cast<Rights>(wanted & kRemoteRead)}) {
-        if (rights != 0) region_ = engine_.register_memory(setup_.base, setup_.size, rights);
+        if (rights != 0) region_ = pinner_.register_memory(setup_.base, setup_.size, rights);
         if (!region_) continue;
         descriptor_.rights = rights;
         descriptor_.key = region_->remote;
@@ -167,7 +174,8 @@ void Window::transfer_blocks(Target& target, const Operation& operation, const S
     const Span& local = local_side(operation);
     const Span::Bounds bounds = local.bounds();
     Region* whole = nullptr;
-    if (bounds.highest - bounds.lowest <= __int128_t{where.size} * kSparsest) {
+    if (!local.is_on_gpu() &&
+        bounds.highest - bounds.lowest <= __int128_t{where.size} * kSparsest) {
         targets_.lock.unlock();
         whole = engine_.register_memory(
             reinterpret_cast<void*>(local.address + static_cast<uint64_t>(bounds.lowest)),
@@ -186,16 +194,21 @@ void Window::transfer_blocks(Target& target, const Operation& operation, const S
 
 void Window::transfer_block(Target& target, const Operation& whole, uint64_t local, Run remote) {
     const auto start = [&](const Transfers::Remote& to) {
-        transfers_.start(target, !whole.fetches, reinterpret_cast<void*>(local), remote.length, to,
-                         whole.request);
+        const auto how =
+            local_side(whole).is_on_gpu() ? &Transfers::start_on_gpu : &Transfers::start;
+        (transfers_.*how)(target, !whole.fetches, reinterpret_cast<void*>(local), remote.length, to,
+                          whole.request);
     };
     if (!setup_.dynamic) return start({target.memory.address + remote.address, target.memory.key});
     const Descriptor lease =
         requester_.query(target, {remote.address, remote.length, right_needed(whole)});
     if (lease.rights != 0) return start({remote.address, lease.key, lease.address});
     // If the range is not attached, the target refuses the messages too.
-    requester_.send(target, part_of(whole, local, local, remote.length),
-                    {remote.address, remote.length}, false);
+    Operation part = part_of(whole, local, local, remote.length);
+    const auto layout = setup_.gpu ? mark_if_on_gpu(whole.fetches ? part.result : part.origin,
+                                                    *setup_.gpu->accelerator())
+                                   : nullptr;
+    requester_.send(target, part, {remote.address, remote.length}, false);
 }
 
 // The adapter is not atomic against the processor, so it does every update of every integer that it
@@ -231,6 +244,7 @@ Status Window::update_by_adapter(Target& target, const Operation& operation, con
 }
 
 Status Window::attach(void* base, uint64_t size) {
+    note_place_of(base, size);
     const bool attached = memory_.attach({reinterpret_cast<uintptr_t>(base), size});
     return attached ? Status::kOk : Status::kAttach;
 }

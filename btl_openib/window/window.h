@@ -40,6 +40,7 @@ public:
 private:
     friend struct StatusTables;
 
+    void note_place_of(const void* memory, uint64_t size);
     void register_memory();
     Status route(Target& target, const Operation& operation);
     bool locate(const Target& target, const Operation& operation, Span& where) const;
@@ -56,6 +57,7 @@ private:
     Runner& runner_;
     const Setup setup_;
     const Messenger messenger_;
+    const Pinner pinner_{engine_, setup_.gpu};
 
     RankState private_state_;
     Exposure memory_;

@@ -41,6 +41,65 @@ mpi_case both gpu/absent-reader gpu_tests -n 3 --mca btl_openib_gpu_staging_byte
 mpi_case full gpu/shared-memory gpu_tests --shared-memory -n 2 -- --effort light --gpu leaders \
     sizes.ping_pong "${gpu_semantics[@]}"
 
+# gpu_direct_profile [DEVICE-KEY]: writes direct.ini, with two adapters that take a dma-buf.
+gpu_direct_profile() {
+    profile direct.ini '[device soft0]' 'dmabuf = yes' "$@" '[port 1]' 'wire = first' \
+        '[device soft1]' 'dmabuf = yes' "$@" '[port 1]' 'wire = second'
+}
+
+# gpu_direct MPI_RUN-ARGS... -- MPI_TESTS-ARGS...
+gpu_direct() {
+    gpu_direct_profile
+    gpu_tests --profile "$SCRATCH/direct.ini" "$@" --expect gpu_registrations \
+        --expect-zero gpu_staged_bytes
+}
+mpi_case both gpu/direct gpu_direct --hostile 3 -n 2 -- --effort light --gpu all \
+    sizes.ping_pong modes gpu gpu.copies_nothing gpu.windows_copy_nothing
+for ranks in leaders followers all; do
+    mpi_case full gpu/direct-hostile-$ranks --timeout 300 gpu_direct --hostile 4 -n 4 -- \
+        --effort light --gpu $ranks sizes "${gpu_semantics[@]}" windows.model
+done
+
+gpu_direct_by_cuda() {
+    SOFTGPU_DMABUF=cuda gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 0 -- --effort light \
+        --gpu all gpu gpu.copies_nothing
+}
+mpi_case full gpu/direct-uncached gpu_direct_by_cuda
+
+# Each of these stages all the same.
+gpu_direct_falls_back() {
+    local staged=(--effort light --expect-zero gpu_registrations gpu.reused_address gpu.copies_once)
+    gpu_direct_profile
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu managed "${staged[@]}"
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 --mca btl_openib_gpu_direct 0 -- --gpu all \
+        "${staged[@]}"
+    SOFTGPU_DMABUF=none gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all "${staged[@]}"
+    profile half.ini '[device soft0]' 'dmabuf = yes' '[device soft1]'
+    expect_success gpu_run --profile "$SCRATCH/half.ini" --mca btl_openib_gpu_direct 1 -- \
+        --gpu all "${staged[@]}"
+    expect_count 1 '^openib: .*an adapter refuses GPU memory'
+}
+mpi_case full gpu/direct-falls-back gpu_direct_falls_back
+
+gpu_direct_at_one_end() {
+    gpu_need
+    gpu_direct_profile
+    expect_output '^ok gpu.many' mpi_run --soft-gpu --profile "$SCRATCH/direct.ini" -n 2 \
+        "$SRC/tests/lib/by-rank" 'OMPI_MCA_btl_openib_gpu_direct=0 1' "$BUILD/tests/mpi/mpi_tests" \
+        --effort light --gpu all --expect gpu_staged_bytes,gpu_registrations modes gpu windows.model
+}
+mpi_case full gpu/direct-at-one-end gpu_direct_at_one_end
+
+test_case quick gpu/windows gpu_tests --hostile 5 --nodes na:2,nb:1 -n 3 -- --effort light \
+    --gpu leaders windows.model
+for ranks in followers all; do
+    mpi_case full gpu/windows-$ranks gpu_tests --hostile 6 --nodes na:2,nb:1 -n 3 \
+        --mca btl_openib_atomics adapter -- --effort light --gpu $ranks windows.model gpu.windows
+done
+# The processor can use managed memory too, so that every test can look into its windows.
+mpi_case full gpu/windows-managed gpu_tests --nodes na:2,nb:1 -n 3 -- --effort light --gpu managed \
+    rma atomics windows
+
 # A rank with no GPU at all still has to ask for its peer's bytes.
 gpu_one_host_without() {
     gpu_need
@@ -74,13 +133,21 @@ gpu_under_faults() {
         SOFTHCA_FAULTS="seed=$seed; random after=20 rate=2% count=8 ms=30" expect_success gpu_run \
             --profile "$1" --hostile "$seed" --mca btl_openib_stripe_threshold 32k \
             --mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1 -- --seed "$seed" \
-            --gpu all --expect "failovers,$2" gpu traffic.messages
+            --gpu all --expect "failovers,$2" gpu traffic.messages windows.model
     done
 }
 mpi_case quick gpu/staged-faults gpu_under_faults "$SRC/contrib/softhca/profiles/two-rail.ini" \
     gpu_staged_bytes 1
 mpi_case full gpu/staged-faults-iwarp gpu_under_faults "$SRC/contrib/softhca/profiles/iwarp.ini" \
     gpu_staged_bytes 2 3
+
+# gpu_direct_under_faults DEVICE-KEY SEED...
+gpu_direct_under_faults() {
+    gpu_direct_profile "$1"
+    gpu_under_faults "$SCRATCH/direct.ini" gpu_registrations "${@:2}"
+}
+mpi_case quick gpu/direct-faults gpu_direct_under_faults 'transport = infiniband' 4
+mpi_case full gpu/direct-faults-iwarp gpu_direct_under_faults 'transport = iwarp' 5 6
 
 gpu_cannot_copy() {
     SOFTGPU_FAIL=copy expect_failure_once '^openib: .*the GPU could not copy [0-9]+ bytes at 0x' \

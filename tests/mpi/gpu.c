@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "tests/mpi/tests.h"
+#include "tests/mpi/window_types.h"
 
 enum { kLarge = 9 * kMiB + 5 };
 
@@ -93,6 +94,46 @@ static void copies_nothing(void) {
     CHECK(copied == 0, "the GPU copied %llu bytes", copied);
 }
 
+// Each rank puts into the next one's window and gets it back, at the same address in each round.
+// Gives how many bytes the GPU copied here.
+static unsigned long long copies_for_windows(void) {
+    const int sizes[] = {1, 100, 5000, 40000, kLarge};
+    const int target = rank_after(1);
+    unsigned long long copied = 0;
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
+        TestWindow window = open_test_window(kind, kLarge);
+        char* buffer = allocate_buffer(kLarge);
+        for (int i = 0; i < COUNT_OF(sizes); ++i) {
+            const int bytes = sizes[i];
+            const unsigned long long before = bytes_copied_by_gpu();
+            fill_payload(buffer, bytes, key_of(job.rank, kind, i));
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window.handle);
+            MPI_Put(buffer, bytes, MPI_BYTE, target, window.starts[target], bytes, MPI_BYTE,
+                    window.handle);
+            MPI_Win_flush(target, window.handle);
+            poison(buffer, bytes);
+            MPI_Get(buffer, bytes, MPI_BYTE, target, window.starts[target], bytes, MPI_BYTE,
+                    window.handle);
+            MPI_Win_unlock(target, window.handle);
+            MPI_Barrier(MPI_COMM_WORLD);
+            check_payload(buffer, bytes, key_of(job.rank, kind, i));
+            check_payload(window.memory, bytes, key_of(rank_after(-1), kind, i));
+            if (bytes == kLarge && kind != kAllocated) copied += bytes_copied_by_gpu() - before;
+            MPI_Barrier(MPI_COMM_WORLD);
+        }
+        free_buffer(buffer);
+        close_test_window(&window);
+    }
+    return copied;
+}
+
+static void windows(void) { copies_for_windows(); }
+
+static void windows_copy_nothing(void) {
+    const unsigned long long copied = copies_for_windows();
+    CHECK(copied == 0, "the GPU copied %llu bytes", copied);
+}
+
 // The job must end with a message.
 static void overrun(void) {
     char* buffer = allocate_buffer(leads_pair() ? kMiB : kLarge);
@@ -114,6 +155,8 @@ static void touch(void) {
 const Test kGpuTests[] = {
     {"gpu.reused_address", reused_address, kPairs},
     {"gpu.many_large", many_large, 0},
+    {"gpu.windows", windows, 0},
+    {"gpu.windows_copy_nothing", windows_copy_nothing, kByName},
     {"gpu.absent_reader", absent_reader, kByName},
     {"gpu.copies_once", copies_once, kPairs | kByName},
     {"gpu.copies_nothing", copies_nothing, kPairs | kByName},

@@ -29,6 +29,7 @@ typedef struct {
     int elements;
     Shape at_origin, at_result, at_target;
     char *operand, *result, *expected;
+    char *in, *out;  // the origin's buffers, which start as `operand` and `result`
     MPI_Request request;
 } Step;
 
@@ -151,7 +152,7 @@ static void plan_slot(Slot* slot, uint64_t key, char* memory) {
     *slot = (Slot){.basic = basic, .bytes = 3 * elements * basic->extent};
     slot->shift = pick(2) ? 0 : pick(kMisalignment);
     slot->model = pick_values(basic, slot->bytes);
-    if (memory) memcpy(memory + slot->shift, slot->model, slot->bytes);
+    if (memory) copy_buffer(memory + slot->shift, slot->model, slot->bytes);
 
     const int origin = pick(job.size);
     const int form = pick(6);
@@ -182,8 +183,12 @@ static void issue(const Slot* slot, Step* step, int target, MPI_Aint at, bool re
                   MPI_Win win) {
     const MPI_Aint extent = slot->basic->extent;
     const Shape o = step->at_origin, r = step->at_result, t = step->at_target;
-    const char* in = step->operand + o.first * extent;
-    char* out = step->result + r.first * extent;
+    step->in = allocate_buffer(slot->bytes);
+    step->out = allocate_buffer(slot->bytes);
+    copy_buffer(step->in, step->operand, slot->bytes);
+    copy_buffer(step->out, step->result, slot->bytes);
+    const char* in = step->in + o.first * extent;
+    char* out = step->out + r.first * extent;
     MPI_Request* handle = &step->request;
     at += slot->shift + t.first * extent;
     if (step->verb == kFetchAndOp) {
@@ -211,9 +216,10 @@ static void issue(const Slot* slot, Step* step, int target, MPI_Aint at, bool re
 
 // The step must be complete at the origin, which may then do as it likes with the operand.
 static void check_result(const Slot* slot, Step* step) {
+    copy_buffer(step->result, step->out, slot->bytes);
     CHECK(same_elements(slot->basic, step->result, step->expected, slot->bytes),
           "verb %d on %d of %s fetched wrong data", step->verb, step->elements, slot->basic->name);
-    poison(step->operand, slot->bytes);
+    poison(step->in, slot->bytes);
 }
 
 static void access_target(Slot* slots, int target, MPI_Aint start, Epoch epoch, MPI_Win win) {
@@ -242,7 +248,11 @@ static void access_target(Slot* slots, int target, MPI_Aint start, Epoch epoch, 
 static void finish_slot(Slot* slot) {
     for (Step* step = slot->steps; step < slot->steps + slot->step_count; ++step) {
         MPI_Wait(&step->request, MPI_STATUS_IGNORE);
-        if (step->origin == job.rank) check_result(slot, step);
+        if (step->origin == job.rank) {
+            check_result(slot, step);
+            free_buffer(step->in);
+            free_buffer(step->out);
+        }
         free_types(slot, step);
         void* owned[] = {step->at_origin.places, step->at_result.places, step->at_target.places,
                          step->operand,          step->result,           step->expected};
@@ -282,13 +292,15 @@ static void run_round(const TestWindow* window, int round) {
     for (int ended = epoch != kByPost; !ended;) MPI_Win_test(win, &ended);
     MPI_Group_free(&all);
 
+    char* memory = open_view(window->memory, (size_t)kSlots * kSlotBytes);
     for (int index = 0; index < kSlots; ++index) {
         const Slot* slot = &slots[job.rank][index];
-        CHECK(same_elements(slot->basic, window->memory + (size_t)index * kSlotBytes + slot->shift,
+        CHECK(same_elements(slot->basic, memory + (size_t)index * kSlotBytes + slot->shift,
                             slot->model, slot->bytes),
               "round %d, epoch %d: slot %d of %s is wrong after verb %d", round, epoch, index,
               slot->basic->name, slot->steps[0].verb);
     }
+    close_view(memory, NULL, 0);
     for (int index = 0; index < job.size * kSlots; ++index)
         finish_slot(&slots[index / kSlots][index % kSlots]);
     free(slots);

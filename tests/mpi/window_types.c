@@ -5,7 +5,7 @@
 
 TestWindow open_test_window(WindowKind kind, MPI_Aint bytes) {
     TestWindow window = {.kind = kind, .starts = calloc(job.size, sizeof(MPI_Aint))};
-    if (kind != kAllocated) window.memory = allocate(bytes);
+    if (kind != kAllocated) window.memory = allocate_buffer(bytes);
     if (kind == kAllocated) {
         MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window.memory, &window.handle);
     } else if (kind == kCreated) {
@@ -15,7 +15,7 @@ TestWindow open_test_window(WindowKind kind, MPI_Aint bytes) {
         MPI_Win_attach(window.handle, window.memory, bytes);
         MPI_Get_address(window.memory, &window.starts[job.rank]);
     }
-    memset(window.memory, 0, bytes);
+    close_view(memset(open_view(window.memory, bytes), 0, bytes), window.memory, bytes);
     MPI_Allgather(MPI_IN_PLACE, 1, MPI_AINT, window.starts, 1, MPI_AINT, MPI_COMM_WORLD);
     return window;
 }
@@ -24,7 +24,7 @@ void close_test_window(TestWindow* window) {
     MPI_Barrier(MPI_COMM_WORLD);
     if (window->kind == kDynamic) MPI_Win_detach(window->handle, window->memory);
     MPI_Win_free(&window->handle);
-    if (window->kind != kAllocated) free(window->memory);
+    if (window->kind != kAllocated) free_buffer(window->memory);
     free(window->starts);
 }
 

@@ -13,7 +13,8 @@ typedef struct {
     MPI_Aint* starts;  // the displacement of each rank's memory
 } TestWindow;
 
-// Both are collective. The memory starts as zeros, and the unit is a byte.
+// Both are collective. The memory starts as zeros, and the unit is a byte. Unless MPI allocates it,
+// it is a buffer that --gpu can put on the GPU.
 TestWindow open_test_window(WindowKind kind, MPI_Aint bytes);
 void close_test_window(TestWindow* window);
 

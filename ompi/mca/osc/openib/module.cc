@@ -67,6 +67,8 @@ int Module::open(const Arguments& arguments, const Options& options) {
     setup.size = arguments.size;
     setup.unit = arguments.unit;
     setup.rdma = rdma_allowed();
+    accelerator = runtime_.gpu().accelerator();
+    if (accelerator) setup.gpu = &runtime_.gpu();
     setup.defer_locks = options.defer_locks && !calls_can_overlap();
 
     const Hints hints = read_hints(arguments.info, runtime_.settings.adapter_atomics);

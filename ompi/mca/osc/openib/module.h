@@ -36,6 +36,7 @@ public:
     ompi_win_t* const handle;
     ompi_communicator_t* communicator = MPI_COMM_NULL;  // a duplicate
     std::optional<window::Window> window;
+    gpu::Accelerator* accelerator = nullptr;
     LayoutCache layouts;
     KnownGroup posted_to;
     KnownGroup started_with;

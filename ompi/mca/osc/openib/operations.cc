@@ -58,6 +58,12 @@ struct Call {
     const std::array layouts = {lay_out(call.origin, operation.origin),
                                 lay_out(call.result, operation.result),
                                 lay_out(call.target, operation.target)};
+    const auto mark = [&](const Typed& typed, window::Span& span) {
+        return typed.type && module.accelerator ? mark_if_on_gpu(span, *module.accelerator)
+                                                : nullptr;
+    };
+    const std::array marks = {mark(call.origin, operation.origin),
+                              mark(call.result, operation.result)};
     return run(module, operation, call.request);
 }
 
@@ -71,7 +77,8 @@ struct Call {
     operation.result = call.result.plain_span(size);
     operation.target = call.target.plain_span(size);
     operation.fetches = call.result.type != nullptr;
-    if (call.origin.is_plain() && call.result.is_plain() && call.target.is_plain()) [[likely]]
+    if (call.origin.is_plain() && call.result.is_plain() && call.target.is_plain() &&
+        !module_of(handle).accelerator) [[likely]]
         return run(module_of(handle), operation, call.request);
     return run_with_layouts(module_of(handle), operation, Call(call));
 }
@@ -194,8 +201,12 @@ int compare_and_swap(const void* origin, const void* compare, void* result, ompi
     if (!ompi_datatype_is_predefined(type) || !is_contiguous(type, 1) || size > kLargest)
         return MPI_ERR_TYPE;
     std::array<std::byte, 2 * kLargest> both;
-    window::Cursor({reinterpret_cast<uintptr_t>(origin), size}).gather(both.data(), size);
-    window::Cursor({reinterpret_cast<uintptr_t>(compare), size}).gather(&both[size], size);
+    gpu::Accelerator* accelerator = module_of(handle).accelerator;
+    const auto take = [&](std::byte* to, const void* from) {
+        accelerator ? accelerator->copy(to, from, size) : copy_short(to, from, size);
+    };
+    take(both.data(), origin);
+    take(&both[size], compare);
     Operation operation{.rank = static_cast<uint32_t>(rank),
                         .displacement = displacement,
                         .target = {0, size},
@@ -205,6 +216,7 @@ int compare_and_swap(const void* origin, const void* compare, void* result, ompi
                         .element = element_of(type),
                         .fetches = true,
                         .atomic = true};
+    const auto mark = accelerator ? mark_if_on_gpu(operation.result, *accelerator) : nullptr;
     return run(module_of(handle), operation, nullptr);
 }
 

@@ -79,7 +79,8 @@ Handle* register_any_memory(mca_btl_base_module_t* self, mca_btl_base_endpoint_t
                             "osc/rdma cannot serve a window in GPU memory; use --mca osc openib.");
         return nullptr;
     }
-    return reinterpret_cast<Handle*>(runtime->gpu().register_memory(address, size, rights));
+    return reinterpret_cast<Handle*>(
+        runtime->gpu().register_memory(address, size, rights, adapters_for(endpoint, rights)));
 }
 
 int deregister_memory(mca_btl_base_module_t* /*module*/, Handle* handle) noexcept {

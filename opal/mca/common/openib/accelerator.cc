@@ -29,7 +29,7 @@ public:
     std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
         return {};
     }
-    std::string pci_address(int /*gpu*/) override { return {}; }
+    std::string pci_folder(int /*gpu*/) override { return {}; }
     void copy(void* to, const void* from, size_t size) override {
         if (size != 0) opal_cuda_memcpy_sync(to, from, size);
     }
@@ -64,6 +64,7 @@ struct gpu::Accelerator::Event {
 namespace {
 
 constexpr int kAnyGpu = MCA_ACCELERATOR_NO_DEVICE_ID;
+static_assert(kAnyGpu == gpu::Accelerator::kCurrentGpu);
 // With more copies than this under way in one direction, the rest block.
 constexpr size_t kEventsPerStream = 24;
 
@@ -138,11 +139,12 @@ public:
         return std::nullopt;
     }
 
-    std::string pci_address(int gpu) override {
+    std::string pci_folder(int gpu) override {
+        if (gpu == kCurrentGpu && opal_accelerator.get_device(&gpu) != OPAL_SUCCESS) return {};
         opal_accelerator_pci_attr_t at{};
         if (opal_accelerator.get_device_pci_attr(gpu, &at) != OPAL_SUCCESS) return {};
-        return fmt::format("{:04x}:{:02x}:{:02x}.{:x}", at.domain_id, at.bus_id, at.device_id,
-                           at.function_id);
+        return fmt::format("/sys/bus/pci/devices/{:04x}:{:02x}:{:02x}.{:x}", at.domain_id,
+                           at.bus_id, at.device_id, at.function_id);
     }
 
     void copy(void* to, const void* from, size_t size) override {

@@ -209,6 +209,12 @@ void add_links(ParameterBuilder& add) {
 
 void add_gpus(ParameterBuilder& add) {
     add.topic("GPUs");
+    add.converted(
+        "gpu_direct", SETTING(gpu.direct), read_optional_flag, "-1",
+        "Let the adapters reach GPU memory if they can; -1 does unless all of them are on "
+        "another NUMA node than the GPU, and 1 also reports a refusal");
+    add.number("gpu_cached_bytes", SETTING(gpu.cached_bytes), 0, INT64_MAX,
+               "Most bytes of GPU memory kept registered for reuse");
     add.number("gpu_staging_bytes", SETTING(gpu.staging_bytes), int64_t{64} << 10,
                int64_t{512} << 20,
                "Host memory through which a process moves GPU buffers, from 64k to 512m");

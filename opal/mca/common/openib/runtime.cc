@@ -115,6 +115,10 @@ bool Runtime::start() {
     Fabric fabric;
     try {
         settings = read_settings();
+        accelerator_ = open_accelerator(log);
+        if (accelerator_)
+            settings.engine.fabric.gpu_folder =
+                accelerator_->pci_folder(gpu::Accelerator::kCurrentGpu);
         fabric = open_fabric(settings.engine, log);
     } catch (const std::exception& error) {
         log.report("settings", error.what());
@@ -136,8 +140,7 @@ bool Runtime::start() {
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
-            accelerator_ = open_accelerator(log);
-            gpu_.emplace(*engine_, accelerator_.get(), settings.gpu, counters);
+            gpu_.emplace(*engine_, accelerator_.get(), settings.gpu, counters, log);
             report_missing_carrier(engine_->card(), directory_, log);
             return true;
         }
