@@ -19,6 +19,18 @@ public:
         tail_ = item;
     }
 
+    // Leaves `other` empty.
+    void append(Queue& other) {
+        if (other.empty()) return;
+        if (head_) {
+            tail_->next = other.head_;
+        } else {
+            head_ = other.head_;
+        }
+        tail_ = other.tail_;
+        other.head_ = nullptr;
+    }
+
     // Null when empty.
     Item* pop() {
         Item* item = head_;

@@ -48,6 +48,14 @@ public:
         return message;
     }
 
+    // Undoes take_message() for these, which become the oldest again.
+    void put_back(Queue<Buffer> taken) {
+        for (const Buffer* message = taken.front(); message; message = message->next)
+            bytes_ += sizeof(Buffer) + message->size;
+        taken.append(messages_);
+        messages_ = taken;
+    }
+
     Completion* take_completion() { return completions_.pop(); }
     bool has_messages() const { return !messages_.empty(); }
     bool has_background() const {

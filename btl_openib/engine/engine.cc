@@ -91,6 +91,46 @@ void Engine::wake(Peer& peer) {
     worker_.pump(peer);
 }
 
+void Engine::wake_behind_messages(Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    if (!peer.open() || peer.is_self) return;
+    worker_.wake_behind_messages(peer);
+    worker_.pump(peer);
+}
+
+void Engine::finish_in_background(Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    peer.background_transfers = true;
+    worker_.work.add(peer);
+}
+
+void Engine::set_stand_in(std::function<bool()> stand_in) {
+    const std::lock_guard hold(worker_.lock);
+    while (worker_.standing_in) worker_.lock.without(std::this_thread::yield);
+    worker_.stand_in = std::move(stand_in);
+}
+
+bool Engine::offer_waiting(const std::function<bool(Peer&, uint8_t, ByteView)>& take) {
+    const std::lock_guard hold(worker_.lock);
+    Mailbox& mailbox = worker_.mailbox;
+    Queue<Buffer> left;
+    ++worker_.deliveries;
+    for (int taken = 0; taken < kMostEventsPerCall && mailbox.has_messages();) {
+        Buffer* message = mailbox.take_message();
+        bool wanted = false;
+        worker_.lock.without([&] {
+            wanted = take(*message->sender, message->tag, {message->data, message->size});
+        });
+        wanted ? openib::release(message) : left.push(message);
+        taken += wanted;
+    }
+    --worker_.deliveries;
+    const bool stopped = mailbox.has_messages();
+    mailbox.put_back(left);
+    if (worker_.inbound.has_paused() && mailbox.has_drained()) worker_.inbound.resume_all();
+    return stopped;
+}
+
 bool Engine::prefers_rdma(Peer& peer) {
     const std::lock_guard hold(worker_.lock);
     return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));

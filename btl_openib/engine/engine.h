@@ -73,6 +73,9 @@ public:
 
     // Has the peer read what we have sent even if it is outside MPI, at the price of an interrupt.
     void wake(Peer& peer);
+    // The same for what we have sent even if that has yet to leave, and without fail on any number
+    // of rails.
+    void wake_behind_messages(Peer& peer);
     // False if a transfer would have to take a link from another peer. Messages are cheaper then.
     bool prefers_rdma(Peer& peer);
 
@@ -90,6 +93,18 @@ public:
 
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
+
+    // After starting a `background` transfer: it ends within milliseconds of its last byte,
+    // wherever the application is.
+    void finish_in_background(Peer& peer);
+
+    // The service thread calls `stand_in` when it wakes and foreground messages are waiting, and
+    // again soon if that gives true. Replacing it waits for a call that is under way.
+    void set_stand_in(std::function<bool()> stand_in);
+    void wake_stand_in() const { worker_.work.bell().ring(); }
+    // Offers each waiting foreground message in turn. Those for which `take` gives false stay, in
+    // their order. No call of progress() may overlap this one. True if it stopped before the last.
+    bool offer_waiting(const std::function<bool(Peer&, uint8_t tag, ByteView)>& take);
 
     // Gives messages to their handlers and runs completions. Returns how many events there were;
     // there may be more. Calls that overlap, by nesting or on several threads, deliver foreground

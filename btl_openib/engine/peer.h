@@ -81,6 +81,8 @@ struct Peer : WorkItem {
     uint8_t goodbyes_sent = 0;             // as datagrams
     bool too_large_for_datagrams = false;  // some fragment that is kept for replay
     bool waits_for_port = false;
+    bool owes_wake = false;             // once all that waits has been posted
+    bool background_transfers = false;  // the service thread must see them end
     bool counted_on_datagrams = false;
 };
 

@@ -53,6 +53,7 @@ void Service::run() {
         worker_.inbound.absorb();
         worker_.datagrams.serve_waiting();
         if (worker_.pools.ran_short) worker_.relieve_pools();
+        const bool stands_in_again = worker_.run_stand_in();
         serve_peers(Clock::now());
         worker_.run_background();
 
@@ -62,6 +63,10 @@ void Service::run() {
         const Time rails_due = worker_.rail_watch.serve(now);
         if (has_closed(now)) return;
         if (!settled || !work.empty() || worker_.pools.ran_short) quiet_rounds_ = 0;
+        if (stands_in_again) {
+            quiet_rounds_ = 0;
+            tick_ = kShortestTick;
+        }
         // Ticking on spares a busy sender the system call that wakes us. After a lone message it
         // would only disturb the application.
         const bool asleep = quiet_rounds_ >= std::clamp(busy_rounds_ / 2, 1U, kMostQuietRounds);

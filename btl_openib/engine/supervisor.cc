@@ -155,6 +155,7 @@ Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
     Sender& sender = peer.sender;
     if (sender.blocked() || worker.closing) worker.inbound.absorb_ring(peer);
     worker.post(peer);
+    if (peer.owes_wake) worker.wake_behind_messages(peer);
     const bool waits =
         worker.closing ? !sender.idle() : sender.blocked() && !moved && !sender.paused();
     if (waits && sender.link() && sender.take_turn_to_solicit())
@@ -200,9 +201,10 @@ bool supervise(Worker& worker, Peer& peer, Time now, Time soon) {
     if (worker.closing || !peer.open()) due = std::min(due, part(worker, peer, now));
     worker.post(peer);
 
+    peer.background_transfers = peer.background_transfers && peer.has_transfers();
     const bool can_move =
         peer.open() && peer.connected() &&
-        ((peer.sender.blocked() && !peer.sender.paused()) ||
+        ((peer.sender.blocked() && !peer.sender.paused()) || peer.background_transfers ||
          (peer.transfers && (peer.transfers->blocked() || peer.is_self) && peer.has_transfers()));
     if (can_move || (peer.notices.pending() && peer.connected())) due = std::min(due, soon);
     if (at_rest) {

@@ -147,6 +147,13 @@ void Worker::pump(Peer& peer) {
     should_start_dialling(*this, peer) ? work.add_urgent(peer) : work.add(peer);
 }
 
+void Worker::wake_behind_messages(Peer& peer) const {
+    peer.owes_wake = peer.sender.blocked();
+    if (peer.owes_wake || !peer.sender.link()) return;  // every datagram wakes its receiver
+    peer.notices.heard_on(*peer.sender.link());
+    peer.notices.solicit(closing);
+}
+
 void Worker::relieve_pools() {
     pools.ran_short = false;
     bool grew = false;
@@ -175,6 +182,15 @@ int Worker::run_background() {
     }
     in_background_call = false;
     return events;
+}
+
+bool Worker::run_stand_in() {
+    if (!stand_in || !mailbox.has_messages()) return false;
+    bool again = false;
+    standing_in = true;
+    lock.without([&] { again = stand_in(); });
+    standing_in = false;
+    return again;
 }
 
 void Worker::lose(Peer& peer, std::string_view reason) {

@@ -44,6 +44,8 @@ struct Worker {
         peer.watched = true;
         work.add(peer);
     }
+    // Solicits behind the messages so far, on their link, unless some have yet to be posted.
+    void wake_behind_messages(Peer& peer) const;
     TransferQueue& transfers_of(Peer& peer) {
         if (!peer.transfers) [[unlikely]] {
             peer.transfers = std::make_unique<TransferQueue>(
@@ -57,6 +59,8 @@ struct Worker {
     void relieve_pools();
     // Runs the background messages and completions, unless another call is at it.
     int run_background();
+    // So does this. True if the stand-in wants another turn soon.
+    bool run_stand_in();
 
     // Gives the peer up for good. `reason` goes to the user, after the names of both ends.
     void lose(Peer& peer, std::string_view reason);
@@ -100,6 +104,8 @@ struct Worker {
     Admission admission;
     Connector connector;
     PeerTable peers;
+    std::function<bool()> stand_in;
+    bool standing_in = false;
     std::vector<Peer*> linked;  // those whose `links` is not empty
 
 private:

@@ -1,4 +1,5 @@
 libengine_la_SOURCES += \
+	btl_openib/match/background.h \
 	btl_openib/match/budget.cc \
 	btl_openib/match/budget.h \
 	btl_openib/match/endpoint.h \

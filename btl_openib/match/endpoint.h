@@ -23,7 +23,7 @@ struct Key {
     alignas(8) std::array<std::byte, kMaxKeySize> bytes{};
 };
 
-// The protocol sets `run`, `local`, `into_gpu`, `size` and `remote_address`.
+// The protocol sets `run`, `local`, `background`, `into_gpu`, `size` and `remote_address`.
 struct Read : Transfer {
     bool into_gpu = false;
     Key remote_key;
@@ -67,6 +67,9 @@ public:
     void send_control(Opcode opcode, const Plain& message) {
         send(opcode, bytes_of(message), nullptr, 0, nullptr);
     }
+
+    // Has the peer look at what has been sent, even if it is outside MPI. Also under the lock.
+    virtual void wake() {}
 
     // The rest may take long, and are called without the lock, from several threads at once.
 

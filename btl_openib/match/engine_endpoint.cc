@@ -101,7 +101,9 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
     read.op = Transfer::Op::kGet;
     read.region = region;
     read.handle = region;
+    const bool background = read.background;  // the read may be gone once it has started
     read.into_gpu || read.key.on_gpu ? gpu_->start(*peer, read) : engine_.start(*peer, read);
+    if (background) engine_.finish_in_background(*peer);
     return ReadStatus::kStarted;
 }
 

@@ -17,6 +17,7 @@ public:
     Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
               Completion* local_completion) override;
     bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
+    void wake() override { engine_.wake_behind_messages(*peer); }
     bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     bool expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     void withdraw(void* handle) override;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace openib::match {
 
@@ -10,6 +11,8 @@ struct Limits {
     size_t first_extent = size_t{1} << 20;
     size_t largest_extent = size_t{64} << 20;
     size_t pull_window = size_t{512} << 10;
+    // From this size on, a rendezvous goes on while the application is outside MPI.
+    size_t background_bytes = SIZE_MAX;
     // Called, under the lock, whenever a small send has to wait because the budget is used up.
     void (*on_exhausted)() = nullptr;
 };

@@ -6,13 +6,17 @@
 
 namespace openib::match {
 
-// Covers all of the protocol's state, but only while `threaded` is true.
+// Covers all of the protocol's state, but only while `threaded` is true or it is shared.
 class MatchingLock {
 public:
-    explicit MatchingLock(const bool& threaded) : threaded_(threaded) {}
+    explicit MatchingLock(const bool& threaded) : taken_(&threaded), threaded_(threaded) {}
+
+    [[gnu::always_inline]] bool is_taken() const { return *taken_; }
+    // With the service thread. Only while no thread holds it or is about to.
+    void set_shared(bool shared) { taken_ = shared ? &kAlways : &threaded_; }
 
     std::unique_lock<SpinLock> guard() {
-        return threaded_ ? std::unique_lock(lock_) : std::unique_lock<SpinLock>();
+        return is_taken() ? std::unique_lock(lock_) : std::unique_lock<SpinLock>();
     }
 
     // For a caller that knows that there are threads.
@@ -23,7 +27,7 @@ public:
     // processes. Other threads may change any state meanwhile.
     template <class Slow>
     auto without(const Slow& slow) {
-        const Released released(threaded_ ? &lock_ : nullptr);
+        const Released released(is_taken() ? &lock_ : nullptr);
         return slow();
     }
 
@@ -43,6 +47,9 @@ private:
         SpinLock* lock_;
     };
 
+    static constexpr bool kAlways = true;
+
+    const bool* taken_;
     SpinLock lock_;
     const bool& threaded_;
 };

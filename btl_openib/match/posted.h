@@ -40,6 +40,17 @@ public:
         return &static_cast<Receive&>(*found);
     }
 
+    // The receive that take() would give.
+    Receive* peek(const Envelope& message) {
+        Receive* earliest = nullptr;
+        for (Shape shape = 0; shape < kShapes; ++shape) {
+            if ((shape == 0 ? table_.size() - wild_ : with_shape_[shape]) == 0) continue;
+            auto* found = static_cast<Receive*>(table_.find(pattern_for(message, shape)));
+            if (found && (!earliest || found->number < earliest->number)) earliest = found;
+        }
+        return earliest;
+    }
+
 private:
     friend struct StatusTables;
 
@@ -50,12 +61,7 @@ private:
     };
 
     [[gnu::noinline]] Receive* take_among_wildcards(Envelope message) {
-        Receive* earliest = nullptr;
-        for (Shape shape = 0; shape < kShapes; ++shape) {
-            if ((shape == 0 ? table_.size() - wild_ : with_shape_[shape]) == 0) continue;
-            auto* found = static_cast<Receive*>(table_.find(pattern_for(message, shape)));
-            if (found && (!earliest || found->number < earliest->number)) earliest = found;
-        }
+        Receive* earliest = peek(message);
         if (earliest) remove(*earliest);
         return earliest;
     }

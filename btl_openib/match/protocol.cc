@@ -16,7 +16,7 @@ std::byte* data_of(Message& message) { return reinterpret_cast<std::byte*>(&mess
 }  // namespace
 
 Protocol::Protocol(const Limits& limits, Packer packer, const bool& threaded)
-    : lock_(threaded), limits_(limits), packer_(packer) {}
+    : background(limits.background_bytes), lock_(threaded), limits_(limits), packer_(packer) {}
 
 Protocol::~Protocol() {
     for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
@@ -25,6 +25,18 @@ Protocol::~Protocol() {
             ::operator delete(message);
         }
     }
+}
+
+void Protocol::unshare() {
+    finished_.plain.append(finished_.locked);
+    lock_.set_shared(false);
+}
+
+Request* Protocol::take_finished() {
+    Request* request = finished_.locked.pop();
+    if (!request) request = finished_.plain.pop();
+    if (request && request->is_receive) background.on_finished(static_cast<Receive&>(*request));
+    return request;
 }
 
 bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous) {
@@ -52,7 +64,7 @@ void Protocol::on_local_completion(Completion& completion) {
     Protocol& self = *send.protocol;
     const auto guard = self.guard();
     if (completion.failed) send.outcome = Outcome::kPeerLost;
-    self.finished_.push(&send);
+    self.finished_.plain.push(&send);
 }
 
 void Protocol::receive(Receive& receive) {
@@ -67,7 +79,7 @@ void Protocol::cancel(Receive& receive) {
     posted_.remove(receive);
     receive.outcome = Outcome::kCancelled;
     receive.data.size = 0;
-    finished_.push(&receive);
+    finished_.plain.push(&receive);
 }
 
 void Protocol::claim(Message& message) {
@@ -152,6 +164,31 @@ bool Protocol::deliver_other(Endpoint& from, Opcode opcode, ByteView bytes) {
     }
 }
 
+Protocol::Delivery Protocol::deliver_in_background(Endpoint& from, uint8_t opcode, ByteView bytes) {
+    const auto as_usual = [&] {
+        return deliver(from, opcode, bytes) ? Delivery::kDone : Delivery::kMalformed;
+    };
+    const auto kind = static_cast<Opcode>(opcode);
+    if (kind == Opcode::kExtent || kind == Opcode::kAlias) return as_usual();
+    if (kind == Opcode::kReadyToSend) {
+        const auto ready = read_plain<ReadyToSend>(bytes);
+        return ready && ready->flags != 0 ? Delivery::kHeld : as_usual();
+    }
+    if (kind != Opcode::kEager && kind != Opcode::kSynchronous) return Delivery::kLeft;
+
+    const size_t header = kind == Opcode::kEager ? sizeof(Envelope) : sizeof(SynchronousHeader);
+    auto envelope = read_plain<Envelope>(bytes);
+    if (bytes.size() < header || !translate(from, *envelope)) return Delivery::kMalformed;
+    Receive* receive = posted_.peek(*envelope);
+    if (!receive) return as_usual();
+    if (receive->data.layout) return Delivery::kHeld;
+    posted_.remove(*receive);
+    if (kind == Opcode::kSynchronous)
+        from.send_control(Opcode::kFin, read_plain<SynchronousHeader>(bytes)->id);
+    finish_eager(from, *receive, *envelope, bytes.subspan(header), &Finished::locked);
+    return Delivery::kDone;
+}
+
 bool Protocol::deliver_unmatched(Endpoint& from, ByteView bytes) {
     Envelope envelope = *read_plain<Envelope>(bytes);
     const ByteView data = bytes.subspan(sizeof envelope);
@@ -191,6 +228,7 @@ bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
     if (!ready || !translate(from, ready->envelope)) return false;
     auto* rendezvous = rendezvous_receiver_.open(from, *ready, bytes.subspan(sizeof *ready));
     if (!rendezvous) return false;
+    background.on_announced(ready->size);
     if (ready->flags & ReadyToSend::kLacksCredit) budget_.grant(from);
 
     const bool may_buffer = ready->flags & ReadyToSend::kMayBuffer;

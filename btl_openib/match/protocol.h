@@ -24,7 +24,7 @@ class Protocol {
 public:
     using Limits = match::Limits;
 
-    // While `threaded` is true, callers must hold guard() around every other call. Those that send,
+    // While is_locked(), callers must hold guard() around every other call. Those that send,
     // receive, deliver or close may release it for a while.
     Protocol(const Limits& limits, Packer packer, const bool& threaded);
     Protocol(const Protocol&) = delete;
@@ -34,6 +34,12 @@ public:
 
     std::unique_lock<SpinLock> guard() { return lock_.guard(); }
     MatchingLock& lock() { return lock_; }
+    // True while `threaded` is, and from share() to unshare().
+    [[gnu::always_inline]] bool is_locked() const { return lock_.is_taken(); }
+    // The service thread may use the protocol only between these two. Call them without the guard,
+    // and the second only while there is no background receive and that thread is kept out.
+    void share() { lock_.set_shared(true); }
+    void unshare();
 
     // True if the send is over already, and will not be among the finished.
     bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);
@@ -69,6 +75,16 @@ public:
         return true;
     }
 
+    // The same on the service thread, which must keep clear of Open MPI, of shared memory and of
+    // what sends use without the lock.
+    enum class Delivery : uint8_t {
+        kDone,
+        kLeft,  // for deliver(); later messages may pass it
+        kHeld,  // likewise, but the sender's later messages must wait too
+        kMalformed,
+    };
+    Delivery deliver_in_background(Endpoint& from, uint8_t opcode, ByteView bytes);
+
     // While both hold, a caller may give the next kEager message straight to a receive that it
     // has not posted, and then call consumed().
     bool nothing_posted() const { return posted_.empty(); }
@@ -77,7 +93,9 @@ public:
         budget_.consumed(from, size);
     }
 
-    Request* take_finished() { return finished_.pop(); }
+    // The first is only for a caller that has found the protocol not locked.
+    Request* take_finished_unlocked() { return finished_.plain.pop(); }
+    Request* take_finished();
 
     // The context of this name. Before sending in it, announce it to the peer, and set kAliasBit.
     uint32_t context_named(const ContextName& name) { return named_contexts_.number_of(name); }
@@ -95,11 +113,15 @@ public:
     EndpointSet endpoints_in_use();
     void forget(Endpoint& endpoint) { budget_.take_back_grant(endpoint); }
 
+    // Add a receive before it is started, and only while is_locked().
+    BackgroundReceives background;
+
 private:
     friend struct StatusTables;
 
     [[gnu::always_inline]] void finish_eager(Endpoint& from, Receive& receive,
-                                             const Envelope& envelope, ByteView data) {
+                                             const Envelope& envelope, ByteView data,
+                                             Queue<Request> Finished::*queue = &Finished::plain) {
         receive.envelope = envelope;
         receive.outcome = Outcome::kDone;
         if (data.size() <= receive.data.size && !receive.data.layout) [[likely]] {
@@ -108,7 +130,7 @@ private:
         } else {
             store_unusual(receive, data);
         }
-        finished_.push(&receive);
+        (finished_.*queue).push(&receive);
         consumed(from, data.size());
     }
 
@@ -124,7 +146,7 @@ private:
     void discard(Message& message);
 
     PostedReceives posted_;
-    Queue<Request> finished_;
+    Finished finished_;
     UnexpectedMessages unexpected_;
     MatchingLock lock_;
 
@@ -133,8 +155,9 @@ private:
     UnexpectedBudget budget_{limits_};
     UnexpectedMessages claimed_;
     NamedContexts named_contexts_;
-    RendezvousSender rendezvous_sender_{limits_, packer_, lock_, finished_};
-    RendezvousReceiver rendezvous_receiver_{limits_, packer_, lock_, finished_, budget_};
+    RendezvousSender rendezvous_sender_{limits_, packer_, lock_, finished_.plain};
+    RendezvousReceiver rendezvous_receiver_{limits_,   packer_, lock_,
+                                            finished_, budget_, background};
 };
 
 }  // namespace openib::match

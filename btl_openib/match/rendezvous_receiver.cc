@@ -30,11 +30,13 @@ RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& r
 }
 
 void RendezvousReceiver::match(RendezvousReceive& rendezvous, Receive& receive) {
+    // The service thread gets no further, as buffering can involve any endpoint.
+    if (!rendezvous.buffered && !rendezvous.blocked) return begin(rendezvous, receive);
     if (rendezvous.buffered) {
         rendezvous.buffered->matched = &receive;
         hand_over_buffered(rendezvous);
     } else {
-        if (rendezvous.blocked) unblock(rendezvous);
+        unblock(rendezvous);
         begin(rendezvous, receive);
     }
     buffer_blocked();
@@ -175,6 +177,7 @@ void RendezvousReceiver::start_read(RendezvousReceive& rendezvous, Read& read) {
     const Data& data = rendezvous.receive->data;
     const size_t size = std::min(read.size, data.size - rendezvous.covered);
     read.run = on_read;
+    read.background = background_.holds(*rendezvous.receive);
     read.rendezvous = &rendezvous;
     read.local = data.bytes + rendezvous.covered;
     read.into_gpu = data.is_on_gpu();
@@ -196,10 +199,12 @@ void RendezvousReceiver::on_read(Completion& completion) {
     RendezvousReceiver& self = *rendezvous.owner;
     rendezvous.endpoint->end_read(read);
     const auto guard = self.lock_.guard();
+    if (self.background_.closed) return;
+    const bool buffered = rendezvous.buffered != nullptr;
     if (read.failed) rendezvous.receive->outcome = Outcome::kPeerLost;
     --rendezvous.reads_under_way;
     self.finish_if_whole(rendezvous);
-    self.buffer_blocked();
+    if (buffered) self.buffer_blocked();
 }
 
 // The window bounds what the sender has packed and cannot send yet, however many messages wait.
@@ -230,7 +235,7 @@ void RendezvousReceiver::finish_if_whole(RendezvousReceive& rendezvous) {
         rendezvous.reads.clear();
         hand_over_buffered(rendezvous);
     } else {
-        finished_.push(rendezvous.receive);
+        finish(*rendezvous.receive);
         active_.erase(rendezvous.place);
     }
 }
@@ -243,7 +248,7 @@ void RendezvousReceiver::hand_over_buffered(RendezvousReceive& rendezvous) {
         receive->fit(rendezvous.size);
         receive->store(0, buffered.bytes, packer_);
         if (buffered.fetch.outcome == Outcome::kPeerLost) receive->outcome = Outcome::kPeerLost;
-        finished_.push(receive);
+        finish(*receive);
     }
     budget_.return_reserve(cost_of_buffering(rendezvous));
     active_.erase(rendezvous.place);

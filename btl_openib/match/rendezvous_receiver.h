@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "btl_openib/base/queue.h"
+#include "btl_openib/match/background.h"
 #include "btl_openib/match/budget.h"
 #include "btl_openib/match/matching_lock.h"
 
@@ -59,8 +60,14 @@ public:
     };
 
     RendezvousReceiver(const Limits& limits, const Packer& packer, MatchingLock& lock,
-                       Queue<Request>& finished, UnexpectedBudget& budget)
-        : limits_(limits), packer_(packer), lock_(lock), finished_(finished), budget_(budget) {}
+                       Finished& finished, UnexpectedBudget& budget,
+                       const BackgroundReceives& background)
+        : limits_(limits),
+          packer_(packer),
+          lock_(lock),
+          finished_(finished),
+          budget_(budget),
+          background_(background) {}
 
     // Null if the first extent is malformed. Keeps the lock. match() or abandon() must follow, at
     // any later time.
@@ -98,12 +105,16 @@ private:
     void finish_if_whole(RendezvousReceive& rendezvous);
     void hand_over_buffered(RendezvousReceive& rendezvous);
     void unblock(RendezvousReceive& rendezvous);
+    void finish(Receive& receive) {
+        (lock_.is_taken() ? finished_.locked : finished_.plain).push(&receive);
+    }
 
     const Limits& limits_;
     const Packer& packer_;
     MatchingLock& lock_;
-    Queue<Request>& finished_;
+    Finished& finished_;
     UnexpectedBudget& budget_;
+    const BackgroundReceives& background_;
 
     // Each is in one of these two.
     std::list<RendezvousReceive> active_;

@@ -56,6 +56,8 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
             return false;
         }
         announced += message.extent.size;
+        const bool last = message.extent.size == 0 || announced == data.size;
+        if (data.size >= limits_.background_bytes && announced != 0 && (first || last)) to.wake();
     } while (message.extent.size != 0 && announced < data.size);
     pending_[id].state = State::kAnnounced;
     return true;

@@ -4,6 +4,7 @@
 
 #include "btl_openib/base/bytes.h"
 #include "btl_openib/base/completion.h"
+#include "btl_openib/base/queue.h"
 #include "btl_openib/match/hash_table.h"
 
 namespace openib::match {
@@ -35,6 +36,13 @@ struct Request {
     Request* next;  // among the finished
     bool is_receive;
     Outcome outcome;
+};
+
+// A completion's callback can post the receive that starts the locking, while its caller goes on
+// taking from `plain` without the lock. So the service thread adds only to `locked`.
+struct Finished {
+    Queue<Request> plain;
+    Queue<Request> locked;
 };
 
 struct Receive : Request, ListNode {

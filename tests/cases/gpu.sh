@@ -60,6 +60,9 @@ for ranks in leaders followers all; do
         --effort light --gpu $ranks sizes "${gpu_semantics[@]}" windows.model
 done
 
+test_case full gpu/direct-in-background gpu_direct --mtl -n 2 -- --effort light --gpu all \
+    background.receiver_absent
+
 gpu_direct_by_cuda() {
     SOFTGPU_DMABUF=cuda gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 0 -- --effort light \
         --gpu all gpu gpu.copies_nothing

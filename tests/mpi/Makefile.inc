@@ -14,6 +14,7 @@ check_PROGRAMS += tests/mpi/mpi_tests
 tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/accounting.c \
     tests/mpi/atomics.c \
+    tests/mpi/background.c \
     tests/mpi/buffers.c \
     tests/mpi/collectives.c \
     tests/mpi/crowd.c \

@@ -23,10 +23,11 @@ static const char kUsage[] =
     "  --counters           print every sum as 'counter NAME VALUE'\n";
 
 static const Test* const kTables[] = {
-    kSizeTests,   kBufferTests,     kDatatypeTests,   kModeTests,        kMatchingTests,
-    kFlowTests,   kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
-    kWindowTests, kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
-    kMtlTests,    kCrowdTests,      kWindowEdgeTests, kWindowModelTests, kGpuTests,
+    kSizeTests,       kBufferTests,     kDatatypeTests,   kModeTests,        kMatchingTests,
+    kFlowTests,       kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
+    kWindowTests,     kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
+    kMtlTests,        kCrowdTests,      kWindowEdgeTests, kWindowModelTests, kGpuTests,
+    kBackgroundTests,
 };
 
 enum { kMostTests = 512 };

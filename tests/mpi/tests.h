@@ -37,3 +37,4 @@ extern const Test kFailureTests[];
 extern const Test kAccountingTests[];
 extern const Test kMtlTests[];
 extern const Test kCrowdTests[];
+extern const Test kBackgroundTests[];

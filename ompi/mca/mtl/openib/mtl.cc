@@ -1,5 +1,7 @@
 #include "ompi/mca/mtl/openib/mtl.h"
 
+#include <thread>
+
 #include <fmt/format.h>
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
@@ -17,6 +19,7 @@ constexpr int kLongestRun = 64;
 match::Protocol::Limits limits_of(const Options& options) {
     return {.unexpected_bytes = options.unexpected_limit,
             .job_size = own_job_size(),
+            .background_bytes = options.background_threshold,
             .on_exhausted = start_budget_watch};
 }
 
@@ -55,6 +58,11 @@ bool Mtl::close() {
     runtime_.progress_owner = [] { return 0; };
     runtime_.after_gpu_progress = nullptr;
     opal_progress_unregister(progress);
+    engine.set_stand_in({});
+    {
+        const auto guard = protocol.guard();
+        protocol.background.closed = true;
+    }
     stop_budget_watch();
     if (has_shortcuts_) remove_shortcuts();
     endpoints_.detach_from_peers();
@@ -68,6 +76,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     runtime_.after_gpu_progress = [] { the_mtl().complete_finished(); };
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
+    engine.set_stand_in([this] { return stand_in(); });
     shared_memory_.open(processes);
     board_.emplace(match::StatusTables::of(protocol));
     has_shortcuts_ = options.shortcuts && install_shortcuts();
@@ -108,7 +117,7 @@ void Mtl::remove_communicator(ompi_communicator_t* communicator) {
         endpoints_.let_go(held ? held.mapped() : std::vector<uint32_t>());
     }
     // Another thread may have matched a message that closing made room for.
-    if (opal_using_threads()) complete_finished_among_threads();
+    if (protocol.is_locked()) complete_finished_among_threads();
 }
 
 match::Endpoint& Mtl::find_endpoint(ompi_communicator_t* communicator, int rank) {
@@ -151,7 +160,7 @@ void Mtl::refuse(ProcessName sender) {
 
 int Mtl::progress() noexcept {
     Mtl& mtl = the_mtl();
-    if (opal_using_threads()) [[unlikely]]
+    if (mtl.protocol.is_locked()) [[unlikely]]
         return mtl.progress_among_threads();
 
     Peer* sender = nullptr;
@@ -169,13 +178,17 @@ int Mtl::progress() noexcept {
     }
     if (mtl.shared_memory_.has_backlog()) [[unlikely]]
         events += mtl.shared_memory_.retry();
-    while (match::Request* request = mtl.protocol.take_finished()) complete(*request);
+    while (match::Request* request = mtl.protocol.take_finished_unlocked()) complete(*request);
     return events;
 }
 
 int Mtl::progress_among_threads() {
     const bool outermost = turn_to_poll.try_take();
-    if (!outermost && !turn_to_poll.held_here()) return 0;
+    if (!outermost && !turn_to_poll.held_here()) {
+        // The service thread may share our core.
+        if (!opal_using_threads()) std::this_thread::yield();
+        return 0;
+    }
     Peer* sender = nullptr;
     const auto deliver = [&](Peer& peer, uint8_t tag, ByteView bytes) {
         if (tag < kFirstMtlTag) return engine.dispatch(peer, tag, bytes);
@@ -187,16 +200,57 @@ int Mtl::progress_among_threads() {
     while (sender && events < kLongestRun && engine.poll_peer(*sender, deliver)) ++events;
     if (outermost) turn_to_poll.give_up();
     if (shared_memory_.has_backlog()) events += shared_memory_.retry();
-    if (events != 0) complete_finished_among_threads();
+    if (events != 0 || protocol.background.any() || !opal_using_threads())
+        events += complete_finished_among_threads();
     return events;
 }
 
-void Mtl::complete_finished_among_threads() {
+int Mtl::complete_finished_among_threads() {
     const auto take = [this] {
         const auto guard = protocol.guard();
         return protocol.take_finished();
     };
-    while (match::Request* request = take()) complete(*request);
+    int count = 0;
+    for (; match::Request* request = take(); ++count) complete(*request);
+    if (opal_using_threads() || protocol.background.any() || !turn_to_poll.try_take()) return count;
+    protocol.unshare();
+    turn_to_poll.give_up();
+    while (match::Request* request = protocol.take_finished_unlocked()) complete(*request);
+    return count;
+}
+
+void Mtl::start_receive(match::Receive& receive, match::Message* message) {
+    const bool background =
+        protocol.background.wants(receive.data.size) && receive.data.is_contiguous();
+    if (background && !protocol.is_locked()) protocol.share();
+    {
+        const auto guard = protocol.guard();
+        if (background) protocol.background.add(receive);
+        message ? protocol.receive_claimed(*message, receive) : protocol.receive(receive);
+    }
+    // Its announcement may have woken the service thread before there was a receive.
+    if (background && stand_in()) engine.wake_stand_in();
+    complete_finished();
+}
+
+// Matches what waits in the engine. True if some of that may be left.
+bool Mtl::stand_in() {
+    using Delivery = match::Protocol::Delivery;
+    if (!protocol.background.any()) return false;
+    if (!turn_to_poll.try_take()) return true;
+    std::vector<const Peer*> held;
+    const auto take = [&](Peer& peer, uint8_t tag, ByteView bytes) {
+        if (tag < match::kFirstOpcode || std::ranges::find(held, &peer) != held.end()) return false;
+        const auto guard = protocol.guard();
+        const Delivery delivery = protocol.deliver_in_background(endpoint_of(peer), tag, bytes);
+        if (delivery == Delivery::kMalformed) refuse(peer.name);
+        if (delivery == Delivery::kHeld) held.push_back(&peer);
+        return delivery == Delivery::kDone;
+    };
+    // The last such receive may have ended before we took the turn, and the locking with it.
+    const bool again = protocol.background.any() && engine.offer_waiting(take);
+    turn_to_poll.give_up();
+    return again;
 }
 
 }  // namespace openib::mtl

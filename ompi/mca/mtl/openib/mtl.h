@@ -54,17 +54,17 @@ public:
         return known ? *known : find_endpoint(communicator, rank);
     }
     [[gnu::always_inline]] void complete_finished() {
-        if (opal_using_threads()) [[unlikely]]
-            return complete_finished_among_threads();
-        while (match::Request* request = protocol.take_finished()) complete(*request);
+        if (protocol.is_locked()) [[unlikely]]
+            return static_cast<void>(complete_finished_among_threads());
+        while (match::Request* request = protocol.take_finished_unlocked()) complete(*request);
     }
+    // So is this, for a receive that the caller will not wait for at once. With a `message`, it
+    // takes that one.
+    void start_receive(match::Receive& receive, match::Message* message = nullptr);
 
     // With the protocol's lock.
     [[gnu::always_inline]] void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
-        auto* endpoint = static_cast<match::Endpoint*>(peer.mtl_data);
-        if (!endpoint) [[unlikely]]
-            endpoint = &endpoints_.add(peer);
-        if (!protocol.deliver(*endpoint, tag, bytes)) [[unlikely]]
+        if (!protocol.deliver(endpoint_of(peer), tag, bytes)) [[unlikely]]
             refuse(peer.name);
     }
     // Without it: for the MTL or the BTL.
@@ -85,9 +85,16 @@ public:
     const Options options;
 
 private:
+    [[gnu::always_inline]] match::Endpoint& endpoint_of(Peer& peer) {
+        if (!peer.mtl_data) [[unlikely]]
+            return endpoints_.add(peer);
+        return *static_cast<match::Endpoint*>(peer.mtl_data);
+    }
+
     static int progress() noexcept;
     int progress_among_threads();
-    void complete_finished_among_threads();
+    int complete_finished_among_threads();
+    bool stand_in();
     match::Endpoint& find_endpoint(ompi_communicator_t* communicator, int rank);
 
     Runtime& runtime_;

@@ -38,6 +38,13 @@ std::array option_table = {
            [](std::string_view text, Options& to) {
                to.unexpected_limit = read_number(text, 0, kLargestUnexpectedLimit);
            }},
+    Option{"background_threshold", "256k",
+           "Bytes from which a posted receive gets its message while the program is outside MPI; "
+           "0 is never",
+           [](std::string_view text, Options& to) {
+               const int64_t bytes = read_number(text, 0, INT64_MAX);
+               to.background_threshold = bytes == 0 ? SIZE_MAX : bytes;
+           }},
     Option{"shared_memory", "true",
            "Reach ranks on this host through Open MPI's shared-memory BTL, if that is selected",
            [](std::string_view text, Options& to) { to.shared_memory = read_flag(text); }},

@@ -11,6 +11,7 @@ struct Options {
     int priority = 10;  // ob1's is 20
     std::optional<size_t> eager_limit;
     size_t unexpected_limit = size_t{256} << 20;
+    size_t background_threshold = size_t{256} << 10;  // SIZE_MAX is never
     bool shared_memory = true;
     bool shortcuts = true;
     bool rewind_buffered = true;

@@ -17,13 +17,8 @@ using match::Envelope;
 
 int irecv(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int source, int tag,
           opal_convertor_t* convertor, mca_mtl_request_t* upper) noexcept {
-    Mtl& mtl = the_mtl();
-    const Envelope wanted{state_of(communicator).context, source, tag};
-    {
-        const auto guard = mtl.protocol.guard();
-        mtl.protocol.receive(prepare(upper, wanted, convertor));
-    }
-    mtl.complete_finished();
+    the_mtl().start_receive(
+        prepare(upper, {state_of(communicator).context, source, tag}, convertor));
     return OMPI_SUCCESS;
 }
 
@@ -87,14 +82,9 @@ int improbe(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator
 
 int imrecv(mca_mtl_base_module_t* /*module*/, opal_convertor_t* convertor, ompi_message_t** handle,
            mca_mtl_request_t* upper) noexcept {
-    Mtl& mtl = the_mtl();
     auto& message = *static_cast<match::Message*>((*handle)->req_ptr);
     delete_handle(std::exchange(*handle, MPI_MESSAGE_NULL));
-    {
-        const auto guard = mtl.protocol.guard();
-        mtl.protocol.receive_claimed(message, prepare(upper, message.envelope, convertor));
-    }
-    mtl.complete_finished();
+    the_mtl().start_receive(prepare(upper, message.envelope, convertor), &message);
     return OMPI_SUCCESS;
 }
 

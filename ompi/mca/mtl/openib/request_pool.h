@@ -17,11 +17,15 @@ struct PooledRequest {
     int holders;  // the application until it frees it, and the protocol until it has completed
 };
 
-// `kThreads` is whether the process had MPI_THREAD_MULTIPLE when a request was taken. A later
-// session can bring threads, so both pools exist. A request comes back by its req_free.
+// `kThreads` is whether matching took its lock when a request was taken. That can change, so both
+// pools exist. A request comes back by its req_free.
 template <bool kThreads>
 class RequestPool {
 public:
+    bool has_free() const { return free_; }
+
+    bool empty() const { return !free_; }
+
     [[gnu::always_inline]] PooledRequest& take(ompi_communicator_t* communicator) {
         if constexpr (kThreads) lock_.lock();
         if (!free_) [[unlikely]]

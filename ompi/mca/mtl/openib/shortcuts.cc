@@ -105,15 +105,23 @@ template <bool kThreads = false>
     mtl.complete_finished();
 }
 
+[[gnu::always_inline]] inline match::Receive& describe_receive(PooledRequest& pooled,
+                                                               ompi_communicator_t* communicator,
+                                                               int source, int tag,
+                                                               const match::Data& data) {
+    auto& receive = request_in<match::Receive>(&pooled.upper);
+    receive.envelope = {state_of(communicator).context, source, tag};
+    receive.data = data;
+    return receive;
+}
+
 template <bool kThreads>
 [[gnu::always_inline]] inline PooledRequest& start_pooled_receive(ompi_communicator_t* communicator,
                                                                   int source, int tag,
                                                                   const match::Data& data) {
     Mtl& mtl = the_mtl();
     PooledRequest& pooled = mtl.requests<kThreads>().take(communicator);
-    auto& receive = request_in<match::Receive>(&pooled.upper);
-    receive.envelope = {state_of(communicator).context, source, tag};
-    receive.data = data;
+    match::Receive& receive = describe_receive(pooled, communicator, source, tag, data);
     if constexpr (kThreads) mtl.protocol.lock().lock();
     const bool cannot_match = mtl.protocol.nothing_unexpected();
     if (cannot_match) [[likely]]
@@ -124,17 +132,40 @@ template <bool kThreads>
     return pooled;
 }
 
+template <bool kThreads>
+[[gnu::noinline]] int irecv_otherwise(void* buffer, size_t count, ompi_datatype_t* type, int source,
+                                      int tag, ompi_communicator_t* communicator,
+                                      ompi_request_t** request) noexcept {
+    if (!is_plain(type)) return cm.irecv(buffer, count, type, source, tag, communicator, request);
+    PooledRequest& pooled = the_mtl().requests<kThreads>().take(communicator);
+    *request = &pooled.request;
+    the_mtl().start_receive(
+        describe_receive(pooled, communicator, source, tag, plain_data(buffer, count, type)));
+    return OMPI_SUCCESS;
+}
+
+// A receive also takes its twin while the service thread shares the matching.
 template <bool kThreads = false>
 [[gnu::noinline]] int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
                                   int tag, ompi_communicator_t* communicator,
                                   ompi_request_t** request) noexcept {
-    if (!kThreads && opal_using_threads()) [[unlikely]]
+    Mtl& mtl = the_mtl();
+    if (!kThreads && mtl.protocol.is_locked()) [[unlikely]]
         return irecv_plain<true>(buffer, count, type, source, tag, communicator, request);
-    if (!is_plain(type)) [[unlikely]] {
-        return cm.irecv(buffer, count, type, source, tag, communicator, request);
-    }
     const match::Data data = plain_data(buffer, count, type);
-    *request = &start_pooled_receive<kThreads>(communicator, source, tag, data).request;
+    // With these out of the way, what remains without threads calls nothing.
+    if (!is_plain(type) || mtl.protocol.background.wants(data.size) ||
+        (!kThreads && !(mtl.protocol.nothing_unexpected() && mtl.requests<false>().has_free())))
+        [[unlikely]] {
+        return irecv_otherwise<kThreads>(buffer, count, type, source, tag, communicator, request);
+    }
+    if constexpr (kThreads) {
+        *request = &start_pooled_receive<true>(communicator, source, tag, data).request;
+    } else {
+        PooledRequest& pooled = mtl.requests<false>().take(communicator);
+        *request = &pooled.request;
+        mtl.protocol.post(describe_receive(pooled, communicator, source, tag, data));
+    }
     return OMPI_SUCCESS;
 }
 
@@ -196,6 +227,8 @@ template <bool kThreads>
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (events > direct.done()) mtl.complete_finished();
         if (direct.done()) return OMPI_SUCCESS;
+        if (!kThreads && mtl.protocol.is_locked())
+            return receive_and_wait<true>(bytes, size, source, tag, communicator, status);
     }
     return receive_and_wait<kThreads>(bytes, size, source, tag, communicator, status);
 }
@@ -204,7 +237,7 @@ template <bool kThreads = false>
 [[gnu::noinline]] int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
                                  int tag, ompi_communicator_t* communicator,
                                  ompi_status_public_t* status) noexcept {
-    if (!kThreads && opal_using_threads()) [[unlikely]]
+    if (!kThreads && the_mtl().protocol.is_locked()) [[unlikely]]
         return recv_plain<true>(buffer, count, type, source, tag, communicator, status);
     if (!is_plain(type)) [[unlikely]] {
         return cm.recv(buffer, count, type, source, tag, communicator, status);
@@ -221,7 +254,13 @@ template <bool kThreads = false>
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (direct.done()) [[likely]]
             return OMPI_SUCCESS;
-        if (delivered) mtl.complete_finished();
+        if (delivered) {
+            // A completion's callback may post a receive that starts the locking.
+            mtl.complete_finished();
+            if (!kThreads && mtl.protocol.is_locked()) [[unlikely]]
+                return receive_and_wait<true>(data.bytes, data.size, source, tag, communicator,
+                                              status);
+        }
     }
     return receive_beyond_ring<kThreads>(data.bytes, data.size, source, tag, communicator, status);
 }
@@ -236,9 +275,10 @@ int unless_on_gpu(Address buffer, size_t count, ompi_datatype_t* type, Rest... r
 patches::PmlCalls shortcuts() {
     using patches::PmlCalls;
     if (!buffers_may_be_on_devices()) return {send_plain, isend_plain, recv_plain, irecv_plain};
-    return {
-        unless_on_gpu<send_plain<>, &PmlCalls::send>, unless_on_gpu<isend_plain<>, &PmlCalls::isend>,
-        unless_on_gpu<recv_plain<>, &PmlCalls::recv>, unless_on_gpu<irecv_plain<>, &PmlCalls::irecv>};
+    return {unless_on_gpu<send_plain<>, &PmlCalls::send>,
+            unless_on_gpu<isend_plain<>, &PmlCalls::isend>,
+            unless_on_gpu<recv_plain<>, &PmlCalls::recv>,
+            unless_on_gpu<irecv_plain<>, &PmlCalls::irecv>};
 }
 
 }  // namespace
