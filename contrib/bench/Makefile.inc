@@ -10,6 +10,8 @@ openib_perftest_SOURCES = \
     contrib/bench/perftest/job.h \
     contrib/bench/perftest/json.cc \
     contrib/bench/perftest/json.h \
+    contrib/bench/perftest/large.cc \
+    contrib/bench/perftest/large.h \
     contrib/bench/perftest/lockstep.cc \
     contrib/bench/perftest/lockstep.h \
     contrib/bench/perftest/main.cc \
@@ -50,6 +52,7 @@ EXTRA_DIST += \
     contrib/bench/benchmark/callgrind.py \
     contrib/bench/benchmark/instructions.py \
     contrib/bench/benchmark/jobs.py \
+    contrib/bench/benchmark/large.py \
     contrib/bench/benchmark/launch.py \
     contrib/bench/benchmark/lockstep.py \
     contrib/bench/benchmark/options.py \

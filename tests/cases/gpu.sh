@@ -160,6 +160,16 @@ gpu_cannot_copy() {
 }
 mpi_case quick gpu/cannot-copy gpu_cannot_copy
 
+gpu_perftest() {
+    gpu_need
+    expect_output '^Time hidden' mpi_run --soft-gpu -n 2 openib_perftest --tests overlap,gpu \
+        --sizes 1m --seconds 0.002
+    expect_count 1 '^ *1048576 +2\.0+$'
+    capture mpi_run -n 2 openib_perftest --tests gpu --sizes 8
+    grep -q 'needs the pretend GPU' stderr || fail "no reason given"
+}
+test_case full gpu/perftest gpu_perftest
+
 gpu_is_strict() {
     gpu_need
     capture gpu_run -- --gpu leaders gpu.touch

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from . import instructions, windows
+from . import instructions, large, windows
 from .launch import Rig
 from .raw_write import measure_raw_write
 from .results import FLOOR, OTHER_OSC, OURS, Figures, Turns
@@ -19,6 +19,7 @@ MEASUREMENTS = (
     "one-sided",
     "windows",
     "window-instructions",
+    "large",
     "thread-rate",
     "on-host",
     "memory",
@@ -97,12 +98,22 @@ class Plan:
             run = in_one_turn(partial(windows.count_instructions, rig, transport))
             yield Job("window-instructions", name, windows.COUNTED, run, 1)
 
+    def large_jobs(self, transport: Transport) -> Iterator[Job]:
+        rig, name = self.rig, transport.name
+        for job, measure in (("overlap", large.measure_overlap), ("fill", large.measure_fill)):
+            yield Job(job, name, (job,), in_one_turn(partial(measure, rig, transport)), 3)
+        if name in OURS and large.has_pretend_gpu(rig):
+            run = in_one_turn(partial(large.measure_gpu, rig, transport))
+            yield Job("gpu", name, large.GPU_QUANTITIES, run, 3)
+
     def jobs_of(self, transport: Transport) -> Iterator[Job]:
         rig, name, wanted = self.rig, transport.name, self.measurements
         run: Callable[[], Turns]
         yield from self.window_jobs(transport)
         if name in OTHER_OSC:
             return
+        if "large" in wanted and rig.device == "softhca":
+            yield from self.large_jobs(transport)
         if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
             yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
         if "matching" in wanted:

@@ -17,6 +17,7 @@ PEERS = ("stock", "ucx", "conda-ucx", "libfabric", *OTHER_OSC)
 # The column for what no MPI transport on the adapter can beat.
 FLOOR = "floor"
 
+SHARES = ("overlap", "fill", "staged-slow-link", "staged-slow-gpu", "direct")
 UNITS = {
     "instructions": "instructions",
     "stream-instructions": "instructions",
@@ -47,11 +48,13 @@ UNITS = {
         for name in ("put", "get", "fetch-and-op")
         for who in ("origin", "both")
     },
+    **dict.fromkeys(SHARES, "share"),
+    "direct-copies": "copies",
     "on-host": "us",
     "memory": "MiB",
     "peer-memory": "KiB",
 }
-MORE_IS_BETTER = ("bandwidth", "rate", "thread-rate", "put-bandwidth", "get-bandwidth")
+MORE_IS_BETTER = ("bandwidth", "rate", "thread-rate", "put-bandwidth", "get-bandwidth", *SHARES)
 
 
 class RunFailed(Exception):

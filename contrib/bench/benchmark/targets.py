@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .instructions import SIZES
-from .results import FLOOR, MORE_IS_BETTER, PEERS, Key, Results, ratio, size_text
+from .large import HIDDEN_BYTES, LARGE_BYTES
+from .results import FLOOR, MORE_IS_BETTER, OURS, PEERS, Key, Results, ratio, size_text
 
 NOISE = 0.05  # "level" allows this much
 UCX = ("ucx", "conda-ucx")
@@ -35,7 +36,8 @@ class Judge:
     transport: str
 
     def absolute(self, text: str, key: Key, limit: float) -> Target:
-        return Target(self.transport, text, self.results.median(self.transport, key), limit)
+        value = self.results.median(self.transport, key)
+        return Target(self.transport, text, value, limit, key[0] in MORE_IS_BETTER)
 
     def relative(self, text: str, key: Key, references: Sequence[float], limit: float) -> Target:
         value = ratio(self.results.rounds(self.transport, key), references)
@@ -139,8 +141,24 @@ def instruction_targets(results: Results, *, counts_driver: bool) -> list[Target
     ]
 
 
+def large_targets(results: Results) -> list[Target]:
+    targets = [Judge(results, "mtl").absolute("32 MiB hidden", ("overlap", HIDDEN_BYTES), 0.9)]
+    for name in OURS:
+        targets += [
+            Judge(results, name).absolute(text, (quantity, LARGE_BYTES), limit)
+            for text, quantity, limit in (
+                ("port filled, if a queue pair gets half", "fill", 0.9),
+                ("staged / the slower link", "staged-slow-link", 0.85),
+                ("staged / the slower GPU", "staged-slow-gpu", 0.85),
+                ("host copies by GPUDirect", "direct-copies", 0),
+            )
+        ]
+    return targets
+
+
 def judge_all(results: Results, *, counts_driver: bool) -> list[Target]:
     counts = instruction_targets(results, counts_driver=counts_driver)
     if counts_driver:
         return counts
-    return counts + btl_targets(results) + window_targets(results) + mtl_targets(results)
+    kinds = (btl_targets, window_targets, mtl_targets, large_targets)
+    return counts + [target for kind in kinds for target in kind(results)]

@@ -13,6 +13,7 @@
 #include "contrib/bench/perftest/counted_window.h"
 #include "contrib/bench/perftest/job.h"
 #include "contrib/bench/perftest/json.h"
+#include "contrib/bench/perftest/large.h"
 #include "contrib/bench/perftest/lockstep.h"
 #include "contrib/bench/perftest/memory.h"
 #include "contrib/bench/perftest/one_sided.h"
@@ -41,6 +42,9 @@ constexpr Quantity kGetBandwidth{"get-bandwidth", "Bandwidth of MPI_Get", "bytes
 constexpr Quantity kComputing{"computing-target", "Fetch-and-op on a computing rank", "bytes",
                               "us"};
 constexpr Quantity kComputingAdapter{"computing-adapter", "The same by the adapter", "bytes", "us"};
+constexpr Quantity kOverlap{"overlap", "Time hidden behind computation", "bytes", "share"};
+constexpr Quantity kGpuBandwidth{"gpu-bandwidth", "One message between GPUs", "bytes", "MB/s"};
+constexpr Quantity kGpuCopies{"gpu-copies", "Its copies to and from hosts", "bytes", "copies"};
 constexpr Quantity kCountedOperations{"counted-operations", "In each part", "bytes", "operations"};
 constexpr Quantity kCountedTurns{"counted-turns", "Calls that the target made", "part", "turns"};
 constexpr Quantity kMemory{"memory", "Private memory that MPI adds to a rank", "ranks", "MiB"};
@@ -80,6 +84,19 @@ void run_window_tests(const Partner& partner, double seconds, const Record& reco
     record({&kComputingAdapter, 8, measure_computing_target(partner, true, seconds)});
 }
 
+void run_large_tests(const Options& options, const Partner& partner, const Record& record) {
+    if (wants(options, Test::kOverlap)) {
+        for (const size_t size : options.sizes)
+            record({&kOverlap, size, measure_overlap(partner, size, options.seconds)});
+    }
+    if (!wants(options, Test::kGpu)) return;
+    for (const size_t size : options.sizes) {
+        const GpuTransfer transfer = measure_gpu_transfer(partner, size, options.seconds);
+        record({&kGpuBandwidth, size, transfer.bandwidth});
+        record({&kGpuCopies, size, transfer.copies});
+    }
+}
+
 void run_two_rank_tests(const Options& options, const Partner& partner, const Record& record) {
     const double seconds = options.seconds;
     if (wants(options, Test::kLatency)) {
@@ -111,6 +128,7 @@ void run_two_rank_tests(const Options& options, const Partner& partner, const Re
     if (wants(options, Test::kLockedPut))
         record({&kLockedPut, 8, measure_locked_put(partner, seconds)});
     if (wants(options, Test::kWindows)) run_window_tests(partner, seconds, record);
+    run_large_tests(options, partner, record);
     if (wants(options, Test::kCountedWindow)) {
         const CountedWindowWork work = run_counted_window(partner);
         record({&kCountedOperations, 8, double(work.operations)});

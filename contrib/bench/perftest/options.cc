@@ -33,6 +33,8 @@ std::variant<Options, EarlyExit> parse_options(int argc, char** argv) {
         {"one-sided", Test::kOneSided},
         {"memory", Test::kMemory},
         {"counted", Test::kCounted},
+        {"overlap", Test::kOverlap},
+        {"gpu", Test::kGpu},
         {"windows", Test::kWindows},
         {"locked-put", Test::kLockedPut},
         {"counted-window", Test::kCountedWindow},

@@ -20,6 +20,8 @@ enum class Test {
     kOneSided,
     kLockedPut,
     kWindows,
+    kOverlap,
+    kGpu,
     kCounted,
     kCountedWindow,
 };
