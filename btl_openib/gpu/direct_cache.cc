@@ -29,9 +29,9 @@ bool DirectCache::Terms::covers(const Terms& wanted) const {
 
 Region* DirectCache::acquire(const void* address, size_t size, Rights rights, DeviceSet devices) {
     const auto begin = reinterpret_cast<uintptr_t>(address);
+    if (config_.direct == false || size == 0) return nullptr;
     const auto allocation = accelerator_.allocation_of(address);
-    if (config_.direct == false || !allocation || size == 0 || size > allocation->end - begin)
-        return nullptr;
+    if (!allocation || size > allocation->end - begin) return nullptr;
     // One registration serves both the sends and the receives of a buffer.
     if (!(rights & kRemoteWrite)) rights |= kRemoteRead | kGetDestination;
     const Terms wanted{allocation->id, begin, begin + size, rights,

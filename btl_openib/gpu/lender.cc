@@ -24,7 +24,7 @@ Lender::Lender(Engine& engine, Accelerator& accelerator, size_t chunk_size, Coun
       pool_(engine, accelerator, chunk_size, kRemoteRead) {}
 
 Region* Lender::expose(const void* address, size_t size) {
-    if (!pool_.usable()) return nullptr;
+    if (!pool_.usable(address)) return nullptr;
     const uint32_t ticket = unused_ticket(last_ticket_, exposed_);
     Exposure& exposure = exposed_[ticket];
     exposure.begin = reinterpret_cast<uintptr_t>(address);
@@ -48,7 +48,7 @@ void Lender::on_return(const Peer& peer, uint32_t loan) {
 
 int Lender::advance() {
     for (; !waiting_.empty(); waiting_.pop_front()) {
-        StagingPool::Chunk* chunk = pool_.take();
+        StagingPool::Chunk* chunk = pool_.take(waiting_.front().source());
         if (!chunk) break;
         fill(waiting_.front(), *chunk);
     }
@@ -77,8 +77,8 @@ void Lender::fill(Loan loan, StagingPool::Chunk& chunk) {
         return send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
     }
     loan.chunk = &chunk;
-    loan.copy = accelerator_.start_copy(chunk.bytes(), reinterpret_cast<void*>(request.address),
-                                        request.size, Accelerator::Direction::kToHost);
+    loan.copy = accelerator_.start_copy(chunk.bytes(), loan.source(), request.size,
+                                        Accelerator::Direction::kToHost);
     copying_.push_back(loan);
     counters_.gpu_staged_bytes += request.size;
     last_filled_ = Clock::now();
@@ -103,7 +103,7 @@ void Lender::relieve_stall() {
     const auto starved = std::ranges::find_if(
         waiting_, [&](const Loan& loan) { return !borrowers.contains(loan.peer); });
     if (starved == waiting_.end()) return;
-    if (StagingPool::Chunk* chunk = pool_.take_extra()) {
+    if (StagingPool::Chunk* chunk = pool_.take_extra(starved->source())) {
         fill(*starved, *chunk);
         waiting_.erase(starved);
     }

@@ -37,6 +37,8 @@ private:
         Message request;
         StagingPool::Chunk* chunk = nullptr;
         Accelerator::Event* copy = nullptr;
+
+        const void* source() const { return reinterpret_cast<const void*>(request.address); }
     };
 
     bool is_exposed(const Message& request) const;

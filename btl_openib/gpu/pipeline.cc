@@ -82,7 +82,7 @@ void Pipeline::on_answer(const Peer& peer, const Message& answer) {
 // long as a peer computes.
 void Pipeline::make_ready(Piece& piece) {
     if (!piece.job->stages_here) return engine_.start(*piece.job->peer, piece);
-    StagingPool::Chunk* chunk = waiting_.empty() ? pool_->take() : nullptr;
+    StagingPool::Chunk* chunk = waiting_.empty() ? pool_->take(piece.own_bytes) : nullptr;
     chunk ? begin(piece, *chunk) : waiting_.push_back(&piece);
 }
 

@@ -24,29 +24,35 @@ public:
         std::byte* bytes() const { return bytes_.get(); }
         // Null if the adapters refused it.
         const Region* region() const { return region_; }
+        // Its pages then outlive it, and stay pinned for the GPU.
+        void abandon_if_pinned();
 
     private:
         Engine& engine_;
         Accelerator& accelerator_;
-        const std::unique_ptr<std::byte, void (*)(void*)> bytes_;
+        std::unique_ptr<std::byte, void (*)(void*)> bytes_;
         Region* const region_;
-        const bool pinned_;
+        bool pinned_;
     };
 
     // With kRemoteRead among the rights, every chunk that it gives has a region.
     StagingPool(Engine& engine, Accelerator& accelerator, size_t chunk_size, Rights rights)
         : engine_(engine), accelerator_(accelerator), chunk_size_(chunk_size), rights_(rights) {}
+    StagingPool(const StagingPool&) = delete;
+    StagingPool& operator=(const StagingPool&) = delete;
+    ~StagingPool();
 
-    // Null while kPipelineDepth are in use, or as many as could be registered.
-    Chunk* take();
+    // Null while kPipelineDepth are in use, or as many as could be registered. `gpu_bytes` is the
+    // buffer that it is for.
+    Chunk* take(const void* gpu_bytes);
     // One more than that, which goes when it is given back. Null if it cannot be registered.
-    Chunk* take_extra();
+    Chunk* take_extra(const void* gpu_bytes);
     void give_back(Chunk* chunk);
     // False if there is no chunk and none can be made.
-    bool usable();
+    bool usable(const void* gpu_bytes);
 
 private:
-    Chunk* make();
+    Chunk* make(const void* gpu_bytes);
 
     Engine& engine_;
     Accelerator& accelerator_;

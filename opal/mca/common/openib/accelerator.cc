@@ -7,6 +7,15 @@
 
 #include "opal/mca/common/openib/runtime.h"
 
+namespace {
+
+template <class Function>
+Function* find_loaded(const char* name) {
+    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+}  // namespace
+
 #if OMPI_MAJOR_VERSION == 4
 
 // Only CUDA builds define these. They end the process if a copy fails.
@@ -31,7 +40,9 @@ public:
     }
     std::string pci_folder(int /*gpu*/) override { return {}; }
     void copy(void* to, const void* from, size_t size) override {
-        if (size != 0) opal_cuda_memcpy_sync(to, from, size);
+        if (size == 0) return;
+        holds(to) || holds(from) ? opal_cuda_memcpy_sync(to, from, size)
+                                 : std::memmove(to, from, size);
     }
     Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
         copy(to, from, size);
@@ -42,9 +53,25 @@ public:
     void unpin(void* /*address*/) override {}
 };
 
+// Open MPI takes every pointer for the host's until some transport has had it load CUDA. The call
+// is in a library of its own, unless the components are linked into libopen-pal. It turns
+// opal_cuda_support off if there is no driver.
+void load_cuda(Log& log) {
+    const std::string library =
+        fmt::format("{}/libmca_common_cuda.so.40", opal_install_dirs.libdir);
+    dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL);
+    if (auto* load = find_loaded<int()>("mca_common_cuda_stage_one_init")) {
+        load();
+    } else {
+        log.report("gpu-cuda",
+                   fmt::format("GPU buffers cannot be used, since {} is missing.", library));
+    }
+}
+
 }  // namespace
 
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& /*log*/) {
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log) {
+    if (buffers_may_be_on_devices()) load_cuda(log);
     if (!buffers_may_be_on_devices()) return nullptr;
     return std::make_unique<BlockingCuda>();
 }
@@ -73,11 +100,6 @@ using CudaExport = int(void* fd, uintptr_t begin, size_t size, int type, unsigne
 using HsaExport = int(const void* begin, size_t size, int* fd, uint64_t* offset);
 constexpr int kCudaDmabufHandle = 1;
 
-template <class Function>
-Function* find_loaded(const char* name) {
-    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
-
 // From 6.0 on, there is a further argument.
 int create_accelerator_event(int gpu, opal_accelerator_event_t** event) {
 #if OMPI_MAJOR_VERSION == 5
@@ -87,7 +109,8 @@ int create_accelerator_event(int gpu, opal_accelerator_event_t** event) {
 #endif
 }
 
-// Its events are made together with it, because CUDA wants them in one context.
+// Its events are made together with it, because CUDA wants them in one context. None is ever
+// destroyed: many programs reset their GPU before MPI_Finalize, and stale handles crash the driver.
 class CopyStream {
 public:
     explicit CopyStream(int gpu) {
@@ -100,10 +123,6 @@ public:
     }
     CopyStream(const CopyStream&) = delete;
     CopyStream& operator=(const CopyStream&) = delete;
-    ~CopyStream() {
-        for (auto& one : events) OBJ_RELEASE(one.event);
-        if (stream) OBJ_RELEASE(stream);
-    }
 
     opal_accelerator_stream_t* stream = nullptr;
     std::deque<gpu::Accelerator::Event> events;

@@ -102,7 +102,7 @@ inline constexpr std::string_view kSharedMemoryBtl = "vader";
 inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_CUDA;
 inline constexpr uint32_t kMtlExtendedContextFlag = 0;
 
-inline bool buffers_may_be_on_devices() { return OPAL_CUDA_SUPPORT; }
+inline bool buffers_may_be_on_devices() { return kBuiltWithCuda && opal_cuda_support; }
 // Its pml/ob1 copies all GPU memory through the convertor.
 inline void offer_gpu_gets(mca_btl_base_module_t& /*module*/) {}
 

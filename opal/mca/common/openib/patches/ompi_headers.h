@@ -37,6 +37,7 @@ intptr_t opal_disp_array_create_c(const void*);
 #define OPAL_THREAD_COMPARE_EXCHANGE_STRONG_PTR(target, expected, value) \
     opal_thread_compare_exchange_strong_ptr((volatile intptr_t*)(target), (void**)(expected), \
                                             (void*)(value))
+#include "opal/mca/installdirs/installdirs.h"
 #include "opal/mca/pmix/pmix.h"
 #include "opal/runtime/opal_params.h"
 #else
