@@ -7,7 +7,7 @@ gpu_semantics=(modes datatypes collectives.rooted collectives.all_to_all collect
 gpu_staged=(--expect gpu_staged_bytes)
 
 gpu_need() {
-    [[ $OMPI_SERIES != 4.1 ]] || skip "only for Open MPI 5.0 and later"
+    [[ $OMPI_SERIES != 4.1 || -v TEST_CUDA ]] || skip "only for Open MPI 5.0 and later"
 }
 
 # gpu_tests MPI_RUN-ARGS... -- MPI_TESTS-ARGS...
@@ -159,6 +159,20 @@ gpu_cannot_copy() {
         gpu_run -- --gpu leaders gpu.overrun
 }
 mpi_case quick gpu/cannot-copy gpu_cannot_copy
+
+# For CUDA builds; sites.sh runs these.
+gpu_cuda() {
+    [[ -v TEST_CUDA ]] || skip "only for a CUDA build of Open MPI"
+    local counted=("${gpu_staged[@]}")
+    [[ $OMPI_SERIES != 4.1 ]] || counted=()
+    gpu_tests "$@" --effort light "${counted[@]}"
+}
+mpi_case full gpu/cuda-messages gpu_cuda --hostile 7 -n 2 -- --gpu all sizes "${gpu_semantics[@]}" \
+    gpu.reductions gpu.reset
+mpi_case full gpu/cuda-one-end gpu_cuda -n 2 -- --gpu leaders sizes.ping_pong modes gpu
+mpi_case full gpu/cuda-threads gpu_cuda -n 2 -- --gpu all --threads threads gpu gpu.other_thread
+mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders gpu.windows \
+    windows.model
 
 gpu_perftest() {
     gpu_need

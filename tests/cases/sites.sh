@@ -49,7 +49,7 @@ sites_conda() {
         micromamba create -qy -p "$env" --override-channels -c conda-forge "openmpi=$release"
     sites_build "conda-$1" "${unoptimised[@]}" MPICC="$env/bin/mpicc" \
         --with-ompi-source="$CACHE/$tarball"
-    "$SRC/tests/run" --build "$build" "${sites_mpi_tests[@]}"
+    TEST_CUDA=1 "$SRC/tests/run" --build "$build" "${sites_mpi_tests[@]}" 'gpu/cuda-*'
 }
 test_case full sites/conda-4.1 --timeout 3600 sites_conda bookworm
 test_case full sites/conda-5.0 --timeout 3600 sites_conda trixie

@@ -89,7 +89,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const auto greet = [&] {
         FragmentHeader hello = header_for(Kind::kHello);
         hello.granted = 8;
-        speaker.send(hello, bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0, 0}));
+        speaker.send(hello, bytes_of(Hello{speaker.link_id(), 0, 0, 512, 4096, 1, 0, 0, 1}));
     };
     // Most of what a peer can say is read only after its hello.
     if (input.ConsumeIntegralInRange(0, 7) != 0) greet();

@@ -16,6 +16,7 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #     --timeout SECONDS   default 100 (TEST_SECONDS), or 280 in a guest
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
+#     --soft-gpu          the pretend GPU; with TEST_CUDA set, as the driver of a CUDA build
 mpi_run() (
     local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
     [[ -v GUEST_DEVICE ]] && seconds=280
@@ -29,7 +30,8 @@ mpi_run() (
         --timeout) seconds=$2 && shift ;;
         --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
-        --mtl | --soft-gpu) own+=("$1") ;;
+        --mtl) own+=("$1") ;;
+        --soft-gpu) if [[ -v TEST_CUDA ]]; then use_pretend_cuda; else own+=("$1"); fi ;;
         --name-server) own+=(--name-server "$2") && shift ;;
         *) break ;;
         esac
@@ -51,6 +53,11 @@ mpi_run() (
     with_deadline "$seconds" "${user[@]}" "${cluster[@]}" \
         openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
 )
+
+use_pretend_cuda() {
+    export LD_LIBRARY_PATH=$BUILD/contrib/softgpu/.libs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+    export OMPI_MCA_opal_cuda_support=1
+}
 
 # Lets plain mpirun find the staged components.
 export_component_path() {

@@ -1,4 +1,6 @@
 // What is particular to buffers on a GPU. The other tests use such buffers too, with --gpu.
+#include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 
 #include "tests/mpi/tests.h"
@@ -134,6 +136,51 @@ static void windows_copy_nothing(void) {
     CHECK(copied == 0, "the GPU copied %llu bytes", copied);
 }
 
+// Needs Open MPI's coll/cuda.
+static void reductions(void) {
+    enum { kCount = 300000, kBytes = kCount * sizeof(int) };
+    int* numbers = allocate(kBytes);
+    int* own = allocate_buffer(kBytes);
+    int* sums = allocate_buffer(kBytes);
+    for (int i = 0; i < kCount; ++i) numbers[i] = i + job.rank;
+    copy_buffer(own, numbers, kBytes);
+    MPI_Allreduce(own, sums, kCount, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    copy_buffer(numbers, sums, kBytes);
+    for (int i = 0; i < kCount; ++i)
+        CHECK(numbers[i] == job.size * i + job.size * (job.size - 1) / 2, "sum %d is wrong", i);
+    free_buffer(sums);
+    free_buffer(own);
+    free(numbers);
+}
+
+static void* wait_for_both(void* requests) {
+    MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+    return NULL;
+}
+
+// All progress is made by a thread that has never used the GPU.
+static void other_thread(void) {
+    char* out = allocate_buffer(kLarge);
+    char* in = allocate_buffer(kLarge);
+    fill_payload(out, kLarge, key_of(job.rank, 0, 0));
+    MPI_Request requests[2];
+    MPI_Irecv(in, kLarge, MPI_BYTE, partner(), 0, MPI_COMM_WORLD, &requests[0]);
+    MPI_Isend(out, kLarge, MPI_BYTE, partner(), 0, MPI_COMM_WORLD, &requests[1]);
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, wait_for_both, requests) == 0, "no thread");
+    pthread_join(thread, NULL);
+    check_payload(in, kLarge, key_of(partner(), 0, 0));
+    free_buffer(in);
+    free_buffer(out);
+}
+
+// What cudaDeviceReset does. It must be the last test, and MPI_Finalize must stay silent.
+static void reset(void) {
+    copies_for_large_messages();
+    int (*reset_gpu)(int) = dlsym(RTLD_DEFAULT, "cuDevicePrimaryCtxReset_v2");
+    CHECK(reset_gpu != NULL && reset_gpu(0) == 0, "cannot reset the GPU");
+}
+
 // The job must end with a message.
 static void overrun(void) {
     char* buffer = allocate_buffer(leads_pair() ? kMiB : kLarge);
@@ -160,6 +207,9 @@ const Test kGpuTests[] = {
     {"gpu.absent_reader", absent_reader, kByName},
     {"gpu.copies_once", copies_once, kPairs | kByName},
     {"gpu.copies_nothing", copies_nothing, kPairs | kByName},
+    {"gpu.reductions", reductions, kByName},
+    {"gpu.other_thread", other_thread, kPairs | kByName},
+    {"gpu.reset", reset, kPairs | kByName},
     {"gpu.overrun", overrun, kPairs | kByName},
     {"gpu.touch", touch, kByName},
     {0},

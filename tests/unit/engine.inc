@@ -3,6 +3,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_cluster.cc \
 	tests/unit/engine_costs.cc \
 	tests/unit/engine_datagrams.cc \
+	tests/unit/engine_gpu.cc \
 	tests/unit/engine_handshake.cc \
 	tests/unit/engine_health.cc \
 	tests/unit/engine_large.cc \

@@ -1,8 +1,8 @@
 #include "ompi/mca/mtl/openib/mtl.h"
 
-#include <thread>
-
 #include <fmt/format.h>
+
+#include <thread>
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
