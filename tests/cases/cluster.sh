@@ -40,6 +40,19 @@ mpi_case quick cluster/slow-adapter cluster_tests 'command_us = 5000' -n 12 \
 mpi_case quick cluster/stopped-rank mpi_tests -n 2 --mca btl_openib_link_timeout 1 -- \
     --seconds 2 --expect-zero failovers crowd.stopped
 
+# With no deadlines, a recovery or a goodbye that relied on one would hang.
+cluster_without_deadlines() {
+    local faults
+    for faults in 'qp_error after=0 rank=1; qp_error after=1 rank=0' 'qp_error after=3 rank=0' \
+        'lost_ack rate=10%'; do
+        SOFTHCA_FAULTS=$faults expect_success mpi_run -n 2 --mca btl_openib_ib_timeout 8 \
+            --mca btl_openib_link_timeout 0 --mca btl_openib_close_timeout 1000 \
+            "$BUILD/tests/mpi/mpi_tests" crowd.ring
+        grep -q 'recovered the connection' stderr || fail "$faults broke nothing"
+    done
+}
+test_case quick cluster/faults-without-deadlines cluster_without_deadlines
+
 # cluster_full_node MPI_RUN-ARGS...
 cluster_full_node() {
     export SOFTHCA_STATS=$SCRATCH/stats
