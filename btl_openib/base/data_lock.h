@@ -23,6 +23,13 @@ public:
         if constexpr (kCheckLocks) held_here_ = true;
     }
 
+    [[gnu::always_inline]] bool lock_if_free() {
+        if (!lock_.lock_if_free()) [[unlikely]]
+            return false;
+        if constexpr (kCheckLocks) held_here_ = true;
+        return true;
+    }
+
     [[gnu::always_inline]] void unlock() {
         if constexpr (kCheckLocks) held_here_ = false;
         lock_.unlock();

@@ -17,6 +17,10 @@ public:
             wait();
     }
 
+    [[gnu::always_inline]] bool lock_if_free() {
+        return !held_.exchange(true, std::memory_order_acquire);
+    }
+
     [[gnu::always_inline]] void unlock() { held_.store(false, std::memory_order_release); }
 
     // For a thread that polls: without this it would retake the lock before a waiter ran.
@@ -43,10 +47,7 @@ private:
         waiters_.fetch_sub(1, std::memory_order_relaxed);
     }
 
-    bool try_lock() {
-        return !held_.load(std::memory_order_relaxed) &&
-               !held_.exchange(true, std::memory_order_acquire);
-    }
+    bool try_lock() { return !held_.load(std::memory_order_relaxed) && lock_if_free(); }
 
     std::atomic<bool> held_{false};
     std::atomic<unsigned> waiters_{0};

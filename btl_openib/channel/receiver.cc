@@ -5,18 +5,12 @@ namespace openib {
 Slot Receiver::no_ring_{};
 
 bool Receiver::take_any_from_ring(SmallMessage& copy, size_t length) {
-    const uint32_t span = span_of(length);
-    if (length < sizeof(SlotHeader) || span > longest_span_) return false;
+    if (!is_possible(length)) return false;
     std::memcpy(&copy, slot_, length);
     if (hash_any(reinterpret_cast<std::byte*>(&copy.header.ack), length - sizeof copy.header.hash,
                  seed_, next_) != copy.header.hash)
         return false;
-    Slot* slot = slot_;
-    Slot* const after = slot + span;
-    do slot->header.length = 0;
-    while (++slot != after);
-    next_ += span;
-    slot_ = after < ring_end_ ? after : ring_begin_ + (after - ring_end_);
+    free_slots(length);
     return true;
 }
 

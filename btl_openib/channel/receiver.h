@@ -25,18 +25,45 @@ public:
     // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
     // slot, frees the slot at once and leaves no gap between the check and the use.
     [[gnu::always_inline]] bool take_from_ring(SmallMessage& copy) {
-        constexpr size_t kShortCopy = 48;
-        Slot* slot = slot_;
-        const size_t length = std::atomic_ref(slot->header.length).load(std::memory_order_acquire);
+        const size_t length = length_in_ring();
         if (!is_short(length)) return length != 0 && take_any_from_ring(copy, length);
-        std::memcpy(&copy, slot, kShortCopy);
-        std::atomic_signal_fence(std::memory_order_seq_cst);  // or the compiler may hash the slot
-        if (hash_of(copy, length, seed_, next_) != copy.header.hash) [[unlikely]]
+        if (!copy_if_landed(copy, length)) [[unlikely]]
             return false;
-        slot->header.length = 0;
-        ++next_;
-        slot_ = slot + 1 == ring_end_ ? ring_begin_ : slot + 1;
+        free_slot();
         return true;
+    }
+
+    // Its steps, for a message whose length is_short().
+    [[gnu::always_inline]] size_t length_in_ring() const {
+        return std::atomic_ref(slot_->header.length).load(std::memory_order_acquire);
+    }
+    template <class Message>
+    [[gnu::always_inline]] bool copy_if_landed(Message& copy, size_t length) const {
+        std::memcpy(&copy, slot_, sizeof(ShortMessage));
+        asm("" : "+m"(copy));  // or the slot may be read again
+        return hash_of(copy, length, seed_, next_) == copy.header.hash;
+    }
+    [[gnu::always_inline]] void free_slot() {
+        slot_->header.length = 0;
+        ++next_;
+        if (++slot_ == ring_end_) [[unlikely]]
+            slot_ = ring_begin_;
+    }
+
+    // The next message where it lies, if all of it has landed; otherwise null. It cannot change
+    // until it has been acknowledged, which free_slots() allows.
+    [[gnu::always_inline]] const Slot* landed_in_ring(size_t length) const {
+        if (!is_possible(length) || hash_of(*slot_, length, seed_, next_) != slot_->header.hash)
+            [[unlikely]]
+            return nullptr;
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // no earlier read may be reused
+        return slot_;
+    }
+    [[gnu::always_inline]] void free_slots(size_t length) {
+        Slot* slot = slot_;
+        for (size_t freed = 0; freed < length; freed += kRingSlotSize, ++next_)
+            slot++->header.length = 0;
+        slot_ = slot < ring_end_ ? slot : ring_begin_ + (slot - ring_end_);
     }
 
     // In place of accept(), for a whole message that is next and waits for nothing.
@@ -48,6 +75,7 @@ public:
 
     // After those two: an acknowledgement may be due, or early fragments may be next.
     bool at_checkpoint() const { return reached(next_, checkpoint_); }
+    bool checkpoint_is_next() const { return reached(next_ + 1, checkpoint_); }
     // Passes on fragments that came early, and sets the next checkpoint. False if one was
     // malformed.
     bool catch_up(Inbox inbox);
@@ -105,6 +133,9 @@ private:
     static constexpr uint16_t kAckInterval = kWindow / 4;
 
     Partial& partial();
+    bool is_possible(size_t length) const {
+        return length >= sizeof(SlotHeader) && length <= longest_span_ * kRingSlotSize;
+    }
     bool take_any_from_ring(SmallMessage& copy, size_t length);
     void advance() {
         ++next_;

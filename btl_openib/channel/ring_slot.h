@@ -36,6 +36,12 @@ struct alignas(16) SmallMessage {
     std::byte payload[kRingPayload];
 };
 
+// Enough for one whose length is_short().
+struct alignas(16) ShortMessage {
+    SlotHeader header;
+    std::byte payload[32];
+};
+
 constexpr uint32_t span_of(uint32_t length) {
     return (length + uint32_t{kRingSlotSize} - 1) / uint32_t{kRingSlotSize};
 }
@@ -59,8 +65,14 @@ bool can_hash_with_aes();
         return value;
     };
     const auto folded_product = [](uint64_t left, uint64_t right) {
+#ifdef __x86_64__  // GCC takes a 128-bit product through the stack
+        uint64_t high = 0;
+        asm("mulq %2" : "+a"(left), "=d"(high) : "r"(right) : "cc");
+        return left ^ high;
+#else
         const auto product = static_cast<__uint128_t>(left) * right;
         return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+#endif
     };
     const uint64_t other_seed = seed * 0x9e3779b97f4a7c15;
     return folded_product(word(0) ^ seed, word(8) ^ other_seed) +

@@ -96,18 +96,7 @@ bool Sender::commit(uint8_t tag, size_t size) {
         send_at_once(message);
         return unposted_ == 0;
     }
-    Slot& slot = mirror_->slots[next_ & mirror_->mask];
-    const uint32_t span = span_of(size + sizeof(SlotHeader));
-    seal(*mirror_, slot, tag, size, context_.counters);
-    next_ += span;
-    if (!link_->write_ring(&slot, size + sizeof(SlotHeader), mirror_->remote_address(slot)))
-        [[unlikely]] {
-        unposted_ += span;
-        ring_limit_ = 0;
-        return false;
-    }
-    link_->shorten_ring_allowance(span - 1);
-    return true;
+    return send_span(tag, size, context_.counters, [](std::byte*) {});
 }
 
 void Sender::pump() {

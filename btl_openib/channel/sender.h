@@ -40,6 +40,21 @@ public:
         return false;
     }
 
+    // The same two for a message that takes several slots.
+    bool ring_is_open_for_span(size_t size) const {
+        return ring_limit_ != 0 && size <= mirror_->longest &&
+               link_->ring_allowance() >= span_of(size + sizeof(SlotHeader));
+    }
+    template <class Fill>
+    [[gnu::always_inline]] bool send_span(uint8_t tag, size_t size, Counters& counters,
+                                          Fill&& fill) {
+        const bool posted = send_in_ring(tag, size, counters, fill);
+        const uint32_t more = (size + sizeof(SlotHeader) - 1) / kRingSlotSize;
+        next_ += more;
+        posted ? link_->shorten_ring_allowance(more) : static_cast<void>(unposted_ += more);
+        return posted;
+    }
+
     // For any other message of up to kRingPayload bytes: where to write it, if it can leave now.
     // commit() must follow, and gives false if pump() must see to it.
     [[gnu::always_inline]] std::byte* reserve(size_t size) {
@@ -170,6 +185,7 @@ private:
         slot.header.tag = tag;
         slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_);
         ++counters.ring_messages;
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // as one vector they cost more
         counters.ring_bytes += size;
     }
 

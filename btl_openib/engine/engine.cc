@@ -241,6 +241,16 @@ void Engine::after_ring_message(Peer& peer, const SmallMessage& message) {
                          !worker_.mailbox.has_background() && !peer.receiver.at_checkpoint();
     const ByteView payload(message.payload, message.size());
     if (background && !at_once) worker_.mailbox.post_copy(peer, message.header.tag, payload);
+    attend_to_ring(peer);
+    if (at_once) {
+        worker_.in_background_call = true;
+        worker_.lock.without([&] { dispatch(peer, message.header.tag, payload); });
+        worker_.in_background_call = false;
+    }
+    if (background && worker_.mailbox.has_background()) worker_.run_background();
+}
+
+void Engine::attend_to_ring(Peer& peer) {
     if (peer.receiver.at_checkpoint()) {
         if (!peer.receiver.catch_up({worker_.mailbox, peer}))
             worker_.inbound.reject(peer, nullptr, "a malformed fragment");
@@ -250,12 +260,6 @@ void Engine::after_ring_message(Peer& peer, const SmallMessage& message) {
         std::rotate(polled.begin(), polled.begin() + 1, polled.end() - 1);
     }
     if (peer.receiver.owes_ack() || peer.sender.eager_for_acks()) worker_.pump(peer);
-    if (at_once) {
-        worker_.in_background_call = true;
-        worker_.lock.without([&] { dispatch(peer, message.header.tag, payload); });
-        worker_.in_background_call = false;
-    }
-    if (background && worker_.mailbox.has_background()) worker_.run_background();
 }
 
 int Engine::progress_slowly(Deliverer deliver, bool has_polled) {

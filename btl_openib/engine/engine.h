@@ -60,6 +60,33 @@ public:
         return true;
     }
 
+    // Only the cheapest case of that: the lock is free, and the ring has a slot for it. It is for a
+    // caller that has little else to do, and need then keep nothing across a call.
+    template <class Fill>
+    [[gnu::always_inline]] bool try_ring(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
+        if (!worker_.lock.lock_if_free()) [[unlikely]]
+            return false;
+        if (!peer.sender.ring_is_open(size)) [[unlikely]] {
+            worker_.lock.unlock();
+            return false;
+        }
+        if (!peer.sender.send_in_ring(tag, size, worker_.counters, fill)) [[unlikely]]
+            worker_.pump(peer);
+        worker_.lock.unlock();
+        return true;
+    }
+
+    // Likewise for a message of any size that the ring takes.
+    template <class Fill>
+    [[gnu::always_inline]] bool try_span(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
+        worker_.lock.lock();
+        const bool open = peer.sender.ring_is_open_for_span(size);
+        if (open && !peer.sender.send_span(tag, size, worker_.counters, fill)) [[unlikely]]
+            worker_.pump(peer);
+        worker_.lock.unlock();
+        return open;
+    }
+
     // A buffer whose payload_of() holds `size` bytes, up to kMaxMessageSize, aligned to 16.
     Buffer* allocate(Peer& peer, size_t size);
     // The same, but null if the message would be held back or lost.
@@ -136,7 +163,8 @@ public:
     }
 
     // The cheapest part of progress(), for a caller that expects a small message from this peer.
-    // It delivers one at most, which can be another peer's if this one has no ring.
+    // It delivers one at most, which can be another peer's if this one has no ring. If `deliver`
+    // has a take_in_place(), that gets a ring's message first, under the data lock and uncopied.
     template <class Deliver>
     [[gnu::always_inline]] bool poll_peer(Peer& peer, Deliver&& deliver) {
         const auto take = [&](SmallMessage & copy) __attribute__((always_inline)) {
@@ -145,10 +173,37 @@ public:
             return peer.receiver.has_ring() ? nullptr : worker_.inbound.take_small_message(copy);
         };
         worker_.lock.lock();
+        if constexpr (requires { deliver.take_in_place(peer, 0, {}); }) {
+            if (offer_in_place(peer, deliver)) [[likely]] {
+                worker_.lock.unlock();
+                return true;
+            }
+        }
         if (!worker_.mailbox.wants_attention && deliver_small_message(take, deliver)) [[likely]]
             return true;
         worker_.lock.unlock();
         return false;
+    }
+
+    // The cheapest case of that: the next message is short, lies in the peer's ring, and brings
+    // the engine no work. `wanted(size)` judges the copy under the data lock, and must refuse
+    // background tags.
+    template <class Wanted>
+    [[gnu::always_inline]] bool take_short(Peer& peer, ShortMessage& copy, Wanted&& wanted) {
+        if (!worker_.lock.lock_if_free()) [[unlikely]]
+            return false;
+        Receiver& receiver = peer.receiver;
+        const size_t length = receiver.length_in_ring();
+        if (!is_short(length) || worker_.mailbox.wants_attention || peer.sender.eager_for_acks() ||
+            receiver.checkpoint_is_next() || !receiver.copy_if_landed(copy, length) ||
+            !wanted(length - sizeof(SlotHeader))) [[unlikely]] {
+            worker_.lock.unlock();
+            return false;
+        }
+        receiver.free_slot();
+        peer.sender.hear(copy.header.ack);
+        worker_.lock.unlock();
+        return true;
     }
 
     // As it was published.
@@ -175,6 +230,22 @@ private:
         return true;
     }
 
+    template <class Taker>
+    [[gnu::always_inline]] bool offer_in_place(Peer& peer, Taker& taker) {
+        const size_t length = peer.receiver.length_in_ring();
+        if (length == 0 || worker_.mailbox.wants_attention) return false;
+        const Slot* slot = peer.receiver.landed_in_ring(length);
+        if (!slot || !taker.take_in_place(peer, slot->header.tag,
+                                          {slot->payload, length - sizeof(SlotHeader)}))
+            [[unlikely]]
+            return false;
+        peer.sender.hear(slot->header.ack);
+        peer.receiver.free_slots(length);
+        if (peer.receiver.at_checkpoint() || peer.sender.eager_for_acks()) [[unlikely]]
+            attend_to_ring(peer);
+        return true;
+    }
+
     // Unlocks only if `take` gives a sender.
     template <class Take, class Deliver>
     [[gnu::always_inline]] bool deliver_small_message(const Take& take, Deliver& deliver) {
@@ -189,6 +260,7 @@ private:
     }
 
     void after_ring_message(Peer& peer, const SmallMessage& message);
+    void attend_to_ring(Peer& peer);
     // Called with the lock. The first unlocks if it gives null, and the second always.
     std::byte* reserve(Peer& peer, size_t size);
     void commit(Peer& peer, uint8_t tag, size_t size);

@@ -21,6 +21,7 @@ public:
 
     // For a caller that knows that there are threads.
     [[gnu::always_inline]] void lock() { lock_.lock(); }
+    [[gnu::always_inline]] bool lock_if_free() { return lock_.lock_if_free(); }
     [[gnu::always_inline]] void unlock() { lock_.unlock(); }
 
     // Releases the lock around a call that may take long: a registration, or a copy between

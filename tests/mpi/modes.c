@@ -158,6 +158,80 @@ static void freed_request(void) {
     free_buffer(buffer);
 }
 
+// Requests of every kind in one MPI_Startall, after a cancelled start of each receive.
+static void persistent_together(void) {
+    enum { kPairsOfRequests = 3 };
+    MPI_Datatype spaced;
+    MPI_Type_vector(2, 1, 2, MPI_INT, &spaced);
+    MPI_Type_commit(&spaced);
+    int out[3], in[kPairsOfRequests][3];
+    MPI_Request requests[2 * kPairsOfRequests];
+    MPI_Recv_init(in[0], 2, MPI_INT, partner(), kData, MPI_COMM_WORLD, &requests[0]);
+    MPI_Recv_init(in[1], 1, spaced, partner(), kData, MPI_COMM_WORLD, &requests[1]);
+    MPI_Recv_init(in[2], 2, MPI_INT, partner(), MPI_ANY_TAG, MPI_COMM_WORLD, &requests[2]);
+    MPI_Send_init(out, 1, spaced, partner(), kData, MPI_COMM_WORLD, &requests[3]);
+    MPI_Send_init(out, 2, MPI_INT, partner(), kData, MPI_COMM_WORLD, &requests[4]);
+    MPI_Ssend_init(out + 1, 2, MPI_INT, partner(), kData, MPI_COMM_WORLD, &requests[5]);
+    MPI_Status statuses[2 * kPairsOfRequests];
+    int cancelled = 0;
+    for (int i = 0; i < 2; ++i) {
+        MPI_Start(&requests[i]);
+        MPI_Cancel(&requests[i]);
+        MPI_Wait(&requests[i], &statuses[i]);
+        MPI_Test_cancelled(&statuses[i], &cancelled);
+        CHECK(cancelled, "persistent receive %d was not cancelled", i);
+    }
+    send_go();
+    await_go();
+    for (int round = 0; round < 50; ++round) {
+        for (int i = 0; i < 3; ++i) out[i] = 3 * round + i;
+        MPI_Startall(2 * kPairsOfRequests, requests);
+        MPI_Waitall(2 * kPairsOfRequests, requests, statuses);
+        check_status(&statuses[0], partner(), kData, 2 * sizeof(int));
+        MPI_Test_cancelled(&statuses[0], &cancelled);
+        CHECK(!cancelled && in[0][0] == out[0] && in[0][1] == out[2] && in[1][0] == out[0] &&
+                  in[1][2] == out[1] && in[2][0] == out[1] && in[2][1] == out[2],
+              "wrong data in round %d", round);
+    }
+    for (int i = 0; i < 2 * kPairsOfRequests; ++i) MPI_Request_free(&requests[i]);
+    MPI_Type_free(&spaced);
+    // What was a persistent request may serve as an ordinary one next.
+    MPI_Irecv(in[0], 2, MPI_INT, partner(), kData, MPI_COMM_WORLD, &requests[0]);
+    MPI_Send(out, 2, MPI_INT, partner(), kData, MPI_COMM_WORLD);
+    MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+    CHECK(requests[0] == MPI_REQUEST_NULL, "an ordinary request outlived its wait");
+}
+
+// Blocking receives of small messages that are already there, some of them out of turn.
+static void already_arrived(void) {
+    static const int kSizes[] = {0, 3, 4, 7, 8, 12, 13, 64, 356, 357, 1024, 2276, 2277};
+    char* buffer = allocate(kPage);
+    for (int round = 0; round < 8; ++round) {
+        if (leads_pair()) await_go();
+        if (!leads_pair()) {
+            send_go();
+            sleep_seconds(0.01);
+        }
+        for (int i = 0; i < 2 * COUNT_OF(kSizes); ++i) {
+            const int tag = !leads_pair() && round % 4 == 3 ? i ^ 1 : i;
+            const int bytes = kSizes[tag / 2];
+            const uint64_t key = key_of(round, tag, 0);
+            if (leads_pair()) {
+                send_payload(bytes, key, partner(), tag, MPI_COMM_WORLD);
+                continue;
+            }
+            MPI_Status status;
+            poison(buffer, kPage);
+            MPI_Recv(buffer, round % 4 == 2 ? bytes + 1 : bytes, MPI_BYTE, partner(), tag,
+                     MPI_COMM_WORLD, &status);
+            check_status(&status, partner(), tag, bytes);
+            check_payload(buffer, bytes, key);
+            check_poison(buffer + bytes, kPage - bytes);
+        }
+    }
+    free(buffer);
+}
+
 const Test kModeTests[] = {
     {"modes.standard", standard, kPairs},
     {"modes.synchronous", synchronous, kPairs},
@@ -167,5 +241,7 @@ const Test kModeTests[] = {
     {"modes.synchronous_waits_for_match", synchronous_waits_for_match, kPairs},
     {"modes.replace", replace, 0},
     {"modes.freed_request", freed_request, kPairs},
+    {"modes.persistent_together", persistent_together, kPairs},
+    {"modes.already_arrived", already_arrived, kPairs},
     {0},
 };

@@ -72,7 +72,7 @@ private:
     [[gnu::always_inline]] static void copy_inline(std::byte* to, Segment bytes) {
         const auto* from = static_cast<const std::byte*>(bytes.address);
         const size_t size = bytes.size;
-        const auto both_ends = [&](size_t each) {
+        const auto both_ends = [&](size_t each) __attribute__((always_inline)) {
             std::memcpy(to, from, each);
             std::memcpy(to + size - each, from + size - each, each);
         };

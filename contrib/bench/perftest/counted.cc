@@ -28,8 +28,8 @@ constexpr Quantity kCountedStream{"counted-stream", "Sent by MPI_Isend", "bytes"
 constexpr Quantity kCountedStalls{"counted-stalls", "Waits for the other rank", "bytes", "turns"};
 
 constexpr int kCountedTag = 1;
-constexpr int kWarmUpMessages = 512;
-constexpr int kMessages = 4096;
+constexpr int kWarmUpMessages = 256;
+constexpr int kMessages = 1024;
 constexpr int kWarmUpWindows = kWarmUpMessages / kWindow;
 constexpr int kWindows = (kMessages + kWindow - 1) / kWindow;
 

@@ -11,9 +11,12 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/operation.h \
 	ompi/mca/mtl/openib/options.cc \
 	ompi/mca/mtl/openib/options.h \
+	ompi/mca/mtl/openib/persistent_requests.cc \
+	ompi/mca/mtl/openib/persistent_requests.h \
 	ompi/mca/mtl/openib/receives.cc \
 	ompi/mca/mtl/openib/request_pool.cc \
 	ompi/mca/mtl/openib/request_pool.h \
+	ompi/mca/mtl/openib/scalars.h \
 	ompi/mca/mtl/openib/sends.cc \
 	ompi/mca/mtl/openib/sends.h \
 	ompi/mca/mtl/openib/shared_memory.cc \

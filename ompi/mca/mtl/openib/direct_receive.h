@@ -31,10 +31,22 @@ public:
         mtl.dispatch(peer, opcode, message);
     }
 
+    // Under the data lock, where it may neither wait for the matching lock nor send a refund.
+    [[gnu::always_inline]] bool take_in_place(Peer& peer, uint16_t opcode, ByteView message) {
+        auto* from = static_cast<match::Endpoint*>(peer.mtl_data);
+        if (opcode != match::kFirstOpcode || message.size() < sizeof(match::Envelope)) [[unlikely]]
+            return false;
+        return done_ = if_matching_is_free<kThreads>([&]() __attribute__((always_inline)) {
+                   return from &&
+                          from->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
+                          take(the_mtl().protocol, from, message);
+               });
+    }
+
 private:
     [[gnu::always_inline]] bool take(match::Protocol& protocol, match::Endpoint* from,
                                      ByteView message) const {
-        const auto envelope = *read_plain<match::Envelope>(message);
+        const auto& envelope = *reinterpret_cast<const match::Envelope*>(message.data());
         const size_t size = message.size() - sizeof envelope;
         if (!from || size > room_ || !matches(envelope) || !protocol.nothing_posted() ||
             !protocol.nothing_unexpected()) [[unlikely]]

@@ -24,6 +24,10 @@ struct alignas(8) Communicator {
     match::Endpoint*& endpoint(int peer) {
         return reinterpret_cast<match::Endpoint**>(this + 1)[peer];
     }
+    // Without the protocol's lock.
+    [[gnu::always_inline]] match::Endpoint* known_endpoint(int peer) {
+        return std::atomic_ref(endpoint(peer)).load(std::memory_order_acquire);
+    }
 };
 
 inline Communicator& state_of(const ompi_communicator_t* communicator) {
@@ -49,8 +53,7 @@ public:
 
     // Call these two without the protocol's lock. The first ends the job if there is no endpoint.
     match::Endpoint& endpoint_to(ompi_communicator_t* communicator, int rank) {
-        match::Endpoint* known =
-            std::atomic_ref(state_of(communicator).endpoint(rank)).load(std::memory_order_acquire);
+        match::Endpoint* known = state_of(communicator).known_endpoint(rank);
         return known ? *known : find_endpoint(communicator, rank);
     }
     [[gnu::always_inline]] void complete_finished() {
@@ -118,6 +121,17 @@ union MtlStorage {
 [[gnu::visibility("hidden")]] extern constinit MtlStorage storage;
 
 inline Mtl& the_mtl() { return storage.mtl; }
+
+// With `kLocks`, makes the call only if the matching lock is free.
+template <bool kLocks, class Call>
+[[gnu::always_inline]] inline bool if_matching_is_free(const Call& call) {
+    if constexpr (!kLocks) return call();
+    if (!the_mtl().protocol.lock().lock_if_free()) [[unlikely]]
+        return false;
+    const bool result = call();
+    the_mtl().protocol.lock().unlock();
+    return result;
+}
 
 // The module's functions, in sends.cc and receives.cc.
 void set_send_functions(mca_mtl_base_module_t& module);

@@ -5,10 +5,6 @@
 namespace openib::mtl {
 namespace {
 
-PooledRequest& pooled_of(ompi_request_t* request) {
-    return *reinterpret_cast<PooledRequest*>(request);
-}
-
 // A waiting thread may free it as soon as it is complete, and its callback may too.
 template <bool kThreads>
 void end_pooled(mca_mtl_request_t* upper) noexcept {
@@ -20,8 +16,8 @@ void end_pooled(mca_mtl_request_t* upper) noexcept {
 template <bool kThreads>
 int free_pooled(ompi_request_t** handle) noexcept {
     PooledRequest& pooled = pooled_of(std::exchange(*handle, MPI_REQUEST_NULL));
-    if (!REQUEST_COMPLETE(&pooled.request)) [[unlikely]]
-        pooled.request.req_complete_cb = nullptr;
+    pooled.request.req_complete_cb = nullptr;
+    if constexpr (kThreads) pooled.request.req_persistent = false;
     the_mtl().requests<kThreads>().let_go(pooled);
     return OMPI_SUCCESS;
 }

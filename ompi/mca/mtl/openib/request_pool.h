@@ -10,12 +10,25 @@
 namespace openib::mtl {
 
 struct PooledRequest {
+    // What each start of a persistent one does.
+    struct Recurring {
+        match::Data data;
+        int peer;
+        int tag;
+        bool receives;
+    };
+
     ompi_request_t request;
     mca_mtl_request_t upper;
     alignas(match::Send) std::array<std::byte, kRequestSize> ours;
     PooledRequest* next_free;
     int holders;  // the application until it frees it, and the protocol until it has completed
+    Recurring recurring;
 };
+
+inline PooledRequest& pooled_of(ompi_request_t* request) {
+    return *reinterpret_cast<PooledRequest*>(request);
+}
 
 // `kThreads` is whether matching took its lock when a request was taken. That can change, so both
 // pools exist. A request comes back by its req_free.

@@ -5,7 +5,8 @@
 namespace openib::mtl {
 
 // The common case: a small contiguous message, through a ring that has room. Otherwise it does
-// nothing. It needs the matching lock.
+// nothing. It needs the matching lock. `kSpan` suits one that takes several of the ring's slots.
+template <bool kSpan = false>
 [[gnu::always_inline]] inline bool send_at_once(ompi_communicator_t* communicator, int peer,
                                                 int tag, const std::byte* bytes, size_t size) {
     Communicator& state = state_of(communicator);
@@ -15,11 +16,13 @@ namespace openib::mtl {
     if (!match::UnexpectedBudget::spend(*endpoint, size)) [[unlikely]]
         return false;
 
-    const auto fill = [&](std::byte* to) {
+    const auto fill = [&](std::byte * to) __attribute__((always_inline)) {
         match::write_eager(to, state.origin, tag, {bytes, size});
     };
-    const bool sent = the_mtl().engine.try_send(*endpoint->peer, match::kFirstOpcode,
-                                                match::eager_size(size), fill);
+    Engine& engine = the_mtl().engine;
+    const size_t whole = match::eager_size(size);
+    const bool sent = kSpan ? engine.try_span(*endpoint->peer, match::kFirstOpcode, whole, fill)
+                            : engine.try_send(*endpoint->peer, match::kFirstOpcode, whole, fill);
     if (!sent) [[unlikely]]
         match::UnexpectedBudget::unspend(*endpoint, size);
     return sent;

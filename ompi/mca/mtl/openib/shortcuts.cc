@@ -1,6 +1,8 @@
 #include "ompi/mca/mtl/openib/shortcuts.h"
 
 #include "ompi/mca/mtl/openib/direct_receive.h"
+#include "ompi/mca/mtl/openib/persistent_requests.h"
+#include "ompi/mca/mtl/openib/scalars.h"
 #include "ompi/mca/mtl/openib/sends.h"
 #include "opal/mca/common/openib/patches/pml_table.h"
 
@@ -38,13 +40,29 @@ template <bool kThreads>
                          {bytes, size, nullptr});
 }
 
-template <bool kThreads>
+template <bool kThreads, bool kSpan = false>
 [[gnu::always_inline]] inline bool send_in_ring(ompi_communicator_t* communicator, int peer,
                                                 int tag, const match::Data& data) {
     if constexpr (kThreads) the_mtl().protocol.lock().lock();
-    const bool sent = send_at_once(communicator, peer, tag, data.bytes, data.size);
+    const bool sent = send_at_once<kSpan>(communicator, peer, tag, data.bytes, data.size);
     if constexpr (kThreads) the_mtl().protocol.lock().unlock();
     return sent;
+}
+
+template <bool kThreads>
+[[gnu::noinline]] int send_bytes(std::byte* bytes, size_t size, ompi_communicator_t* communicator,
+                                 int peer, int tag) noexcept {
+    if (send_in_ring<kThreads>(communicator, peer, tag, {bytes, size, nullptr})) [[likely]]
+        return OMPI_SUCCESS;
+    return send_beyond_ring<kThreads>(communicator, peer, tag, bytes, size);
+}
+
+template <bool kThreads>
+[[gnu::noinline]] int send_span(std::byte* bytes, size_t size, ompi_communicator_t* communicator,
+                                int peer, int tag) noexcept {
+    if (send_in_ring<kThreads, true>(communicator, peer, tag, {bytes, size, nullptr})) [[likely]]
+        return OMPI_SUCCESS;
+    return send_bytes<kThreads>(bytes, size, communicator, peer, tag);
 }
 
 // Each of the four calls is entered as if there were no threads, and jumps to its twin if there
@@ -59,9 +77,11 @@ template <bool kThreads = false>
         return cm.send(buffer, count, type, peer, tag, mode, communicator);
     }
     const match::Data data = plain_data(buffer, count, type);
-    if (send_in_ring<kThreads>(communicator, peer, tag, data)) [[likely]]
+    if (send_scalar<kThreads>(state_of(communicator), peer, tag, data.bytes, data.size))
         return OMPI_SUCCESS;
-    return send_beyond_ring<kThreads>(communicator, peer, tag, data.bytes, data.size);
+    if (match::eager_size(data.size) > kSlotPayload)
+        return send_span<kThreads>(data.bytes, data.size, communicator, peer, tag);
+    return send_bytes<kThreads>(data.bytes, data.size, communicator, peer, tag);
 }
 
 template <bool kThreads>
@@ -78,6 +98,15 @@ template <bool kThreads>
     return &pooled.request;
 }
 
+template <bool kThreads>
+[[gnu::noinline]] int isend_bytes(std::byte* bytes, size_t size, ompi_communicator_t* communicator,
+                                  int peer, int tag, ompi_request_t** request) noexcept {
+    *request = send_in_ring<kThreads>(communicator, peer, tag, {bytes, size, nullptr})
+                   ? &ompi_request_empty
+                   : isend_beyond_ring<kThreads>(communicator, peer, tag, bytes, size);
+    return OMPI_SUCCESS;
+}
+
 // As in pml/ob1, a send that is over at once gets the request that is always complete.
 template <bool kThreads = false>
 [[gnu::noinline]] int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer,
@@ -90,10 +119,10 @@ template <bool kThreads = false>
         return cm.isend(buffer, count, type, peer, tag, mode, communicator, request);
     }
     const match::Data data = plain_data(buffer, count, type);
-    *request = send_in_ring<kThreads>(communicator, peer, tag, data)
-                   ? &ompi_request_empty
-                   : isend_beyond_ring<kThreads>(communicator, peer, tag, data.bytes, data.size);
-    return OMPI_SUCCESS;
+    *request = &ompi_request_empty;
+    if (send_scalar<kThreads>(state_of(communicator), peer, tag, data.bytes, data.size))
+        return OMPI_SUCCESS;
+    return isend_bytes<kThreads>(data.bytes, data.size, communicator, peer, tag, request);
 }
 
 [[gnu::noinline]] void match_or_post(match::Receive& receive) {
@@ -190,10 +219,6 @@ template <bool kThreads>
     return error;
 }
 
-[[gnu::always_inline]] inline const match::Endpoint* known_endpoint(Communicator& state, int rank) {
-    return std::atomic_ref(state.endpoint(rank)).load(std::memory_order_acquire);
-}
-
 // Whether the message is likely to come through the engine.
 [[gnu::always_inline]] inline bool worth_polling_for(Communicator& state, int source) {
     if (state.context > match::kMaxCommonContext) return false;
@@ -202,7 +227,7 @@ template <bool kThreads>
         wildcard_receives.store(count, std::memory_order_relaxed);
         return count % kWildcardsPerFullPoll != 0;
     }
-    const match::Endpoint* endpoint = known_endpoint(state, source);
+    const match::Endpoint* endpoint = state.known_endpoint(source);
     return endpoint && endpoint->peer;
 }
 
@@ -233,6 +258,31 @@ template <bool kThreads>
     return receive_and_wait<kThreads>(bytes, size, source, tag, communicator, status);
 }
 
+template <bool kThreads>
+[[gnu::noinline]] int receive_bytes(std::byte* bytes, size_t size,
+                                    ompi_communicator_t* communicator, int source, int tag,
+                                    ompi_status_public_t* status) noexcept {
+    Mtl& mtl = the_mtl();
+    Communicator& state = state_of(communicator);
+    const match::Endpoint* endpoint =
+        source == MPI_ANY_SOURCE ? nullptr : state.known_endpoint(source);
+    if (endpoint && endpoint->peer &&
+        (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected())) [[likely]] {
+        DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status);
+        const bool delivered = mtl.engine.poll_peer(*endpoint->peer, direct);
+        if constexpr (kThreads) mtl.turn_to_poll.give_up();
+        if (direct.done()) [[likely]]
+            return OMPI_SUCCESS;
+        if (delivered) {
+            // A completion's callback may post a receive that starts the locking.
+            mtl.complete_finished();
+            if (!kThreads && mtl.protocol.is_locked()) [[unlikely]]
+                return receive_and_wait<true>(bytes, size, source, tag, communicator, status);
+        }
+    }
+    return receive_beyond_ring<kThreads>(bytes, size, source, tag, communicator, status);
+}
+
 template <bool kThreads = false>
 [[gnu::noinline]] int recv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
                                  int tag, ompi_communicator_t* communicator,
@@ -242,27 +292,37 @@ template <bool kThreads = false>
     if (!is_plain(type)) [[unlikely]] {
         return cm.recv(buffer, count, type, source, tag, communicator, status);
     }
-    Mtl& mtl = the_mtl();
-    Communicator& state = state_of(communicator);
-    const match::Data data = plain_data(buffer, count, type);
-    const match::Endpoint* endpoint =
-        source == MPI_ANY_SOURCE ? nullptr : known_endpoint(state, source);
-    if (endpoint && endpoint->peer &&
-        (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected())) [[likely]] {
-        DirectReceive<kThreads> direct({state.context, source, tag}, data.bytes, data.size, status);
-        const bool delivered = mtl.engine.poll_peer(*endpoint->peer, direct);
-        if constexpr (kThreads) mtl.turn_to_poll.give_up();
-        if (direct.done()) [[likely]]
-            return OMPI_SUCCESS;
-        if (delivered) {
-            // A completion's callback may post a receive that starts the locking.
-            mtl.complete_finished();
-            if (!kThreads && mtl.protocol.is_locked()) [[unlikely]]
-                return receive_and_wait<true>(data.bytes, data.size, source, tag, communicator,
-                                              status);
-        }
+    const auto [bytes, size, layout] = plain_data(buffer, count, type);
+    if (receive_scalar<kThreads>(state_of(communicator), source, tag, bytes, size, status))
+        return OMPI_SUCCESS;
+    return receive_bytes<kThreads>(bytes, size, communicator, source, tag, status);
+}
+
+int send_init_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer, int tag,
+                    mca_pml_base_send_mode_t mode, ompi_communicator_t* communicator,
+                    ompi_request_t** request) noexcept {
+    if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type))
+        return cm.send_init(buffer, count, type, peer, tag, mode, communicator, request);
+    *request = new_persistent_send(communicator, peer, tag, plain_data(buffer, count, type));
+    return OMPI_SUCCESS;
+}
+
+int recv_init_plain(void* buffer, size_t count, ompi_datatype_t* type, int source, int tag,
+                    ompi_communicator_t* communicator, ompi_request_t** request) noexcept {
+    if (!is_plain(type))
+        return cm.recv_init(buffer, count, type, source, tag, communicator, request);
+    *request = new_persistent_receive(communicator, source, tag, plain_data(buffer, count, type));
+    return OMPI_SUCCESS;
+}
+
+// Collectives start pml/cm's requests and ours together, through the table.
+int start_any(size_t count, ompi_request_t** requests) noexcept {
+    for (ompi_request_t*& request : std::span(requests, count)) {
+        const bool ours = request && request->req_start == start_persistent;
+        if (const int code = ours ? start_persistent(1, &request) : cm.start(1, &request))
+            return code;
     }
-    return receive_beyond_ring<kThreads>(data.bytes, data.size, source, tag, communicator, status);
+    return OMPI_SUCCESS;
 }
 
 template <auto kShortcut, auto kOriginal, class Address, class... Rest>
@@ -274,11 +334,16 @@ int unless_on_gpu(Address buffer, size_t count, ompi_datatype_t* type, Rest... r
 
 patches::PmlCalls shortcuts() {
     using patches::PmlCalls;
-    if (!buffers_may_be_on_devices()) return {send_plain, isend_plain, recv_plain, irecv_plain};
+    if (!buffers_may_be_on_devices())
+        return {send_plain,      isend_plain,     recv_plain, irecv_plain,
+                send_init_plain, recv_init_plain, start_any};
     return {unless_on_gpu<send_plain<>, &PmlCalls::send>,
             unless_on_gpu<isend_plain<>, &PmlCalls::isend>,
             unless_on_gpu<recv_plain<>, &PmlCalls::recv>,
-            unless_on_gpu<irecv_plain<>, &PmlCalls::irecv>};
+            unless_on_gpu<irecv_plain<>, &PmlCalls::irecv>,
+            unless_on_gpu<send_init_plain, &PmlCalls::send_init>,
+            unless_on_gpu<recv_init_plain, &PmlCalls::recv_init>,
+            start_any};
 }
 
 }  // namespace

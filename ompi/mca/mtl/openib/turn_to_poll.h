@@ -19,6 +19,8 @@ public:
         taken_.store(false, std::memory_order_release);
     }
 
+    bool is_taken() const { return taken_.load(std::memory_order_acquire); }
+
     // A handler that the holder runs may call for progress.
     bool held_here() const {
         return holder_.load(std::memory_order_relaxed) == __builtin_thread_pointer();

@@ -23,16 +23,22 @@ void restore_call(Function*& entry, Function* ours, Function* original) {
 std::optional<PmlCalls> replace_pml_calls(const PmlCalls& ours) {
     const mca_pml_base_component_t& selected = mca_pml_base_selected_component;
     if (std::string_view(selected.pmlm_version.mca_component_name) != "cm") return std::nullopt;
-    const PmlCalls original{mca_pml.pml_send, mca_pml.pml_isend, mca_pml.pml_recv,
-                            mca_pml.pml_irecv};
-    for (const void* library : {library_of(original.send), library_of(original.isend),
-                                library_of(original.recv), library_of(original.irecv)}) {
+    const PmlCalls original{mca_pml.pml_send,  mca_pml.pml_isend,      mca_pml.pml_recv,
+                            mca_pml.pml_irecv, mca_pml.pml_isend_init, mca_pml.pml_irecv_init,
+                            mca_pml.pml_start};
+    for (const void* library :
+         {library_of(original.send), library_of(original.isend), library_of(original.recv),
+          library_of(original.irecv), library_of(original.send_init),
+          library_of(original.recv_init), library_of(original.start)}) {
         if (library != library_of(selected.pmlm_init)) return std::nullopt;
     }
     mca_pml.pml_send = ours.send;
     mca_pml.pml_isend = ours.isend;
     mca_pml.pml_recv = ours.recv;
     mca_pml.pml_irecv = ours.irecv;
+    mca_pml.pml_isend_init = ours.send_init;
+    mca_pml.pml_irecv_init = ours.recv_init;
+    mca_pml.pml_start = ours.start;
     return original;
 }
 
@@ -41,6 +47,9 @@ void restore_pml_calls(const PmlCalls& ours, const PmlCalls& original) {
     restore_call(mca_pml.pml_isend, ours.isend, original.isend);
     restore_call(mca_pml.pml_recv, ours.recv, original.recv);
     restore_call(mca_pml.pml_irecv, ours.irecv, original.irecv);
+    restore_call(mca_pml.pml_isend_init, ours.send_init, original.send_init);
+    restore_call(mca_pml.pml_irecv_init, ours.recv_init, original.recv_init);
+    restore_call(mca_pml.pml_start, ours.start, original.start);
 }
 
 }  // namespace openib::patches
