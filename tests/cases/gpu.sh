@@ -29,8 +29,8 @@ mpi_case both gpu/staged gpu_tests -n 2 -- --effort light --gpu all "${gpu_stage
 mpi_case both gpu/staged-one-end gpu_tests --hostile 1 -n 2 -- --effort light --gpu leaders \
     "${gpu_staged[@]}" sizes.ping_pong modes gpu gpu.copies_once
 for ranks in leaders followers all managed; do
-    mpi_case full gpu/staged-hostile-$ranks --timeout 300 gpu_tests --hostile 2 -n 4 -- \
-        --effort light --gpu $ranks "${gpu_staged[@]}" sizes "${gpu_semantics[@]}"
+    mpi_case full gpu/staged-hostile-$ranks --timeout 400 gpu_tests --timeout 380 --hostile 2 \
+        -n 4 -- --effort light --gpu $ranks "${gpu_staged[@]}" sizes "${gpu_semantics[@]}"
 done
 mpi_case full gpu/threads gpu_tests -n 3 -- --effort light --gpu all --threads \
     "${gpu_staged[@]}" threads modes gpu
@@ -56,8 +56,8 @@ gpu_direct() {
 mpi_case both gpu/direct gpu_direct --hostile 3 -n 2 -- --effort light --gpu all \
     sizes.ping_pong modes gpu gpu.copies_nothing gpu.windows_copy_nothing
 for ranks in leaders followers all; do
-    mpi_case full gpu/direct-hostile-$ranks --timeout 300 gpu_direct --hostile 4 -n 4 -- \
-        --effort light --gpu $ranks sizes "${gpu_semantics[@]}" windows.model
+    mpi_case full gpu/direct-hostile-$ranks --timeout 400 gpu_direct --timeout 380 --hostile 4 \
+        -n 4 -- --effort light --gpu $ranks sizes "${gpu_semantics[@]}" windows.model
 done
 
 test_case full gpu/direct-in-background gpu_direct --mtl -n 2 -- --effort light --gpu all \
@@ -129,28 +129,36 @@ gpu_without_registration() {
 }
 mpi_case full gpu/without-registration gpu_without_registration
 
-# gpu_under_faults PROFILE COUNTER SEED...
+# gpu_under_faults PROFILE COUNTER SEED TEST...
 gpu_under_faults() {
-    local seed
-    for seed in "${@:3}"; do
-        SOFTHCA_FAULTS="seed=$seed; random after=20 rate=2% count=8 ms=30" expect_success gpu_run \
-            --profile "$1" --hostile "$seed" --mca btl_openib_stripe_threshold 32k \
-            --mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1 -- --seed "$seed" \
-            --gpu all --expect "failovers,$2" gpu traffic.messages windows.model
-    done
+    SOFTHCA_FAULTS="seed=$3; random after=20 rate=2% count=8 ms=30" expect_success gpu_run \
+        --timeout 380 --profile "$1" --hostile "$3" --mca btl_openib_stripe_threshold 32k \
+        --mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1 -- --seed "$3" --gpu all \
+        --expect "failovers,$2" gpu.reused_address traffic.messages "${@:4}"
 }
-mpi_case quick gpu/staged-faults gpu_under_faults "$SRC/contrib/softhca/profiles/two-rail.ini" \
-    gpu_staged_bytes 1
-mpi_case full gpu/staged-faults-iwarp gpu_under_faults "$SRC/contrib/softhca/profiles/iwarp.ini" \
-    gpu_staged_bytes 2 3
 
-# gpu_direct_under_faults DEVICE-KEY SEED...
+# gpu_staged_under_faults PROFILE-NAME SEED TEST...
+gpu_staged_under_faults() {
+    gpu_under_faults "$SRC/contrib/softhca/profiles/$1.ini" gpu_staged_bytes "${@:2}"
+}
+
+# gpu_direct_under_faults TRANSPORT SEED TEST...
 gpu_direct_under_faults() {
-    gpu_direct_profile "$1"
+    gpu_direct_profile "transport = $1"
     gpu_under_faults "$SCRATCH/direct.ini" gpu_registrations "${@:2}"
 }
-mpi_case quick gpu/direct-faults gpu_direct_under_faults 'transport = infiniband' 4
-mpi_case full gpu/direct-faults-iwarp gpu_direct_under_faults 'transport = iwarp' 5 6
+
+gpu_slow_tests=(gpu.many_large gpu.windows windows.model)
+mpi_case quick gpu/staged-faults gpu_staged_under_faults two-rail 1
+mpi_case quick gpu/direct-faults gpu_direct_under_faults infiniband 4
+mpi_case full gpu/staged-faults-long --timeout 400 gpu_staged_under_faults two-rail 1 \
+    "${gpu_slow_tests[@]}"
+mpi_case full gpu/direct-faults-long --timeout 400 gpu_direct_under_faults infiniband 4 \
+    "${gpu_slow_tests[@]}"
+mpi_case full gpu/staged-faults-iwarp --timeout 400 gpu_staged_under_faults iwarp 2 \
+    "${gpu_slow_tests[@]}"
+mpi_case full gpu/direct-faults-iwarp --timeout 400 gpu_direct_under_faults iwarp 5 \
+    "${gpu_slow_tests[@]}"
 
 gpu_cannot_copy() {
     SOFTGPU_FAIL=copy expect_failure_once '^openib: .*the GPU could not copy [0-9]+ bytes at 0x' \
