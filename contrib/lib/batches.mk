@@ -31,13 +31,33 @@ $(batches:=.cc): batches/%.cc: Makefile
 $(batches:=.lo): batches/%.lo: batches/%.cc
 	$(AM_V_CXX)$(LIBTOOL) $(AM_V_lt) --tag=CXX --mode=compile $(CXX) $(DEFS) -iquote $(srcdir) \
 	    $(call batch_flags,CPPFLAGS) $(call batch_flags,CXXFLAGS) $(batch_level) \
+	    $(patsubst %.gch,-include %,$(filter %.gch,$|)) \
 	    -Wno-subobject-linkage -MD -MP -MT $@ -MF batches/$*.d -c -o $@ $<
 
 # Optimising these takes longer than running them ever does.
-$(filter batches/tests_% batches/contrib_tools_openib_info/%,$(batches:=.lo)): batch_level = -O0
+ifeq ($(filter -O0,$(CXXFLAGS)),)
+plain_batches := $(filter batches/tests_% batches/contrib_tools_openib_info/%,$(batches))
+endif
+$(plain_batches:=.lo) batches/plain.h.gch: private batch_level = -O0
+
+# The standard headers are half of a small unit's cost. Clang would refuse a precompiled header in
+# a target with flags of its own, and the Fortran bindings use none of these.
+ifeq ($(findstring clang,$(shell $(CXX) --version)),)
+$(plain_batches:=.lo): | batches/plain.h.gch
+$(addsuffix .lo,$(filter-out $(plain_batches) batches/libopenib_f77%,$(batches))): | batches/usual.h.gch
+endif
+
+# ccache gives up on precompiled headers without the first. The second spares it the preprocessor.
+export CCACHE_SLOPPINESS ?= pch_defines,time_macros
+export CCACHE_DEPEND ?= 1
+
+batches/usual.h.gch batches/plain.h.gch: %.gch: $(srcdir)/contrib/lib/precompiled.h Makefile
+	@$(MKDIR_P) $(@D) && cp $< $*
+	$(AM_V_CXX)$(CXX) $(DEFS) $(AM_CPPFLAGS) $(CPPFLAGS) $(AM_CXXFLAGS) $(CXXFLAGS) $(batch_level) \
+	    -fPIC -MD -MP -MT $@ -MF $*.d -x c++-header -c -o $@ $*
 
 .PHONY: batch-sources
 batch-sources: $(batches:=.cc)
 	@printf '%s\n' $^
 
--include $(batches:=.d)
+-include $(batches:=.d) batches/usual.h.d batches/plain.h.d
