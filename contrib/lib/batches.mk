@@ -5,8 +5,14 @@
 
 batch_targets := $(shell sed -n 's/^am_\([a-z0-9_]*\)_OBJECTS = .*/\1/p' Makefile)
 
+# Optimising these takes longer than running them ever does. The files, which parse options and
+# write JSON, count as a folder named plain.
+plain_targets := tests_% contrib_tools_%
+plain_files := $(addprefix contrib/bench/perftest/,json.cc options.cc pairs.cc)
+
 batch_sources = $(filter %.cc,$($1_SOURCES))
-batch_folders = $(sort $(dir $(call batch_sources,$1)))
+batch_folder_of = $(if $(filter $1,$(plain_files)),plain/,$(dir $1))
+batch_folders = $(sort $(foreach file,$(call batch_sources,$1),$(call batch_folder_of,$(file))))
 batch_is_possible = $(if $(filter %.c,$($1_SOURCES)),,$(call batch_sources,$1))
 batch_names = $(if $(call batch_is_possible,$1),$(patsubst %/,batches/$1/%,$(call batch_folders,$1)))
 batch_objects = $(or $(addsuffix .lo,$(call batch_names,$1)),$(am_$1_OBJECTS))
@@ -20,10 +26,10 @@ batches := $(foreach t,$(batch_targets),$(call batch_names,$t))
 batch_target = $(firstword $(subst /, ,$*))
 batch_folder = $(patsubst $(batch_target)/%,%/,$*)
 batch_members = $(foreach file,$(call batch_sources,$(batch_target)),\
-    $(if $(filter $(batch_folder),$(dir $(file))),$(file)))
+    $(if $(filter $(batch_folder),$(call batch_folder_of,$(file))),$(file)))
 batch_flags = $(or $($(batch_target)_$1),$(AM_$1)) $($1)
 
-$(batches:=.cc): batches/%.cc: Makefile
+$(batches:=.cc): batches/%.cc: Makefile GNUmakefile
 	@$(MKDIR_P) $(@D)
 	@printf '#include "%s"\n' $(batch_members) >$@
 
@@ -34,9 +40,8 @@ $(batches:=.lo): batches/%.lo: batches/%.cc
 	    $(patsubst %.gch,-include %,$(filter %.gch,$|)) \
 	    -Wno-subobject-linkage -MD -MP -MT $@ -MF batches/$*.d -c -o $@ $<
 
-# Optimising these takes longer than running them ever does.
 ifeq ($(filter -O0,$(CXXFLAGS)),)
-plain_batches := $(filter batches/tests_% batches/contrib_tools_openib_info/%,$(batches))
+plain_batches := $(filter $(addprefix batches/,$(plain_targets)) %/plain,$(batches))
 endif
 $(plain_batches:=.lo) batches/plain.h.gch: private batch_level = -O0
 
