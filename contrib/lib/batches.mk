@@ -8,10 +8,10 @@ batch_targets := $(shell sed -n 's/^am_\([a-z0-9_]*\)_OBJECTS = .*/\1/p' Makefil
 # Optimising these takes longer than running them ever does. The files, which parse options and
 # write JSON, count as a folder named plain.
 plain_targets := tests_% contrib_tools_%
-plain_files := $(addprefix contrib/bench/perftest/,json.cc options.cc pairs.cc)
+plain_files := $(addprefix contrib/bench/perftest/,json.cc options.cc pairs.cc) contrib/tools/top/%
 
 batch_sources = $(filter %.cc,$($1_SOURCES))
-batch_folder_of = $(if $(filter $1,$(plain_files)),plain/,$(dir $1))
+batch_folder_of = $(if $(filter $(plain_files),$1),plain/,$(dir $1))
 batch_folders = $(sort $(foreach file,$(call batch_sources,$1),$(call batch_folder_of,$(file))))
 batch_is_possible = $(if $(filter %.c,$($1_SOURCES)),,$(call batch_sources,$1))
 batch_names = $(if $(call batch_is_possible,$1),$(patsubst %/,batches/$1/%,$(call batch_folders,$1)))
