@@ -45,6 +45,7 @@ update_package_lists() {
 }
 
 install_packages() {
+    (($#)) || return 0
     if ! command -v dpkg-query >/dev/null; then
         say "this is not a Debian system; assuming that it has the equivalents of: $*"
         return

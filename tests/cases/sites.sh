@@ -51,8 +51,14 @@ sites_conda() {
         --with-ompi-source="$CACHE/$tarball"
     TEST_CUDA=1 "$SRC/tests/run" --build "$build" "${sites_mpi_tests[@]}" 'gpu/cuda-*'
 }
-test_case full sites/conda-4.1 --timeout 3600 sites_conda bookworm
-test_case full sites/conda-5.0 --timeout 3600 sites_conda trixie
+
+# sites_with CC CXX PACKAGE COMMAND...: each build tries another compiler too, which saves two more.
+sites_with() {
+    sites_begin "$3"
+    CC=$1 CXX=$2 "${@:4}"
+}
+test_case full sites/conda-4.1-gcc-11 --timeout 3600 sites_with gcc-11 g++-11 g++-11 sites_conda bookworm
+test_case full sites/conda-5.0-clang --timeout 3600 sites_with clang clang++ clang sites_conda trixie
 
 sites_sid() {
     sites_begin
@@ -60,15 +66,6 @@ sites_sid() {
         "${sites_mpi_tests[@]}"
 }
 test_case full sites/open-mpi-6 --timeout 3600 sites_sid
-
-# sites_compiler CC CXX PACKAGE
-sites_compiler() {
-    sites_begin "$3"
-    CC=$1 CXX=$2 sites_build "$1" "${unoptimised[@]}" --disable-tools
-    "$SRC/tests/run" --build "$build" mpi/sizes{,-mtl} rma/one-node 'exports/*'
-}
-test_case full sites/gcc-11 --timeout 1800 sites_compiler gcc-11 g++-11 g++-11
-test_case full sites/clang --timeout 1800 sites_compiler clang clang++ clang
 
 sites_make_sysroot() {
     # shellcheck source=/dev/null
