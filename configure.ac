@@ -35,6 +35,7 @@ OPENIB_HEADER([tools], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3
 OPENIB_OPTIONAL([tools], [BUILD_TOOLS], [[openib_info, openib_top and openib_perftest]])
 
 OPENIB_MODULE([softhca], [INIH], [inih], [libinih-dev], [inih-devel])
+OPENIB_HEADER([softhca], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])
 OPENIB_OPTIONAL([softhca], [BUILD_SOFTHCA], [softhca (openib_run --soft)])
 
 OPENIB_MODULE([unit_tests], [GTEST], [gtest_main], [libgtest-dev], [gtest-devel (EPEL)])
@@ -47,6 +48,8 @@ AM_CONDITIONAL([HAVE_ACCELERATORS], [test "$OMPI_SERIES" != 4.1])
 AM_CONDITIONAL([HAVE_OPENCL], [test $have_opencl = yes])
 AM_CONDITIONAL([HAVE_SESSIONS], [test "$OMPI_SERIES" != 4.1])
 
+# Two parts may lack the same library.
+lacks_plugin=$(echo "$lacks_plugin" | sort -u) lacks_optional=$(echo "$lacks_optional" | sort -u)
 AS_IF([test -n "$lacks_optional"], [optional="
 Left out unless these are installed too:$left_out
 OPENIB_TABLE([$lacks_optional])"])

@@ -22,7 +22,7 @@ Requires:       openmpi
 BuildRequires:  cli11-devel json-devel
 %endif
 %if %{with softhca}
-BuildRequires:  inih-devel
+BuildRequires:  inih-devel json-devel
 %endif
 
 # Open MPI's libraries are outside the system's folders, where its package names them otherwise.
