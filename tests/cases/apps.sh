@@ -101,8 +101,8 @@ apps_nwchem() {
 apps_coarrays() {
     local program folder=(/usr/lib/*/open-coarrays/openmpi/bin/OpenCoarrays-*-tests)
     [[ -d ${folder[0]} ]] || skip "needs the Debian package libcoarrays-openmpi-dev"
-    for program in atomics coarray_distributed_transpose get_array send_array strided_get \
-        increment_my_neighbor static_event_post_issue_293; do
+    for program in atomics coarray_distributed_transpose strided_get strided_sendget \
+        get_with_vector_index send_with_vector_index static_event_post_issue_293; do
         apps_beside_tcp 's/.*test passed.*/passed/Ip' 20 "${folder[0]}/$program"
     done
 }
