@@ -159,7 +159,9 @@ def main() -> int:
             results.failures.append(Failure(name, "all jobs", (), "could not be set up"))
         else:
             transport = make_transport(name, prefix, conda, options.mca)
-            transports.append(transport.on_connectx() if options.device == "connectx" else transport)
+            transports.append(
+                transport.on_connectx() if options.device == "connectx" else transport
+            )
     device_env = device_environment(options.device, prefix)
     rig = Rig(options.device, device_env, prefix, logs, options.timeout)
     plan = Plan(rig, options.measurements, options.seconds, options.sizes)
