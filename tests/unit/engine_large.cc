@@ -53,7 +53,7 @@ TEST(QueuePairs, TheirNumberFollowsThePort) {
 
 TEST(QueuePairs, OnlyLargeTransfersOpenMoreAndTheyShareThem) {
     Cluster cluster({.port = kNdrPort});
-    cluster[0].put(1, 0, sample(1, 60000));
+    cluster[0].put(1, 0, sample(1, cluster.layout.config.stripe_threshold - 1));
     ASSERT_TRUE(cluster.settle());
     cluster.run_for(30ms);
     EXPECT_EQ(cluster[0].counters().connections, 1U);
