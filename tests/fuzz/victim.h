@@ -2,6 +2,8 @@
 // happens.
 #pragma once
 
+#include <xxhash.h>
+
 #include "btl_openib/engine/supervisor.h"
 #include "contrib/softhca/softhca.h"
 #include "tests/fuzz/fuzz.h"
