@@ -37,6 +37,14 @@ test_case quick mtl/shared-memory mpi_tests --mtl --shared-memory -n 3 -- --effo
 test_case quick mtl/shared-memory-off mpi_tests --mtl --shared-memory -n 2 \
     --mca mtl_openib_shared_memory no -- --effort light --expect $mtl_adapter_paths sizes.ping_pong
 
+# What 4.1 does when it is built without cross-memory attach, or a container forbids that.
+mtl_emulated_single_copy() {
+    need_series 4.1
+    mpi_tests --mtl --shared-memory -n 2 --mca btl_vader_single_copy_mechanism emulated -- \
+        --effort light --expect-zero $mtl_messages sizes
+}
+test_case quick mtl/shared-memory-emulated-copy mtl_emulated_single_copy
+
 mtl_without_single_copy() {
     local off=(--mca btl_vader_single_copy_mechanism none)
     [[ $OMPI_SERIES == 4.1 ]] || off=(--mca smsc '^cma,knem,xpmem')

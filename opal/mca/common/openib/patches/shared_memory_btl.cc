@@ -40,6 +40,15 @@ std::vector<ompi_proc_t*> local_ranks_among(std::span<ompi_proc_t*> processes) {
     return local;
 }
 
+// Where it lacks the kernel's help, 4.1's BTL makes a get of sends, and its limits do not tell.
+bool emulates_single_copy() {
+    constexpr int kEmulated = 4;
+    const mca_base_var_t* mechanism = nullptr;
+    const int index = mca_base_var_find("opal", "btl", "vader", "single_copy_mechanism");
+    return index >= 0 && mca_base_var_get(index, &mechanism) == OPAL_SUCCESS &&
+           mechanism->mbv_storage->intval == kEmulated;
+}
+
 }  // namespace
 
 // The BTL numbers its endpoints in the order that it is given them, so all are added at once.
@@ -87,7 +96,7 @@ void SharedMemoryBtl::close(std::span<ompi_proc_t*> processes) {
 
 bool SharedMemoryBtl::has_single_copy() const {
     return (module_->btl_flags & MCA_BTL_FLAGS_GET) && module_->btl_get &&
-           module_->btl_get_limit > module_->btl_max_send_size;
+           module_->btl_get_limit > module_->btl_max_send_size && !emulates_single_copy();
 }
 
 // The BTL needs no local registration.
