@@ -49,7 +49,6 @@ HEADLINES: tuple[tuple[str, Key], ...] = (
     ("MiB of private memory added, 16 ranks", ("memory", 16)),
     ("MiB of private memory added, 128 ranks", ("memory", 128)),
     ("KiB per further peer, 16 to 128 ranks", ("peer-memory", 128)),
-    ("MiB projected, 100,000 ranks all connected", ("memory", 100_000)),
 )
 
 
