@@ -113,7 +113,11 @@ bool RailWatch::run_round(Check& check, Time now) {
     const bool moved = std::exchange(check.stream_position, position) != position;
     const bool heard = std::exchange(check.ponged, false) || moved;
     check.rounds_heard = rails.working ? check.rounds_heard + heard : 0;
-    if (check.rounds_heard > kRoundsToCondemn) {
+    // A path that cannot be pinged has failed its dials already, and its peer is heard only as
+    // often as the application sends.
+    const bool waits_for_pongs =
+        std::ranges::any_of(rails.missing, can_be_pinged, &Candidate::path);
+    if (check.rounds_heard > (waits_for_pongs ? kRoundsToCondemn : 1)) {
         condemn(*peer, rails, check.started, now);
         return false;
     }
