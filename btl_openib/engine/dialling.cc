@@ -249,7 +249,7 @@ void seek_queue_pairs(Worker& worker, Peer& peer, Time now) {
 void seek_path_for(const Transfer& transfer, Worker& worker, Peer& peer, Time now) {
     const Connection& connection = peer.connection();
     if (!connection.dials.empty() || !connection.dialling.is_due(now) ||
-        !has_card(worker, peer, now) || !may_dial_optionally(worker))
+        !has_card(worker, peer, now) || !worker.slots.may_dial(worker.connector.waiting_requests()))
         return;
     const auto serves = [&](const Path& path) {
         return transfer.can_go_between(worker.ports[path.local_port].card.device,
@@ -262,7 +262,7 @@ void seek_path_for(const Transfer& transfer, Worker& worker, Peer& peer, Time no
     const Candidate* candidate = best_candidate(worker, peer, now, [&](const Candidate& each) {
         return !each.fallback && serves(each.path);
     });
-    if (candidate) place_dial(worker, peer, *candidate, true, now);
+    if (candidate) place_dial(worker, peer, *candidate, false, now);
 }
 
 void accept_invitation(Worker& worker, Peer& peer, Time now) {
