@@ -108,6 +108,9 @@ uint64_t count_unloaded_libraries() {
 }  // namespace
 
 bool MemoryHooks::watch(ReleaseLog& log) {
+    // A recent sanitizer's mmap is a jump too short for Open MPI's patch, which would ruin the
+    // function after it.
+    if (dlsym(RTLD_DEFAULT, "__interceptor_trampoline_mmap") != nullptr) return false;
     // Never closed: that would undo the patches, which 4.1 cannot make a second time.
     static const bool opened =
         mca_base_framework_open(&opal_memory_base_framework, MCA_BASE_OPEN_DEFAULT) == OPAL_SUCCESS;
