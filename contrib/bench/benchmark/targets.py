@@ -118,7 +118,8 @@ def instruction_targets(results: Results, *, counts_driver: bool) -> list[Target
     cases = {**SIZED, "with threads": THREADS}
     headline = "instructions per send and receive"
     # UCX has no rings, so its plain case stands against ours without one.
-    ucx = min(filter(None, (results.rounds(name, PLAIN) for name in UCX)), default=[])
+    counted = [results.rounds(name, PLAIN) for name in UCX]
+    ucx: list[float] = min((rounds for rounds in counted if rounds), default=[])
     targets = [
         btl.against(f"instructions {case} / stock", key, ["stock"], 1)
         for case, key in {**cases, "with no ring": NO_RING}.items()

@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <linux/netlink.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -65,7 +66,7 @@ int open_pretend(std::string_view path) {
 std::optional<int> try_open(int folder, const char* path) {
     if (is_pretend_path(path)) return result_or_minus_one([&] { return open_pretend(path); });
     if (listing == nullptr || listing->next == 0) return std::nullopt;
-    const std::string entry = std::string(kVerbsClass) + '/' + listing->entry.d_name;
+    const std::string entry = fmt::format("{}/{}", kVerbsClass, &listing->entry.d_name[0]);
     if (folder == dirfd(listing->folder)) {
         return listing->entry_descriptor = result_or_minus_one([&] { return open_pretend(entry); });
     }

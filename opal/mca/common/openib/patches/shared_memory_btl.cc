@@ -46,7 +46,7 @@ bool emulates_single_copy() {
     const mca_base_var_t* mechanism = nullptr;
     const int index = mca_base_var_find("opal", "btl", "vader", "single_copy_mechanism");
     return index >= 0 && mca_base_var_get(index, &mechanism) == OPAL_SUCCESS &&
-           mechanism->mbv_storage->intval == kEmulated;
+           *reinterpret_cast<const int*>(mechanism->mbv_storage) == kEmulated;
 }
 
 }  // namespace
