@@ -103,7 +103,7 @@ perftest_sound_rails() {
 mpi_case quick perftest/sound-rails perftest_sound_rails
 
 perftest_bad_port() {
-    capture perftest_rails 'silent = yes' 'na nb nc' --check
+    capture perftest_rails 'silent = yes' 'na nb nc' --check --slow-factor 1000
     expect_equal 3 "$STATUS"
     expect_count 1 '^Bad port: nb soft1:1 '
     expect_count 1 '^(Bad port|Dead rail)'
