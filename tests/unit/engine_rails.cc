@@ -97,6 +97,8 @@ TEST(Rails, AtomicsAreServedByTheAdapterThatCarriesTheTraffic) {
     layout.adapter = [](unsigned, unsigned rail) {
         return rail == 0 ? "transport = roce\n[port 1]\nwidth = 1" : "";
     };
+    // A hasty engine on a busy machine could take the first path for dead.
+    layout.config.link_timeout = Config{}.link_timeout;
     Cluster cluster(layout);
     cluster[0].atomic(1, 1, {}, [](uint64_t) {});
     ASSERT_TRUE(cluster.settle());
