@@ -143,6 +143,19 @@ Time part(Worker& worker, Peer& peer, Time now) {
     return peer.open() ? kNever : await_return(worker, peer, now);
 }
 
+// Under mpirun, every rank of a job has had what it needs before any starts to close.
+void report_unacknowledged(Worker& worker) {
+    if (worker.config.carriers.has_name_service) return;
+    for (auto& [key, peer] : worker.peers.all()) {
+        if (!peer.open() || peer.lost || peer.sender.idle()) continue;
+        worker.process.host.log.report(
+            "unacknowledged",
+            fmt::format("the last messages between {} were not acknowledged within "
+                        "btl_openib_close_timeout. If the job now hangs, they never arrived.",
+                        worker.name_both_ends(peer, nullptr)));
+    }
+}
+
 void on_peer_closing(Peer& peer) {
     peer.is_closing = true;
     peer.receiver.pausing = false;

@@ -10,6 +10,9 @@ namespace openib {
 // call.
 Time part(Worker& worker, Peer& peer, Time now);
 
+// For a worker that stops waiting to close: warns of the messages that it gives up.
+void report_unacknowledged(Worker& worker);
+
 // It waits for our acknowledgements in order to finalize.
 void on_peer_closing(Peer& peer);
 void on_goodbye(Worker& worker, Peer& peer);

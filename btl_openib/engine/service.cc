@@ -147,12 +147,13 @@ bool Service::has_closed(Time now) {
     for (auto& [key, peer] : worker_.peers.all()) {
         if (is_worth_staying_for(worker_, peer, now))
             close_by_ = now + worker_.config.close_timeout;
-        // Within a job, every rank has had what it needs before any starts to close.
         if (peer.open() && !peer.sender.idle() && peer.name.job != worker_.process.name.job)
             worker_.lose(peer,
                          "Its last messages were not acknowledged within btl_openib_close_timeout");
     }
-    return now >= close_by_;
+    if (now < close_by_) return false;
+    report_unacknowledged(worker_);
+    return true;
 }
 
 }  // namespace openib

@@ -56,6 +56,21 @@ TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
     EXPECT_TRUE(mentions(cluster[0].reports()[0], "the peer had finalized"));
 }
 
+TEST(Closing, ALastMessageThatIsGivenUpIsReportedWhereTheLauncherMayNotWait) {
+    for (const bool under_mpirun : {false, true}) {
+        Layout layout;
+        layout.config.close_timeout = 50ms;
+        layout.config.carriers.has_name_service = under_mpirun;
+        Cluster cluster(layout);
+        cluster[0].send(1, 8);
+        ASSERT_TRUE(cluster.settle());
+        cluster[1].set_link(SOFTHCA_LINK_SILENT);
+        cluster[0].send(1, 8);
+        cluster[0].close();
+        EXPECT_EQ(cluster[0].reports("unacknowledged").empty(), under_mpirun);
+    }
+}
+
 // For the sanitizers, and the rig's check that all is given back.
 TEST(Closing, WorkThatIsStillPendingIsGivenBack) {
     for (const char* device : {"", kIwarp}) {
