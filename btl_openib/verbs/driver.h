@@ -40,7 +40,10 @@ private:
     void find_libmlx5();
     void reveal(mlx5dv_obj& objects, uint64_t kind) const;
 
-    Handle<ibv_td, ibv_dealloc_td> thread_domain_;
+    // ibv_dealloc_td is static, and so cannot be part of a type that several files share.
+    static void free_thread_domain(ibv_td* domain) { ibv_dealloc_td(domain); }
+
+    Handle<ibv_td, free_thread_domain> thread_domain_;
     DomainHandle parent_domain_;
     decltype(&mlx5dv_init_obj) init_object_ = nullptr;
 };
