@@ -66,6 +66,8 @@ TEST_P(Capped, ACycleOverMorePeersThanTheCapKeepsMostOfItsLinks) {
     constexpr unsigned kRounds = 6;
     Layout layout = capped(kPeers + 1, 8, GetParam());
     layout.config.link_timeout = Config{}.link_timeout;
+    // A new link is spared for 4 ms. If links cost nothing, a whole round can take less.
+    layout.device += "\ncommand_us = 1000";
     Cluster cluster(layout);
     for (unsigned round = 0; round < kRounds; ++round) {
         for (unsigned peer = 1; peer <= kPeers; ++peer) ASSERT_TRUE(ping_pong(cluster, 0, peer));
