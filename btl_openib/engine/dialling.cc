@@ -105,7 +105,8 @@ private:
 
     bool is_dialled(const Candidate& candidate) const {
         const auto is_same = [&](const Path& path) {
-            return same_addresses(path, candidate.path) && path.carrier == candidate.path.carrier;
+            return same_addresses(path, candidate.path) && path.carrier == candidate.path.carrier &&
+                   path.pkey == candidate.path.pkey;
         };
         return std::ranges::any_of(connection_.dials, is_same, &OpenDial::path) ||
                std::ranges::any_of(peer_.links, [&](const auto& link) {

@@ -288,6 +288,18 @@ TEST(Recovery, NewAddressesAndPartitionsAreFollowed) {
     ASSERT_TRUE(reconnects(cluster, count));
 }
 
+TEST(Recovery, ADialInAPartitionThatWasLeftDoesNotHoldUpTheNext) {
+    Layout layout;
+    layout.config.carriers.datagram_priority = 0;
+    Cluster cluster(layout);
+    ASSERT_EQ(softhca_set_pkey("n1r0", 1, 0, 0x8002), 0);
+    cluster.run_for(50ms);
+    cluster[0].send(1, 8);
+    cluster.run_for(50ms);
+    ASSERT_EQ(softhca_set_pkey("n0r0", 1, 0, 0x8002), 0);
+    EXPECT_TRUE(cluster.settle());
+}
+
 TEST(Recovery, ANewIpAddressIsFollowed) {
     Cluster cluster({.device = kRoce, .port = "gid.0 = ipv4 v2"});
     uint64_t count = 0;
