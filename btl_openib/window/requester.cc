@@ -13,6 +13,7 @@ constexpr size_t kMostCostInFlight = size_t{4} << 20;
 // A wake costs the target an interrupt, so one that is polling gets time to answer first.
 constexpr Duration kFirstWake = 8us;
 constexpr Duration kFirstWakePerTarget = 500ns;
+constexpr Duration kFirstWakePerByte = 1ns;
 constexpr int kWakeBackOff = 4;
 constexpr Duration kLongestWake = kReaderPatience;
 
@@ -210,7 +211,8 @@ void Requester::wake_late_targets() {
     for (Target* target : targets_.active) {
         if (!target->awaits_reply()) continue;
         if (target->wake_delay == Duration{}) {
-            target->wake_delay = kFirstWake + kFirstWakePerTarget * targets_.active.size();
+            target->wake_delay = kFirstWake + kFirstWakePerTarget * targets_.active.size() +
+                                 kFirstWakePerByte * in_flight_;
         } else if (now >= target->wake_at) {
             if (target->wake_delay == kLongestWake) notify(*target, Notice::kOverdue);
             messenger_.engine.wake(*target->peer);
