@@ -64,6 +64,12 @@ inline void copy_long(void* to, const void* from, size_t size) {
     }
 }
 
+// Gives the end of the copy. GCC 12's std::ranges::copy moves constant bytes one at a time.
+inline std::byte* copy_bytes(ByteView from, std::byte* to) {
+    copy_short(to, from.data(), from.size());
+    return to + from.size();
+}
+
 // Whether a wrapping counter has got to `mark`.
 inline bool reached(uint32_t counter, uint32_t mark) {
     return static_cast<int32_t>(counter - mark) >= 0;

@@ -1,8 +1,7 @@
 // What waits for the application's next call of Engine::progress, or for a background call.
 #pragma once
 
-#include <algorithm>
-
+#include "btl_openib/base/bytes.h"
 #include "btl_openib/base/completion.h"
 #include "btl_openib/base/queue.h"
 #include "btl_openib/memory/buffer_pool.h"
@@ -29,7 +28,7 @@ public:
 
     void post_copy(Peer& sender, uint8_t tag, ByteView payload) {
         Buffer* message = allocate_heap_buffer(payload.size());
-        std::ranges::copy(payload, message->data);
+        copy_bytes(payload, message->data);
         message->sender = &sender;
         message->tag = tag;
         message->size = payload.size();

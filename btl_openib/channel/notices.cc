@@ -115,7 +115,7 @@ bool Notices::post(ChannelContext& context, Link& link, Receiver& acks, Kind kin
     header.detail = solicits && closing_ ? FragmentHeader::kClosing : detail;
     header.granted = link.credits().total_granted();
     acks.stamp(header);
-    std::ranges::copy(body, fragment + sizeof header);
+    copy_bytes(body, fragment + sizeof header);
 
     const uint32_t key = buffer ? (*buffer->local_keys)[link.device()] : 0;
     const bool is_last = kind == Kind::kGoodbye || kind == Kind::kPark;

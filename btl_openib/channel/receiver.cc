@@ -59,7 +59,7 @@ Receiver::Verdict Receiver::accept(Inbox inbox, const FragmentHeader& header, By
         inbox.mailbox.early_bytes += sizeof header + payload.size() - kept.size();
         kept.resize(sizeof header + payload.size());
         std::memcpy(kept.data(), &header, sizeof header);
-        std::ranges::copy(payload, kept.begin() + sizeof header);
+        copy_bytes(payload, kept.data() + sizeof header);
     } else {
         advance();
         if (direct && header.kind == Kind::kMessage && !partial_ && !inbox.mailbox.has_messages() &&
@@ -98,7 +98,7 @@ bool Receiver::add_segment(Inbox inbox, const FragmentHeader& header, ByteView p
     }
     const uint32_t total = state.assembly->size;
     if (header.detail != total || payload.size() > total - state.assembled) return false;
-    std::ranges::copy(payload, state.assembly->data + state.assembled);
+    copy_bytes(payload, state.assembly->data + state.assembled);
     state.assembled += payload.size();
     if (state.assembled == total) inbox.mailbox.post(std::exchange(state.assembly, nullptr));
     return true;

@@ -10,7 +10,7 @@ constexpr size_t kLargestBatched = 1024;
 Buffer* heap_fragment(const FragmentHeader& header, ByteView payload) {
     Buffer* fragment = allocate_heap_buffer(sizeof header + payload.size());
     new (fragment->data) FragmentHeader(header);
-    std::ranges::copy(payload, payload_of(*fragment));
+    copy_bytes(payload, payload_of(*fragment));
     fragment->size = payload.size();
     return fragment;
 }

@@ -2,6 +2,7 @@
 // docs/gpu.md is the specification.
 #pragma once
 
+#include "btl_openib/base/bytes.h"
 #include "btl_openib/engine/engine.h"
 
 namespace openib::gpu {
@@ -27,7 +28,7 @@ struct Message {
 
 inline void send(Engine& engine, Peer& peer, const Message& message) {
     Buffer* buffer = engine.allocate(peer, sizeof message);
-    std::ranges::copy(bytes_of(message), payload_of(*buffer));
+    copy_bytes(bytes_of(message), payload_of(*buffer));
     engine.send(peer, buffer, kStagingTag, sizeof message, nullptr);
 }
 

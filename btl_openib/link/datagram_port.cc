@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "btl_openib/base/bytes.h"
+
 namespace openib {
 namespace {
 
@@ -159,7 +161,7 @@ void DatagramPort::send(Destination& to, uint32_t qpn, ByteView header, ByteView
     if (!to.handle_) resolve(to);
     if ((!to.handle_ && !to.resolving_) || to.waiting_count_ == kMostWaiting) return;
     Buffer* datagram = allocate_heap_buffer(header.size() + rest.size());
-    std::ranges::copy(rest, std::ranges::copy(header, datagram->data).out);
+    copy_bytes(rest, copy_bytes(header, datagram->data));
     datagram->size = header.size() + rest.size();
     datagram->request = qpn;
     to.waiting_.push(datagram);

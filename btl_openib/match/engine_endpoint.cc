@@ -74,7 +74,7 @@ bool EngineEndpoint::expose_gpu(const std::byte* bytes, size_t size, Key& key, v
                                                            engine_.adapters_for(*peer));
     const RemoteKey remote = region ? region->remote : RemoteKey{.on_gpu = true};
     key.size = sizeof remote;
-    std::ranges::copy(bytes_of(remote), key.bytes.begin());
+    copy_bytes(bytes_of(remote), key.bytes.data());
     handle = region;
     return region || peer->is_self;
 }

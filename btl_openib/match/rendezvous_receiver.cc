@@ -136,7 +136,7 @@ bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView byte
         read.size = extent->size;
         read.remote_address = extent->address;
         read.remote_key.size = key.size();
-        std::ranges::copy(key, read.remote_key.bytes.begin());
+        copy_bytes(key, read.remote_key.bytes.data());
         rendezvous.announced += extent->size;
     }
     rendezvous.more_extents = extent->size != 0 && rendezvous.announced < rendezvous.size;

@@ -79,7 +79,7 @@ bool Exposure::apply_on_gpu(const Access& access, std::byte* fetched) const {
             gpu_->copy(packed.data() + offset, at(address), length);
         });
     }
-    if (header.fetches()) std::ranges::copy(packed, fetched);
+    if (header.fetches()) copy_bytes(packed, fetched);
     if (header.op() == Op::kNoOp) return true;
     kernel_of(header.op(), header.element)(packed.data(), access.operand, packed.size());
     visit_blocks(runs, [&](uint64_t address, size_t offset, size_t length) {
