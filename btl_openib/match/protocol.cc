@@ -39,13 +39,16 @@ Request* Protocol::take_finished() {
     return request;
 }
 
-bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous) {
+bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous,
+                    bool wakes) {
     send.is_receive = false;
     send.outcome = Outcome::kDone;
     send.sent = 0;
     const size_t size = send.data.size;
     if (size > to.eager_limit || !UnexpectedBudget::spend(to, size)) {
-        if (rendezvous_sender_.start(to, envelope, send, synchronous)) return false;
+        if (rendezvous_sender_.start(to, envelope, send, synchronous,
+                                     wakes && moves_in_background(size)))
+            return false;
     } else if (synchronous) {
         if (rendezvous_sender_.start_eager_synchronous(to, envelope, send)) return false;
     } else {

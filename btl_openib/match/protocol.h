@@ -41,8 +41,11 @@ public:
     void share() { lock_.set_shared(true); }
     void unshare();
 
-    // True if the send is over already, and will not be among the finished.
-    bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);
+    // True if the send is over already, and will not be among the finished. Without `wakes`, it is
+    // for the caller to wake the receiver of a large message.
+    bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous,
+              bool wakes = true);
+    bool moves_in_background(size_t size) const { return size >= limits_.background_bytes; }
 
     void receive(Receive& receive);
     // The same, if nothing_unexpected().

@@ -22,7 +22,8 @@ uint64_t flags_for(const Endpoint& to, size_t size, bool synchronous) {
 
 // Each extent is announced as soon as it is registered, so the peer reads while we register the
 // next. All go now, so that the peer can finish while this process computes.
-bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous) {
+bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous,
+                             bool wakes) {
     const Data& data = send.data;
     const SendId id = add(State::kAnnouncing, to, send);
     Announcement message{};
@@ -57,7 +58,7 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
         }
         announced += message.extent.size;
         const bool last = message.extent.size == 0 || announced == data.size;
-        if (data.size >= limits_.background_bytes && announced != 0 && (first || last)) to.wake();
+        if (wakes && announced != 0 && (first || last)) to.wake();
     } while (message.extent.size != 0 && announced < data.size);
     pending_[id].state = State::kAnnounced;
     return true;

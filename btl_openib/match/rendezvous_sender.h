@@ -18,7 +18,7 @@ public:
         : limits_(limits), packer_(packer), lock_(lock), finished_(finished) {}
 
     // Both are false if the peer is lost. Otherwise the send will be among the finished.
-    bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous);
+    bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous, bool wakes);
     bool start_eager_synchronous(Endpoint& to, const Envelope& envelope, Send& send);
 
     // Both are false if the message is malformed.

@@ -19,9 +19,13 @@ static void send_to_absent(bool posted_first, int round) {
     if (leads_pair()) {
         fill_payload(buffer, kLarge, key);
         if (posted_first) await_flag("posted", job.rank);
-        MPI_Isend(buffer, kLarge, MPI_BYTE, partner(), 0, MPI_COMM_WORLD, &request);
-        if (!posted_first) outside_until_flag("announced");
-        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        if (posted_first && round % 4 >= 2) {
+            MPI_Send(buffer, kLarge, MPI_BYTE, partner(), 0, MPI_COMM_WORLD);
+        } else {
+            MPI_Isend(buffer, kLarge, MPI_BYTE, partner(), 0, MPI_COMM_WORLD, &request);
+            if (!posted_first) outside_until_flag("announced");
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        }
         outside_until_flag("sent");
     } else {
         if (!posted_first) outside_until_flag("announced");

@@ -9,6 +9,19 @@ struct BlockingSend : OwnSend {
     std::atomic<bool> over{false};
 };
 
+// A wake costs the receiver an interrupt, so one that is polling gets time to finish first.
+void wake_if_late(const BlockingSend& blocking, ompi_communicator_t* communicator, int peer) {
+    const Time late = Clock::now() + std::chrono::microseconds(100);
+    while (!blocking.over.load(std::memory_order_acquire)) {
+        if (Clock::now() >= late) {
+            match::Endpoint& endpoint = the_mtl().endpoint_to(communicator, peer);
+            const auto guard = the_mtl().protocol.guard();
+            return endpoint.wake();
+        }
+        opal_progress();
+    }
+}
+
 struct DetachedSend : OwnSend {
     Bytes copy;
 };
@@ -67,7 +80,7 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
 }  // namespace
 
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,
-                match::Send& send) {
+                match::Send& send, bool wakes) {
     Mtl& mtl = the_mtl();
     match::Endpoint& endpoint = mtl.endpoint_to(communicator, peer);
     const Communicator& state = state_of(communicator);
@@ -79,7 +92,7 @@ bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_ba
         guard = mtl.protocol.guard();
     }
     return mtl.protocol.send(endpoint, {state.origin.context, state.origin.source, tag}, send,
-                             mode == MCA_PML_BASE_SEND_SYNCHRONOUS);
+                             mode == MCA_PML_BASE_SEND_SYNCHRONOUS, wakes);
 }
 
 int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
@@ -90,7 +103,9 @@ int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
         send.over.store(true, std::memory_order_release);
     };
     blocking.send.data = data;
-    if (!start_send(communicator, peer, tag, mode, blocking.send)) {
+    if (!start_send(communicator, peer, tag, mode, blocking.send, false)) {
+        if (the_mtl().protocol.moves_in_background(data.size))
+            wake_if_late(blocking, communicator, peer);
         while (!blocking.over.load(std::memory_order_acquire)) opal_progress();
     }
     return error_of(blocking.send.outcome);

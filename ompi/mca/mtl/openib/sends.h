@@ -49,7 +49,7 @@ template <bool kThreads, class Call>
 
 // Any send. True if it is over already; otherwise it will be among the protocol's finished.
 bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_base_send_mode_t mode,
-                match::Send& send);
+                match::Send& send, bool wakes = true);
 
 // Gives an MPI error code.
 int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
