@@ -3,7 +3,9 @@
 namespace openib {
 
 CompletionQueue::CompletionQueue(Driver& driver, CqHandle handle)
-    : backend_(driver.backend), handle_(std::move(handle)) {
+    : backend_(driver.backend),
+      solicited_only_(driver.device.tells_solicited()),
+      handle_(std::move(handle)) {
     handle_->cq_context = this;
     if (backend_ == Backend::kDirect)
         ring_.emplace(driver.reveal(handle_.get()), driver.queue_pairs);
@@ -33,7 +35,7 @@ int CompletionQueue::poll_extended(ibv_wc* completions, int room) {
 
 int CompletionQueue::arm() {
     DataLock::forbid("ibv_req_notify_cq");
-    if (!ring_) return ibv_req_notify_cq(handle_.get(), 1);
+    if (!ring_) return ibv_req_notify_cq(handle_.get(), solicited_only_);
     ring_->arm_for_solicited();
     return 0;
 }

@@ -24,7 +24,7 @@ public:
     }
 
     // Without it, on one thread at a time. The first asks for an event on the next solicited or
-    // failed completion, and the second reads one, or gives false.
+    // failed completion, or on any if the device cannot tell. The second reads one, or gives false.
     int arm();
     static bool take_event(ibv_comp_channel& channel);
 
@@ -32,6 +32,7 @@ private:
     int poll_extended(ibv_wc* completions, int room);
 
     const Backend backend_;
+    const bool solicited_only_;
     const CqHandle handle_;
     std::optional<mlx5::CompletionRing> ring_;
 };

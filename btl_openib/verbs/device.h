@@ -28,6 +28,12 @@ struct Device {
     // Fills in `domain` and `limits`. Throws if no RC queue pair can be created.
     void probe(uint32_t wanted_depth);
 
+    // The kernel's soft iWARP raises no event for a solicited receive.
+    bool tells_solicited() const {
+        constexpr uint32_t kSoftIwarpVendor = 0x626d74;
+        return attributes.vendor_id != kSoftIwarpVendor;
+    }
+
     std::string name;
     ContextHandle context;  // its async_fd does not block
     DomainHandle domain;
