@@ -114,9 +114,13 @@ cluster_hpcc() {
 }
 
 for transport in infiniband iwarp; do
+    # A rendezvous with a peer on datagrams is copied, which needs its sender inside MPI.
+    cluster_all=("${mpi_everything[@]}")
+    [[ $transport == iwarp ]] ||
+        cluster_all=(contact sizes "${mpi_semantics[@]}" flow overlap.{one,few,blocking} exit.staggered)
     mpi_case full cluster/twelve-each-$transport-sizes --alone "${cluster_long[@]}" \
         cluster_twelve_each $transport crowd.sizes
     mpi_case full cluster/twelve-each-$transport-tests --alone "${cluster_long[@]}" \
-        cluster_twelve_each $transport "${mpi_everything[@]}"
+        cluster_twelve_each $transport "${cluster_all[@]}"
     mpi_case full cluster/twelve-each-$transport-hpcc --alone --timeout 3600 cluster_hpcc $transport
 done
