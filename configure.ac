@@ -28,14 +28,13 @@ OPENIB_FIND_LIBRARIES_OF_OPEN_MPI
 OPENIB_MODULE([plugin], [IBVERBS], [libibverbs], [libibverbs-dev], [rdma-core-devel])
 OPENIB_MODULE([plugin], [RDMACM], [librdmacm], [librdmacm-dev], [rdma-core-devel])
 OPENIB_HEADER([plugin], [fmt/core.h], [fmt], [libfmt-dev], [fmt-devel (EPEL)])
+OPENIB_HEADER([plugin], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])
 OPENIB_HEADER([plugin], [xxhash.h], [xxHash], [libxxhash-dev], [xxhash-devel])
 
 OPENIB_HEADER([tools], [CLI/Version.hpp], [CLI11], [libcli11-dev], [cli11-devel (EPEL)])
-OPENIB_HEADER([tools], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])
 OPENIB_OPTIONAL([tools], [BUILD_TOOLS], [[openib_info, openib_top and openib_perftest]])
 
 OPENIB_MODULE([softhca], [INIH], [inih], [libinih-dev], [inih-devel])
-OPENIB_HEADER([softhca], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])
 OPENIB_OPTIONAL([softhca], [BUILD_SOFTHCA], [softhca (openib_run --soft)])
 
 OPENIB_MODULE([unit_tests], [GTEST], [gtest_main], [libgtest-dev], [gtest-devel (EPEL)])

@@ -13,16 +13,16 @@ License:        BSD-3-Clause
 Source0:        %{name}-%{version}.tar.gz
 
 BuildRequires:  gcc-c++ make pkgconfig
-BuildRequires:  fmt-devel hwloc-devel libevent-devel rdma-core-devel xxhash-devel
+BuildRequires:  fmt-devel json-devel hwloc-devel libevent-devel rdma-core-devel xxhash-devel
 %if %{undefined mpicc}
 BuildRequires:  openmpi-devel pmix-devel
 Requires:       openmpi
 %endif
 %if %{with tools}
-BuildRequires:  cli11-devel json-devel
+BuildRequires:  cli11-devel
 %endif
 %if %{with softhca}
-BuildRequires:  inih-devel json-devel
+BuildRequires:  inih-devel
 %endif
 
 # Open MPI's libraries are outside the system's folders, where its package names them otherwise.

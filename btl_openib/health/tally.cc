@@ -1,6 +1,7 @@
 #include "btl_openib/health/tally.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 

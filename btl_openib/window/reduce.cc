@@ -143,8 +143,13 @@ constexpr ElementKernels pair_kernels() {
 
 // Open MPI offers 16-bit floats only where the compiler has them.
 #ifdef __FLT16_MAX__
-constexpr ElementKernels kHalfKernels = real_kernels<_Float16>();
-constexpr ElementKernels kComplexHalfKernels = complex_kernels<_Float16>();
+#ifdef __aarch64__
+using Half = __fp16;  // before GCC 13, only C has _Float16 there
+#else
+using Half = _Float16;
+#endif
+constexpr ElementKernels kHalfKernels = real_kernels<Half>();
+constexpr ElementKernels kComplexHalfKernels = complex_kernels<Half>();
 #else
 constexpr ElementKernels kHalfKernels = opaque_kernels(2);
 constexpr ElementKernels kComplexHalfKernels = opaque_kernels(4);

@@ -33,12 +33,15 @@ $(batches:=.cc): batches/%.cc: Makefile GNUmakefile
 	@$(MKDIR_P) $(@D)
 	@printf '#include "%s"\n' $(batch_members) >$@
 
+is_clang := $(findstring clang,$(shell $(CXX) --version))
 # GCC takes an included file for a header, and would warn of its file-local types.
+batch_warnings := $(if $(is_clang),,-Wno-subobject-linkage)
+
 $(batches:=.lo): batches/%.lo: batches/%.cc
 	$(AM_V_CXX)$(LIBTOOL) $(AM_V_lt) --tag=CXX --mode=compile $(CXX) $(DEFS) -iquote $(srcdir) \
 	    $(call batch_flags,CPPFLAGS) $(call batch_flags,CXXFLAGS) $(batch_level) \
 	    $(patsubst %.gch,-include %,$(filter %.gch,$|)) \
-	    -Wno-subobject-linkage -MD -MP -MT $@ -MF batches/$*.d -c -o $@ $<
+	    $(batch_warnings) -MD -MP -MT $@ -MF batches/$*.d -c -o $@ $<
 
 ifeq ($(filter -O0,$(CXXFLAGS)),)
 plain_batches := $(filter $(addprefix batches/,$(plain_targets)) %/plain,$(batches))
@@ -47,7 +50,7 @@ $(plain_batches:=.lo) batches/plain.h.gch: private batch_level = -O0
 
 # The standard headers are half of a small unit's cost. Clang would refuse a precompiled header in
 # a target with flags of its own, and the Fortran bindings use none of these.
-ifeq ($(findstring clang,$(shell $(CXX) --version)),)
+ifeq ($(is_clang),)
 $(plain_batches:=.lo): | batches/plain.h.gch
 $(addsuffix .lo,$(filter-out $(plain_batches) batches/libopenib_f77%,$(batches))): | batches/usual.h.gch
 endif

@@ -1,12 +1,6 @@
 // The pretend GPU as a component of Open MPI's accelerator framework.
 #include "contrib/softgpu/gpu.h"
-
-extern "C" {
-#include "opal_config.h"
-// After it.
-#include "opal/constants.h"
-#include "opal/mca/accelerator/accelerator.h"
-}
+#include "opal/mca/common/openib/patches/ompi_headers.h"
 
 namespace softgpu {
 namespace {

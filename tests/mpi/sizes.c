@@ -110,7 +110,11 @@ static void above_4_gib(void) {
         MPI_Status status;
         MPI_Count received = 0;
         MPI_Recv(buffer, words, MPI_UINT64_T, partner(), 0, MPI_COMM_WORLD, &status);
+#if MPI_VERSION >= 4
+        MPI_Get_elements_c(&status, MPI_BYTE, &received);
+#else
         MPI_Get_elements_x(&status, MPI_BYTE, &received);
+#endif
         CHECK((size_t)received == bytes, "got %lld of %zu bytes", (long long)received, bytes);
         check_payload(buffer, bytes, key_of(0, 0, 0));
     }

@@ -319,7 +319,11 @@ static void expect_hint(MPI_Win window, const char* key, const char* expected) {
     char value[64] = "";
     int found = 0;
     MPI_Win_get_info(window, &info);
+#if MPI_VERSION >= 4
+    MPI_Info_get_string(info, key, &(int){sizeof value}, value, &found);
+#else
     MPI_Info_get(info, key, sizeof value - 1, value, &found);
+#endif
     CHECK(strcmp(value, expected) == 0, "%s is '%s', not '%s'", key, value, expected);
     MPI_Info_free(&info);
 }

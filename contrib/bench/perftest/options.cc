@@ -1,8 +1,6 @@
 #include "contrib/bench/perftest/options.h"
 
-#include <CLI/App.hpp>
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <map>
 #include <sstream>

@@ -1,6 +1,7 @@
 #include "contrib/bench/perftest/transport.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <mpi.h>
 #include <unistd.h>
 

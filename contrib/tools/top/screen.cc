@@ -1,5 +1,7 @@
 #include "contrib/tools/top/screen.h"
 
+#include <fmt/ranges.h>
+
 #include <map>
 #include <set>
 

@@ -1,5 +1,7 @@
 #include "contrib/tools/top/waits.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <map>
 #include <set>

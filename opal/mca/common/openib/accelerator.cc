@@ -83,6 +83,8 @@ std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log) {
 namespace openib {
 
 struct gpu::Accelerator::Event {
+    Event(opal_accelerator_event_t* created, int device) : event(created), gpu(device) {}
+
     opal_accelerator_event_t* event;
     int gpu;
     std::atomic<bool> in_use{false};

@@ -1,6 +1,7 @@
 #include "opal/mca/common/openib/runtime.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "btl_openib/base/error.h"
 #include "opal/mca/common/openib/accelerator.h"

@@ -1,6 +1,7 @@
 #include "opal/mca/common/openib/summary.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

@@ -31,6 +31,12 @@ intptr_t opal_disp_array_create_c(const void*);
 #endif
 
 #if OMPI_MAJOR_VERSION == 4
+// Its atomics in assembly, which aarch64 builds choose, are hidden from C++.
+#include "opal/sys/architecture.h"
+#if OPAL_ASSEMBLY_BUILTIN == OPAL_BUILTIN_NO
+#undef OPAL_ASSEMBLY_BUILTIN
+#define OPAL_ASSEMBLY_BUILTIN OPAL_BUILTIN_GCC
+#endif
 #include "opal/threads/thread_usage.h"
 // The original converts void* to void** implicitly.
 #undef OPAL_THREAD_COMPARE_EXCHANGE_STRONG_PTR
