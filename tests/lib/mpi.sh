@@ -93,9 +93,11 @@ allow_oversubscription() {
     export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle-1}
     if [[ $OMPI_SERIES == 4.1 ]]; then
         export OMPI_MCA_hwloc_base_binding_policy=none OMPI_MCA_rmaps_base_oversubscribe=1
-    else
+    elif [[ $OMPI_SERIES == 5.0 ]]; then
         export PRTE_MCA_hwloc_default_binding_policy=none
         export PRTE_MCA_rmaps_default_mapping_policy=slot:oversubscribe
+    else
+        export PRTE_MCA_bindto=none PRTE_MCA_mapby=slot:oversubscribe
     fi
 }
 
