@@ -112,6 +112,7 @@ void Worker::shut_down() {
     }
     process.control.post([this] { connector.close(); });
     process.control.stop();
+    process.control.run_pending();  // if its threads never started
     for (Peer* peer : linked) peer->links.clear();
     process.control.run_pending();
 }
