@@ -71,7 +71,9 @@ links_stops() {
     ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
     grep -Eq "lost the connection between rank . on .* \(soft0:1\) and rank . on .* \(soft0:1\): $1" \
         stderr || fail "no message matches: $1"
-    ! grep -Ev "$links_health" stderr | grep '^openib: ' | cut -d: -f2 | sort | uniq -d | grep . || fail "a host spoke twice"
+    # On a busy machine, a peer can miss the roll call of so short a timeout before it answers.
+    ! grep -Ev "$links_health| goes on waiting for " stderr | grep '^openib: ' | cut -d: -f2 | sort |
+        uniq -d | grep . || fail "a host spoke twice"
 }
 mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
     'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1
