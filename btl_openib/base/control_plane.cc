@@ -1,10 +1,13 @@
 #include "btl_openib/base/control_plane.h"
+
+#include <algorithm>
 #include <utility>
 
 namespace openib {
 namespace {
 
 constexpr auto kHelperLingers = std::chrono::milliseconds(500);
+constexpr auto kStuckAfter = std::chrono::milliseconds(250);
 
 // Look-ups wait for other hosts, so several can overlap. An adapter takes commands in turn anyway.
 unsigned most_threads(CallQueue::Kind kind) {
@@ -13,7 +16,8 @@ unsigned most_threads(CallQueue::Kind kind) {
 
 }  // namespace
 
-ControlPlane::ControlPlane(Log& log) : log_(log) {
+ControlPlane::ControlPlane(Log& log, std::function<bool()> is_finalizing)
+    : log_(log), is_finalizing_(std::move(is_finalizing)) {
     poller_.watch(bell_.fd(), [this] { bell_.silence(); });
 }
 
@@ -27,26 +31,33 @@ void ControlPlane::offload(CallQueue queue, Task task) {
     const std::lock_guard hold(mutex_);
     Calls& calls = calls_[queue];
     calls.waiting.push_back(std::move(task));
-    if (calls.idle != 0) calls.arrival.notify_one();
-    if (calls.waiting.size() > calls.idle && calls.threads < most_threads(queue.kind)) bell_.ring();
+    if (calls.running + calls.waiting.size() > most_threads(queue.kind)) return;
+    arrival_.notify_one();
+    if (startable_calls() > idle_helpers_) bell_.ring();
 }
 
 void ControlPlane::start() {
     thread_is_running_ = true;
     thread_ = start_thread("openib-control", log_, [this] {
-        for (Time next = run_round(); !has_stopped(); next = run_round()) poller_.wait_until(next);
+        for (Time next = run_round(); !has_drained(); next = run_round()) poller_.wait_until(next);
     });
 }
 
 void ControlPlane::stop() {
-    {
-        const std::lock_guard hold(mutex_);
-        stopping_ = true;
-        for (auto& [queue, calls] : calls_) calls.arrival.notify_all();
-    }
+    std::unique_lock hold(mutex_);
+    stopping_ = true;
+    hold.unlock();
     bell_.ring();
     if (thread_.joinable()) thread_.join();
     thread_is_running_ = false;
+
+    hold.lock();
+    dismissed_ = true;
+    std::list<std::thread> helpers = std::exchange(helpers_, {});
+    helpers.splice(helpers.end(), finished_);
+    hold.unlock();
+    arrival_.notify_all();
+    for (std::thread& helper : helpers) helper.join();
 }
 
 Time ControlPlane::run_round() {
@@ -59,45 +70,75 @@ Time ControlPlane::run_round() {
     Time next = kNever;
     for (const auto& tick : ticks_) next = std::min(next, tick(Clock::now()));
     if (!thread_is_running_) return next;
-
     hold.lock();
-    for (auto& [queue, calls] : calls_) {
-        while (calls.waiting.size() > calls.idle && calls.threads < most_threads(queue.kind)) {
-            ++calls.threads;
-            ++calls.idle;
-            const auto helper = helpers_.emplace(helpers_.end());
-            hold.unlock();  // the data plane takes this lock, and making a thread can block
-            *helper = start_thread("openib-calls", log_,
-                                   [this, &queued = calls, helper] { help(queued, helper); });
+    return std::min(next, add_helpers(hold));
+}
+
+size_t ControlPlane::startable_calls() const {
+    size_t count = 0;
+    for (const auto& [queue, calls] : calls_)
+        count += std::min<size_t>(calls.waiting.size(), most_threads(queue.kind) - calls.running);
+    return count;
+}
+
+// A tracer may have closed its files before it calls PMPI_Finalize, and EZTrace then crashes on a
+// new thread. So from then on, only a call that is stuck is a reason for one.
+Time ControlPlane::add_helpers(std::unique_lock<std::mutex>& hold) {
+    while (helpers_.empty() || startable_calls() > idle_helpers_) {
+        if (!helpers_.empty() && is_finalizing_ && is_finalizing_()) {
+            const Time now = Clock::now();
+            const Time stuck_at = (idle_helpers_ != 0 ? now : call_started_at_) + kStuckAfter;
+            if (now < stuck_at) return stuck_at;
+        }
+        ++idle_helpers_;
+        const auto self = helpers_.emplace(helpers_.end());
+        hold.unlock();  // the data plane takes this lock, and making a thread can block
+        *self = start_thread("openib-calls", log_, [this, self] {
+            std::unique_lock own_hold(mutex_);
+            help(own_hold);
+            if (dismissed_) return;
+            --idle_helpers_;
+            finished_.splice(finished_.end(), helpers_, self);
+            bell_.ring();
+        });
+        hold.lock();
+    }
+    return kNever;
+}
+
+void ControlPlane::help(std::unique_lock<std::mutex>& hold) {
+    const auto can_start = [](const auto& entry) {
+        return !entry.second.waiting.empty() &&
+               entry.second.running < most_threads(entry.first.kind);
+    };
+    while (!dismissed_) {
+        const auto found = std::ranges::find_if(calls_, can_start);
+        if (found != calls_.end()) {
+            Calls& calls = found->second;
+            Task task = std::exchange(calls.waiting.front(), {});
+            calls.waiting.pop_front();
+            ++calls.running;
+            --idle_helpers_;
+            call_started_at_ = Clock::now();
+            hold.unlock();
+            std::exchange(task, {})();
             hold.lock();
+            ++idle_helpers_;
+            --calls.running;
+            if (stopping_) bell_.ring();
+        } else if (helpers_.size() == 1) {
+            arrival_.wait(hold);
+        } else if (arrival_.wait_for(hold, kHelperLingers) == std::cv_status::timeout &&
+                   helpers_.size() != 1 && startable_calls() == 0) {
+            return;
         }
     }
-    return next;
 }
 
-void ControlPlane::help(Calls& calls, std::list<std::thread>::iterator self) {
-    std::unique_lock hold(mutex_);
-    const auto has_news = [&] { return stopping_ || !calls.waiting.empty(); };
-    while (calls.arrival.wait_for(hold, kHelperLingers, has_news) && !calls.waiting.empty()) {
-        Task task = std::exchange(calls.waiting.front(), {});
-        calls.waiting.pop_front();
-        --calls.idle;
-        hold.unlock();
-        std::exchange(task, {})();
-        hold.lock();
-        ++calls.idle;
-    }
-    --calls.idle;
-    --calls.threads;
-    finished_.splice(finished_.end(), helpers_, self);
-    bell_.ring();
-}
-
-bool ControlPlane::has_stopped() {
+bool ControlPlane::has_drained() {
     const std::lock_guard hold(mutex_);
-    return stopping_ && posted_.empty() && helpers_.empty() && finished_.empty() &&
-           std::ranges::all_of(calls_,
-                               [](const auto& each) { return each.second.waiting.empty(); });
+    return stopping_ && posted_.empty() && idle_helpers_ == helpers_.size() &&
+           startable_calls() == 0;
 }
 
 void ControlPlane::run_pending() {

@@ -1,5 +1,5 @@
 // The threads that may block. The control thread runs handshakes and follows the ports. It leaves
-// each slow call to the helper threads of a queue, which exist only while that queue has work.
+// each slow call to a helper thread. One helper stays, and more come while calls can overlap.
 #pragma once
 
 #include <condition_variable>
@@ -26,7 +26,8 @@ class ControlPlane {
 public:
     using Task = std::function<void()>;
 
-    explicit ControlPlane(Log& log);
+    // `is_finalizing` may be empty, and runs on the control thread.
+    ControlPlane(Log& log, std::function<bool()> is_finalizing);
     ~ControlPlane() { stop(); }
 
     // Any thread may call these, with or without the data lock. A task is also destroyed on the
@@ -49,16 +50,18 @@ public:
 private:
     struct Calls {
         std::deque<Task> waiting;
-        unsigned threads = 0;
-        unsigned idle = 0;
-        std::condition_variable arrival;
+        unsigned running = 0;
     };
 
     Time run_round();
-    void help(Calls& calls, std::list<std::thread>::iterator self);
-    bool has_stopped();
+    bool has_drained();
+    // These need the mutex.
+    size_t startable_calls() const;
+    Time add_helpers(std::unique_lock<std::mutex>& hold);
+    void help(std::unique_lock<std::mutex>& hold);
 
     Log& log_;
+    const std::function<bool()> is_finalizing_;
     Poller poller_;
     Bell bell_;
     std::vector<std::function<Time(Time)>> ticks_;
@@ -66,10 +69,14 @@ private:
     std::mutex mutex_;  // never held across a task
     std::vector<Task> posted_;
     std::map<CallQueue, Calls> calls_;
+    std::condition_variable arrival_;
+    Time call_started_at_{};  // the latest
+    unsigned idle_helpers_ = 0;
     std::list<std::thread> helpers_;
     std::list<std::thread> finished_;
     bool thread_is_running_ = false;
     bool stopping_ = false;
+    bool dismissed_ = false;  // stop() has taken the helpers, to join them
     std::thread thread_;
 };
 

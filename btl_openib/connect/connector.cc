@@ -535,9 +535,7 @@ Connector::ExchangeRef Connector::find(Key key) const {
 Connector::ExchangeRef Connector::crossing_dial(ProcessName peer, const Path& path) const {
     if (peer == self_) return nullptr;
     for (const auto& [key, own] : exchanges_) {
-        const Path& ours = own->terms.path;
-        if (own->terms.initiator && own->peer == peer && ours.carrier == path.carrier &&
-            ours.pkey == path.pkey && same_addresses(ours, path))
+        if (own->terms.initiator && own->peer == peer && same_dial(own->terms.path, path))
             return own;
     }
     return nullptr;

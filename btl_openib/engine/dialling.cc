@@ -104,10 +104,7 @@ private:
     }
 
     bool is_dialled(const Candidate& candidate) const {
-        const auto is_same = [&](const Path& path) {
-            return same_addresses(path, candidate.path) && path.carrier == candidate.path.carrier &&
-                   path.pkey == candidate.path.pkey;
-        };
+        const auto is_same = [&](const Path& path) { return same_dial(path, candidate.path); };
         return std::ranges::any_of(connection_.dials, is_same, &OpenDial::path) ||
                std::ranges::any_of(peer_.links, [&](const auto& link) {
                    return link->alive() && link->initiator() && is_same(link->path());

@@ -82,7 +82,7 @@ Process::Process(Config settings, Fabric opened, Host embedder)
       card(card_without_ports(config, fabric, budget)),
       registrar(card.atomic_device, config.relaxed_ordering, host.counters),
       cache(registrar, host.memory_events, budget.cache, host.counters),
-      control(host.log) {
+      control(host.log, host.is_finalizing) {
     for (const auto& device : fabric.devices) registrar.include(*device);
     // From here on the ports never move.
     std::ranges::move(std::exchange(fabric.dormant_ports, {}), std::back_inserter(fabric.ports));

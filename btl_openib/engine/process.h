@@ -24,6 +24,8 @@ struct Host {
     std::function<void(Peer&)> on_peer_lost;
     // Runs on any thread, with the data lock held.
     std::function<void(health::Event)> on_event{};
+    // Whether the program has begun to finalize. Runs on the control thread.
+    std::function<bool()> is_finalizing{};
 };
 
 struct Process {

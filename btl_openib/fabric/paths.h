@@ -39,6 +39,11 @@ inline bool same_addresses(const Path& one, const Path& other) {
            one.remote_gid == other.remote_gid;
 }
 
+// A second handshake on either path would only repeat the first.
+inline bool same_dial(const Path& one, const Path& other) {
+    return same_addresses(one, other) && one.carrier == other.carrier && one.pkey == other.pkey;
+}
+
 // Everything worth trying, best first: one subnet before routed, the n-th port with the n-th
 // before crosswise, and for each pair of addresses its best shared carrier. The other shared
 // carriers follow all of those. Both ends order their common paths alike.

@@ -108,9 +108,7 @@ int Module::open(const Arguments& arguments, const Options& options) {
 // order that may differ between them.
 int Module::free_window(ompi_win_t* handle) noexcept {
     const std::unique_ptr<Module> module(&module_of(handle));
-    int finalizing = 0;
-    PMPI_Finalized(&finalizing);
-    if (finalizing) {
+    if (mpi_is_finalized()) {
         module->window->epochs().abandon();
     } else {
         module->window->epochs().close();

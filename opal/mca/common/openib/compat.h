@@ -48,6 +48,13 @@ inline std::string parameter_files() {
 uint32_t own_job_size();
 std::string host_name_of(const opal_proc_t* process);
 
+// True from early in MPI_Finalize. Callable from any thread.
+inline bool mpi_is_finalized() {
+    int finalized = 0;
+    PMPI_Finalized(&finalized);
+    return finalized != 0;
+}
+
 // How many times this process has finalized Open MPI and started it again, as MPI-4 allows.
 unsigned instance_number();
 

@@ -24,10 +24,8 @@ bool exiting = false;
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
 // get no goodbye.
 void release_after_finalize() {
-    int finalized = 0;
-    PMPI_Finalized(&finalized);
-    exiting = finalized != 0;
-    while (finalized && users != 0 && getpid() == owner) Runtime::release();
+    exiting = mpi_is_finalized();
+    while (exiting && users != 0 && getpid() == owner) Runtime::release();
 }
 
 int poll_gpu() noexcept {
@@ -136,8 +134,9 @@ bool Runtime::start() {
             const auto on_event = [this](health::Event event) {
                 journal_->record(std::move(event));
             };
-            engine_.emplace(settings.engine, std::move(fabric),
-                            Host{directory_, hooks_, log, counters, on_peer_lost, on_event});
+            engine_.emplace(
+                settings.engine, std::move(fabric),
+                Host{directory_, hooks_, log, counters, on_peer_lost, on_event, mpi_is_finalized});
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
