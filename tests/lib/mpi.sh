@@ -9,6 +9,7 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #
 # Runs a job through openib_run, with all traffic on openib (--mca btl overrides that). The status
 # is 124 if it had to be ended. In a pair of guests the ranks alternate between the two hosts.
+# The options may also follow -n and --mca.
 #     --profile PROFILE   SOFTHCA_PROFILE; skips the case on another device
 #     --hostile SEED      SOFTHCA_HOSTILE; skips the case on another device
 #     --nodes na:2,nb:1   pretend nodes, with their slots; in a pair of guests, host1 and host2
@@ -19,6 +20,7 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #     --soft-gpu          the pretend GPU; with TEST_CUDA set, as the driver of a CUDA build
 mpi_run() (
     local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
+    local passed=()
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
     [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
@@ -33,6 +35,8 @@ mpi_run() (
         --mtl) own+=("$1") ;;
         --soft-gpu) if [[ -v TEST_CUDA ]]; then use_pretend_cuda; else own+=("$1"); fi ;;
         --name-server) own+=(--name-server "$2") && shift ;;
+        --mca) passed+=("${@:1:3}") && shift 2 ;;
+        -n) passed+=("${@:1:2}") && shift ;;
         *) break ;;
         esac
         shift
@@ -51,7 +55,7 @@ mpi_run() (
         placement=(-H "$nodes")
     fi
     with_deadline "$seconds" "${user[@]}" "${cluster[@]}" \
-        openib_run "${own[@]}" --oversubscribe "${placement[@]}" "$@"
+        openib_run "${own[@]}" --oversubscribe "${placement[@]}" "${passed[@]}" "$@"
 )
 
 use_pretend_cuda() {

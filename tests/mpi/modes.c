@@ -206,6 +206,7 @@ static void persistent_together(void) {
 static void already_arrived(void) {
     static const int kSizes[] = {0, 3, 4, 7, 8, 12, 13, 64, 356, 357, 1024, 2276, 2277};
     char* buffer = allocate(kPage);
+    MPI_Request passed_over = MPI_REQUEST_NULL;
     for (int round = 0; round < 8; ++round) {
         if (leads_pair()) await_go();
         if (!leads_pair()) {
@@ -216,8 +217,15 @@ static void already_arrived(void) {
             const int tag = !leads_pair() && round % 4 == 3 ? i ^ 1 : i;
             const int bytes = kSizes[tag / 2];
             const uint64_t key = key_of(round, tag, 0);
+            if (leads_pair() && round % 4 == 3 && i % 2 == 0) {
+                // Its receive comes after the next one's, so it may not block.
+                fill_payload(buffer, bytes, key);
+                MPI_Isend(buffer, bytes, MPI_BYTE, partner(), tag, MPI_COMM_WORLD, &passed_over);
+                continue;
+            }
             if (leads_pair()) {
                 send_payload(bytes, key, partner(), tag, MPI_COMM_WORLD);
+                MPI_Wait(&passed_over, MPI_STATUS_IGNORE);
                 continue;
             }
             MPI_Status status;

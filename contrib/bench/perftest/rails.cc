@@ -73,7 +73,8 @@ void connect_rails(const Partner& partner, const End& first, const End& second, 
     }
 }
 
-// Each end counts, by its own port, the bytes that it has asked its adapters to move.
+// Each end counts, by its own port, the bytes that it has asked its adapters to move. The more
+// uneven end is kept: in a sum, the many bytes of a sound direction would hide a slow one.
 void share_out(const Partner& partner, const EngineView& before, Link& link) {
     std::array<double, kMostRails> own = view_engine(partner.world_rank).port_bytes;
     std::array<double, kMostRails> theirs{};
@@ -89,13 +90,21 @@ void share_out(const Partner& partner, const EngineView& before, Link& link) {
         });
         return counted.at(counter(rail)) / double(sharers);
     };
-    const double all =
-        std::reduce(own.begin(), own.end()) + std::reduce(theirs.begin(), theirs.end());
-    for (Rail& rail : link.rails()) {
-        if (rail.state == Rail::kDead || all == 0) continue;
-        rail.share =
-            (bytes_of(own, rail, &Rail::first_port) + bytes_of(theirs, rail, &Rail::second_port)) /
-            all;
+    double least = 1;
+    for (const auto& [counted, port] :
+         {std::pair(own, &Rail::first_port), std::pair(theirs, &Rail::second_port)}) {
+        const double all = std::reduce(counted.begin(), counted.end());
+        if (all == 0) continue;
+        Link seen = link;
+        double smallest = 1;
+        for (Rail& rail : seen.rails()) {
+            if (rail.state == Rail::kDead) continue;
+            rail.share = bytes_of(counted, rail, port) / all;
+            smallest = std::min(smallest, rail.share);
+        }
+        if (smallest > least) continue;
+        least = smallest;
+        link = seen;
     }
 }
 

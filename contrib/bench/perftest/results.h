@@ -53,7 +53,7 @@ struct Rail {
     int first_port = 0;  // indices into End::ports
     int second_port = 0;
     State state = kSound;
-    double share = 0;  // of the link's bytes
+    double share = 0;  // of the link's bytes, in the more uneven direction
 };
 
 struct Link {

@@ -113,7 +113,7 @@ TEST(Datagrams, FirstAllToAll) {
                              with.queue_pairs_per_engine),
                  "under 16", with.queue_pairs_per_engine < 16);
     const AllToAll without = first_all_to_all(
-        kNodes, false, std::chrono::duration_cast<Duration>(6 * with.seconds * 1s));
+        kNodes, false, std::chrono::duration_cast<Duration>(5 * with.seconds * 1s));
     print_figure("The same without datagrams",
                  fmt::format("{:.0f}% done after {:.1f} times as long", 100 * without.share_done,
                              without.seconds / with.seconds),
