@@ -13,7 +13,10 @@ apps_hpcc_input() {
 # apps_hpcc_verdict RANKS
 apps_hpcc_verdict() {
     expect_output '^Success=1' cat hpccoutf.txt
-    expect_count 0 'FAILED|\(failed\)|^MPIRandomAccess(_LCG)?_Errors=[^0]'
+    expect_count 0 'FAILED|\(failed\)'
+    # Above four ranks RandomAccess keeps four receives, and cancels some that have completed. It
+    # then loses a few updates over TCP too, and passes itself with up to 1%.
+    (($1 > 4)) || expect_count 0 '^MPIRandomAccess(_LCG)?_Errors=[^0]'
     expect_count 1 "^CommWorldProcs=$1\$"
 }
 
