@@ -1,5 +1,6 @@
 #include "btl_openib/engine/service.h"
 
+#include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/stopped_peers.h"
 #include "btl_openib/engine/supervisor.h"

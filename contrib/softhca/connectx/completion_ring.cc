@@ -1,6 +1,7 @@
 #include "contrib/softhca/connectx/completion_ring.h"
 
 #include <cstring>
+#include <utility>
 
 namespace softhca::connectx {
 namespace {
