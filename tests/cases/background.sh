@@ -4,17 +4,23 @@ source "$SRC/tests/lib/mpi_tests.sh"
 
 background_all=(background.both_absent background.receiver_absent background.behind_others background)
 
-test_case quick background/hostile mpi_tests --mtl --hostile 1 -n 2 -- --effort light \
+background_tests() {
+    need_large_registrations
+    mpi_tests "$@"
+}
+
+test_case quick background/hostile background_tests --mtl --hostile 1 -n 2 -- --effort light \
     "${background_all[@]}"
-test_case quick background/threads mpi_tests --mtl -n 2 -- --effort light --threads \
+test_case quick background/threads background_tests --mtl -n 2 -- --effort light --threads \
     "${background_all[@]}"
-test_case full background/without-shortcuts mpi_tests --mtl -n 4 --mca mtl_openib_shortcuts no -- \
+test_case full background/without-shortcuts background_tests --mtl -n 4 --mca mtl_openib_shortcuts no -- \
     "${background_all[@]}"
 test_case full background/off mpi_tests --mtl -n 2 --mca mtl_openib_background_threshold 0 -- background
 test_case full background/rxe --guest '' mpi_tests --mtl -n 2 -- "${background_all[@]}"
 test_case full background/siw --guest '--device siw' mpi_tests --mtl -n 2 -- "${background_all[@]}"
 
 background_under_faults() {
+    need_large_registrations
     SOFTHCA_FAULTS='seed=1; random after=20 rate=2% count=8 ms=30' TEST_FLAGS=$SCRATCH \
         expect_success mpi_run --mtl --profile "$SRC/contrib/softhca/profiles/two-rail.ini" -n 2 \
         --mca btl_openib_ib_timeout 8 --mca btl_openib_link_timeout 1 -x TEST_FLAGS \

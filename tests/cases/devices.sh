@@ -50,6 +50,7 @@ devices_unusable() {
     profile shut '[device soft0]' 'open_error = EACCES'
     OMPI_MCA_btl=^tcp expect_success mpi_run --profile "$SCRATCH/shut" -n 2 "$BUILD/examples/pingpong"
     expect_count 1 '^openib: .*soft0.*Permission denied.*other transports'
+    need_large_registrations
     profile gap '[device soft0]' '[device soft1]' '[port 1]' 'state = down' '[device soft2]'
     export SOFTHCA_STATS=$SCRATCH/stats
     devices_work gap gap -- --mca btl_openib_stripe_threshold 16384

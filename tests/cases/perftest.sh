@@ -88,6 +88,7 @@ test_case full perftest/slow-link-json perftest_slow_link_json
 # perftest_rails 'KEY...' NODES ARGS...: two rails, of which the second has these keys on nb.
 perftest_rails() {
     need_softhca
+    need_large_registrations
     cp "$SRC/contrib/softhca/profiles/two-rail.ini" usual.ini
     printf '%s\n' "$1" | cat usual.ini - >nb.ini
     local nodes=$2
@@ -101,6 +102,13 @@ perftest_sound_rails() {
     expect_count 1 '^Sound rails: 2 of 2'
 }
 mpi_case quick perftest/sound-rails perftest_sound_rails
+
+# An ordinary user's memlock limit can leave this cap, and the rail that is not tried is not dead.
+perftest_rail_beyond_cap() {
+    OMPI_MCA_btl_openib_max_links=2 expect_success perftest_rails '' 'na nb' --check
+    expect_count 0 '^Dead rail'
+}
+test_case quick perftest/rail-beyond-cap perftest_rail_beyond_cap
 
 perftest_bad_port() {
     capture perftest_rails 'silent = yes' 'na nb nc' --check --slow-factor 1000

@@ -25,6 +25,7 @@ top_locks() {
 test_case quick top/locks top_locks
 
 top_whole_job() {
+    ((EUID == 0)) || skip "without root, two pretend clusters cannot see into each other"
     watched_start 3 --mtl --nodes na:1,nb:1,nc:1 -- ring
     eventually watched_shows '.waits[0].text ==
         "rank 0 waits for rank 1, which waits for rank 2, which waits for rank 0"'

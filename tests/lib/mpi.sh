@@ -87,6 +87,12 @@ with_deadline() {
     return "$status"
 }
 
+# For a case that relies on RDMA: under an ordinary limit, openib copies large messages instead.
+need_large_registrations() {
+    [[ $(ulimit -Hl) == unlimited || $(readlink /proc/self/ns/user):$EUID == *4026531837]:0 ]] ||
+        skip "needs root or \`ulimit -l unlimited\`"
+}
+
 # Puts as-softhca-root on PATH.
 need_no_memlock_limit() {
     PATH=$PATH:$SRC/contrib/lib

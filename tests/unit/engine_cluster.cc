@@ -1,9 +1,19 @@
 #include <dirent.h>
 #include <dlfcn.h>
+#include <sys/resource.h>
 
 #include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/parameter_values.h"
 #include "tests/unit/engine_rig.h"
+
+// The linker sends our getrlimit calls here. One process holds a whole cluster, so its engines must
+// not plan for the memlock limit of whoever runs the tests.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" int __wrap_getrlimit(decltype(RLIMIT_MEMLOCK) resource, rlimit* limit) {
+    if (resource != RLIMIT_MEMLOCK) return prlimit(0, resource, nullptr, limit);
+    *limit = {RLIM_INFINITY, RLIM_INFINITY};
+    return 0;
+}
 
 namespace openib::engine_test {
 namespace {

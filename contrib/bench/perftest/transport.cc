@@ -47,6 +47,9 @@ EngineView view_engine(int peer) {
     const Json rank = read_rank(getpid(), Selection{}.most_rows);
     EngineView view{.has_mtl = rank.contains("posted"),
                     .max_rails = int(integer(rank, "max_rails"))};
+    // The engine keeps a link free for other peers, so a small cap allows fewer rails.
+    if (const int cap = int(integer(member(rank, "counters"), "link_cap")); cap != 0)
+        view.max_rails = std::min(view.max_rails, cap - 1);
     for (const Json& port : rows(rank, "ports")) {
         if (view.ports.size() < kMostRails)
             view.port_bytes.at(view.ports.size()) = double(integer(port, "bytes"));

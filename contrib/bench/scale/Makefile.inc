@@ -10,5 +10,6 @@ contrib_bench_scale_scale_SOURCES = \
     tests/unit/engine_cluster.cc \
     tests/unit/engine_node.cc
 contrib_bench_scale_scale_CPPFLAGS = $(tests_unit_unit_tests_CPPFLAGS)
+contrib_bench_scale_scale_LDFLAGS = $(tests_unit_unit_tests_LDFLAGS)
 contrib_bench_scale_scale_LDADD = libsettings.la libengine.la contrib/softhca/libsofthca_core.la \
     $(GTEST_LIBS)
