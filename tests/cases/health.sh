@@ -99,7 +99,7 @@ test_case quick health/file-cannot-be-written health_file_cannot_be_written
 # health_stopped MODE MPI_RUN-ARGS...: rank 1 stays stopped for twice the timeout after the notice.
 health_stopped() {
     # shellcheck disable=SC2086 # a mode and its argument
-    watched_start 2 --nodes na:1,nb:1 "${@:2}" --mca btl_openib_reconnect_timeout 1 -- $1
+    watched_start 2 --nodes na:1,nb:1 --mca btl_openib_reconnect_timeout 1 "${@:2}" -- $1
     kill -STOP "$(<pid.1)"
     [[ $1 != late ]] || touch go
     eventually grep -q '^openib: ' job.err
