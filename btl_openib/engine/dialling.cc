@@ -10,6 +10,7 @@ namespace {
 using Turn = OpenDial::Turn;
 
 constexpr Duration kLongestPauseForRail = std::chrono::seconds(60);
+constexpr unsigned kPingsThatKeepAPlace = 2;
 constexpr Duration kNameServiceAttempt = std::chrono::seconds(30);
 
 Duration longest_silence(const CarrierConfig& config, CarrierKind carrier) {
@@ -173,7 +174,21 @@ bool may_dial_optionally(const Worker& worker) {
     return worker.slots.spare() != 0 && worker.slots.may_dial(worker.connector.waiting_requests());
 }
 
-// What a rail has done is known for the whole host, so a dead one is tried once for all its ranks.
+// Whether it is time to try a rail that has not answered. What a rail has done is known for the
+// whole host, so a dead one is tried once for all its ranks.
+bool take_turn_to_try(const Timeouts& timeouts, const Candidate& candidate, Time now) {
+    PathHealth& health = *candidate.health;
+    const Duration pause = can_be_pinged(candidate.path)
+                               ? doubled(timeouts.ping, health.tries, 4 * timeouts.attempt)
+                               : doubled(timeouts.attempt, health.tries, kLongestPauseForRail);
+    if (health.tries != 0 && now - health.tried_at < pause) return false;
+    health.tried_at = now;
+    health.tries += health.tries < UINT8_MAX;
+    return true;
+}
+
+// All are pinged at once, and the answers come in any order. So that the best are dialled and not
+// the quickest, a rail keeps its place through its first pings.
 void seek_rails(Worker& worker, Peer& peer, Time now) {
     const std::vector<Link*> rails = rails_of(peer.links);
     Connection& connection = peer.connection();
@@ -187,33 +202,30 @@ void seek_rails(Worker& worker, Peer& peer, Time now) {
         if (!link->fenced_here()) take(link->path());
     }
     for (const OpenDial& dial : connection.dials) take(dial.path);
+    std::vector<Path> awaited;
+    const size_t most = worker.transfer_context.most_rails;
     for (const Candidate& candidate : worker.hosts.candidates(peer.contact)) {
-        if (taken.size() >= worker.transfer_context.most_rails || !may_dial_optionally(worker))
-            return;
+        if (taken.size() >= most || !may_dial_optionally(worker)) return;
         PathHealth& health = *candidate.health;
+        const auto overlaps = std::bind_front(share_a_port, candidate.path);
         if (candidate.fallback || !worker.ports[candidate.path.local_port].active ||
             now < health.barred_until ||
             !is_worth_a_rail(candidate.megabits, rails.front()->remote().megabits) ||
-            std::ranges::any_of(
-                taken, [&](const Path& path) { return share_a_port(path, candidate.path); }))
+            std::ranges::any_of(taken, overlaps))
             continue;
-        if (health.proven()) {
-            health.tries = 0;
-        } else {
-            const bool cheap = can_be_pinged(candidate.path);
-            const Duration pause =
-                cheap ? doubled(worker.timeouts.ping, health.tries, 4 * worker.timeouts.attempt)
-                      : doubled(worker.timeouts.attempt, health.tries, kLongestPauseForRail);
-            if (health.tries != 0 && now - health.tried_at < pause) continue;
-            health.tried_at = now;
-            health.tries += health.tries < UINT8_MAX;
-            if (cheap) {
+        const bool has_place =
+            taken.size() + awaited.size() < most && std::ranges::none_of(awaited, overlaps);
+        if (health.proven()) health.tries = 0;
+        if (!health.proven() && can_be_pinged(candidate.path)) {
+            if (take_turn_to_try(worker.timeouts, candidate, now))
                 worker.datagrams.ping(peer, candidate.path);
-                continue;
-            }
+            if (has_place && !health.failing() && health.tries <= kPingsThatKeepAPlace)
+                awaited.push_back(candidate.path);
+        } else if (has_place &&
+                   (health.proven() || take_turn_to_try(worker.timeouts, candidate, now))) {
+            place_dial(worker, peer, candidate, true, now);
+            taken.push_back(candidate.path);
         }
-        place_dial(worker, peer, candidate, true, now);
-        taken.push_back(candidate.path);
     }
 }
 

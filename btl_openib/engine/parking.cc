@@ -91,8 +91,11 @@ void Parking::on_request(Link& link, bool urgent) {
     const Duration turnover = worker_.timeouts.turnover;
     const bool is_needed =
         urgent ? is_in_use(peer) && now - link.opened_at() < turnover : is_in_use(peer);
-    link.state() == Link::State::kReady&& is_needed ? link.note_due(Link::kStay)
-                                                    : link.on_peer_parks();
+    if (link.state() == Link::State::kReady && is_needed) {
+        link.note_due(Link::kStay);
+    } else {
+        link.on_peer_parks();
+    }
 }
 
 void Parking::on_refusal(Link& link) {
