@@ -33,6 +33,14 @@ Time hello_due_since(const Link& link) {
                     link.initiator() ? Time{} : peer_of(link).attended->asked_again_at);
 }
 
+// Soft iWARP accepts a connection before it starts to read the socket. A hello that arrives in
+// between lies there until more bytes follow. An empty write needs no key and no receive.
+void push_hello(Link& link) {
+    if (link.initiator() && !(link.due() & Link::kHello) && link.has_room() &&
+        link.adapter().device.is_soft_iwarp())
+        link.write_by_key({}, {}, true);
+}
+
 // Looks for faults that nothing reports, and repeats what may have been lost.
 void watch_links(Worker& worker, Peer& peer, Time now) {
     Connection& connection = peer.connection();
@@ -51,9 +59,10 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
                                  now - link->state_since() > worker.timeouts.watch;
             at_rest = !link->watch(now, patience_of(worker, *link), waiting || parking) && at_rest;
             proven = proven || now - link->opened_at() > 2 * worker.timeouts.link;
-        } else if (link->alive() &&
-                   now - hello_due_since(*link) > patience_for_hello(worker, *link)) {
-            link->fail({Cause::kNoAnswer});
+        } else if (link->alive()) {
+            push_hello(*link);
+            if (now - hello_due_since(*link) > patience_for_hello(worker, *link))
+                link->fail({Cause::kNoAnswer});
         }
     }
     connection.links_at_rest = at_rest || (connection.dormant && !peer.connected());

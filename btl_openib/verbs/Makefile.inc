@@ -24,5 +24,7 @@ libengine_la_SOURCES += \
 	btl_openib/verbs/self_test.h \
 	btl_openib/verbs/send_queue.cc \
 	btl_openib/verbs/send_queue.h \
+	btl_openib/verbs/soft_iwarp.cc \
+	btl_openib/verbs/soft_iwarp.h \
 	btl_openib/verbs/work_queues.cc \
 	btl_openib/verbs/work_queues.h

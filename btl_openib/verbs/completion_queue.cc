@@ -4,7 +4,8 @@ namespace openib {
 
 CompletionQueue::CompletionQueue(Driver& driver, CqHandle handle)
     : backend_(driver.backend),
-      solicited_only_(driver.device.tells_solicited()),
+      // Soft iWARP raises no event for a solicited receive.
+      solicited_only_(!driver.device.is_soft_iwarp()),
       handle_(std::move(handle)) {
     handle_->cq_context = this;
     if (backend_ == Backend::kDirect)

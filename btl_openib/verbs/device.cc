@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "btl_openib/verbs/soft_iwarp.h"
+
 namespace openib {
 namespace {
 
@@ -74,6 +76,7 @@ Device::Device(ibv_device* device)
     succeeded(ibv_query_device(context.get(), &attributes), "ibv_query_device");
     const int flags = fcntl(context->async_fd, F_GETFL);
     succeeded(fcntl(context->async_fd, F_SETFL, flags | O_NONBLOCK), "fcntl on the event queue");
+    if (is_soft_iwarp()) swallow_sigpipe_in_posts(*context);
 }
 
 void Device::probe(uint32_t wanted_depth) {

@@ -28,10 +28,10 @@ struct Device {
     // Fills in `domain` and `limits`. Throws if no RC queue pair can be created.
     void probe(uint32_t wanted_depth);
 
-    // The kernel's soft iWARP raises no event for a solicited receive.
-    bool tells_solicited() const {
-        constexpr uint32_t kSoftIwarpVendor = 0x626d74;
-        return attributes.vendor_id != kSoftIwarpVendor;
+    // The kernel's, which has faults of its own.
+    bool is_soft_iwarp() const {
+        constexpr uint32_t kVendor = 0x626d74;
+        return attributes.vendor_id == kVendor;
     }
 
     std::string name;
