@@ -39,6 +39,8 @@ libengine_la_SOURCES = \
 	btl_openib/channel/wire.h \
 	btl_openib/connect/connector.cc \
 	btl_openib/connect/connector.h \
+	btl_openib/connect/courier.cc \
+	btl_openib/connect/courier.h \
 	btl_openib/connect/handshake.cc \
 	btl_openib/connect/handshake.h \
 	btl_openib/connect/link_owner.h \
@@ -99,6 +101,7 @@ libengine_la_SOURCES = \
 	btl_openib/link/credits.h \
 	btl_openib/link/datagram_port.cc \
 	btl_openib/link/datagram_port.h \
+	btl_openib/link/failure.cc \
 	btl_openib/link/failure.h \
 	btl_openib/link/link.cc \
 	btl_openib/link/link.h \

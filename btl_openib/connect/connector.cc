@@ -5,51 +5,14 @@
 namespace openib {
 namespace {
 
-using namespace std::chrono_literals;
 using Step = Handshake::Step;
 using DialNews = LinkOwner::DialNews;
 
-constexpr Duration kFirstResend = 20ms;
+constexpr Duration kFirstResend = std::chrono::milliseconds(20);
 // Enough to keep a port's adapter busy. A dial that waits here can still merge with a request.
 constexpr unsigned kMostCommands = 2;
 // Requests of ours that are out and recent.
 constexpr unsigned kMostAsking = 16;
-
-Path path_back(const Handshake& message, const Port& port, CarrierKind carrier) {
-    Path path;
-    path.local_port = message.to_port;
-    path.remote_port = message.from_port;
-    path.kind = message.kind;
-    path.local_gid = message.to_gid;
-    path.remote_gid = message.from_gid;
-    path.remote_lid = message.lid;
-    path.pkey = message.pkey;
-    path.mtu = std::min(message.mtu, port.card.mtu);
-    path.global = message.global != 0;
-    path.remote_datagram_qpn = message.datagram_qpn;
-    path.carrier = carrier;
-    // The name service also reaches a process whose address has changed.
-    if (carrier == CarrierKind::kNameService && !port.gid_index(path.local_gid, path.kind)) {
-        const auto present = std::ranges::find(port.card.addresses, path.kind, &PortAddress::kind);
-        if (present != port.card.addresses.end()) path.local_gid = present->gid;
-    }
-    return path;
-}
-
-template <class Call>
-std::optional<Failure> failure_of(Call call) {
-    try {
-        call();
-        return std::nullopt;
-    } catch (const LimitError& error) {
-        return Failure{Cause::kLimit, error.what()};
-    } catch (const std::system_error& error) {
-        return Failure{error.code().value() == EACCES ? Cause::kForbidden : Cause::kBroken,
-                       error.what()};
-    } catch (const std::runtime_error& error) {
-        return Failure{Cause::kBroken, error.what()};
-    }
-}
 
 }  // namespace
 
@@ -59,8 +22,10 @@ Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const
       ports_(ports),
       adapters_(adapters),
       self_(directory.self()),
-      secret_(secret),
-      owner_(owner) {
+      owner_(owner),
+      courier_(context, ports, directory, secret, owner, [this](const Handshake& message) {
+          on_message(message, CarrierKind::kNameService);
+      }) {
     const CarrierConfig& config = context.config.carriers;
     const auto on_ethernet = [](const Port& port) {
         return port.card.link_layer != LinkLayer::kInfiniBand;
@@ -71,34 +36,17 @@ Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const
                             [this](const RdmacmCarrier::Event& event) { on_cm_event(event); });
         });
     }
-    const bool answers_roll_calls = context.config.wait_for_stopped && config.has_name_service;
-    if (config.name_service_priority != 0 || answers_roll_calls) {
-        name_service_.emplace(directory, context.control, secret, [this](const Handshake& message) {
-            on_message(message, CarrierKind::kNameService);
-        });
-    }
-    // The first roll call comes a quarter of the way to the timeout.
-    if (answers_roll_calls)
-        listen_at_ = Clock::now() + std::min<Duration>(context.timeouts.reconnect / 8, 8s);
     context.control.on_each_round([this](Time now) { return tick(now); });
 }
 
 void Connector::listen(Port& port) {
     if (rdmacm_) failure_of([&] { rdmacm_->listen(port); });
-    const CarrierConfig& config = context_.config.carriers;
-    if (config.name_service_priority == 0 || port.device->iwarp) return;
-    const bool first_choice =
-        !port.card.has_own_carrier() ||
-        config.name_service_priority > std::max(config.datagram_priority, config.rdmacm_priority);
-    // As a fallback it is not needed sooner, and short jobs never pay for the look-up.
-    listen_at_ =
-        std::min(listen_at_, Clock::now() + (first_choice ? 0s : context_.timeouts.attempt));
+    courier_.listen_for(port);
 }
 
 void Connector::close() {
     closed_ = true;
-    listen_at_ = kNever;
-    if (name_service_) name_service_->close();
+    courier_.close();
     while (!exchanges_.empty()) drop(ExchangeRef(exchanges_.begin()->second));
     if (rdmacm_) rdmacm_->close();
 }
@@ -141,16 +89,14 @@ void Connector::forget(uint64_t id, bool initiator) {
 void Connector::reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
                       bool goodbye) {
     context_.control.post([=, this] {
-        transmit(compose(goodbye ? Step::kGoodbye : Step::kReset, peer, secret, path, id), path);
+        const Step step = goodbye ? Step::kGoodbye : Step::kReset;
+        courier_.send(courier_.compose(step, peer, secret, path, id), path);
     });
 }
 
 void Connector::call_roll(ProcessName peer, uint64_t secret) {
     context_.control.post([=, this] {
-        const Path path{.mtu = IBV_MTU_256, .carrier = CarrierKind::kNameService};
-        if (closed_) return;
-        transmit(compose(Step::kRollCall, peer, secret, path, 0), path);
-        transmit(compose(Step::kPresent, self_, secret_, path, peer.key()), path);
+        if (!closed_) courier_.call_roll(peer, secret);
     });
 }
 
@@ -159,12 +105,8 @@ void Connector::receive(const Handshake& message, CarrierKind carrier) {
 }
 
 Time Connector::tick(Time now) {
-    if (now >= listen_at_) {
-        listen_at_ = kNever;
-        name_service_->listen();
-    }
+    Time next = courier_.tick(now);
     start_queued(now);
-    Time next = listen_at_;
     for (const auto& [key, exchange] : exchanges_) {
         // While our adapter is at work, a repeated request tells the peer that we have not given
         // up.
@@ -215,7 +157,7 @@ bool Connector::admit(const ExchangeRef& exchange) {
     const bool has_slot = exchange->slot || exchange->dial_id != 0;
     const Verdict verdict =
         owner_.admit(exchange->heard, path, has_slot ? nullptr : &exchange->slot);
-    if (verdict == Verdict::kNoRoom) answer(exchange->heard, path, Step::kNoRoom);
+    if (verdict == Verdict::kNoRoom) courier_.answer(exchange->heard, path, Step::kNoRoom);
     if (verdict == Verdict::kNoRoom || verdict == Verdict::kIgnored)
         fail(exchange, {Cause::kPeerClosed});
     return exchange->admitted = verdict == Verdict::kAdmitted;
@@ -257,7 +199,7 @@ void Connector::on_created(const ExchangeRef& exchange) {
 
 void Connector::send_request(Exchange& exchange, Time now) {
     const Duration attempt = context_.timeouts.attempt;
-    transmit(compose(Step::kRequest, exchange), exchange.terms.path);
+    courier_.send(compose(Step::kRequest, exchange), exchange.terms.path);
     exchange.resend_at = now + (exchange.terms.path.carrier == CarrierKind::kDatagram
                                     ? doubled(kFirstResend, exchange.requests_sent,
                                               context_.config.carriers.datagram_resend)
@@ -295,7 +237,7 @@ void Connector::hand_over(const ExchangeRef& exchange) {
     const auto queue_pair = exchange->queue_pair;
     queue_pair->set_carrier_state(exchange->cm_id);
     if (!owner_.adopt(exchange->heard, terms, std::exchange(exchange->dial_id, 0), queue_pair)) {
-        answer(exchange->heard, terms.path, Step::kReset);
+        courier_.answer(exchange->heard, terms.path, Step::kReset);
         return drop(exchange);
     }
     exchange->stage = Exchange::Stage::kAccepted;
@@ -308,7 +250,7 @@ void Connector::hand_over(const ExchangeRef& exchange) {
             },
             [] {});
     } else {
-        transmit(exchange->reply, terms.path);
+        courier_.send(exchange->reply, terms.path);
     }
     discard(*exchange);
 }
@@ -342,8 +284,7 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
         });
 }
 
-template <class Action>
-void Connector::guarded(const ExchangeRef& exchange, Action action) {
+void Connector::guarded(const ExchangeRef& exchange, const std::function<void()>& action) {
     if (const auto failure = failure_of(action)) fail(exchange, *failure);
 }
 
@@ -354,7 +295,7 @@ void Connector::fail(const ExchangeRef& exchange, const Failure& failure) {
                           failure);
     // A request that failed for another reason is simply sent again.
     if (!exchange->terms.initiator && failure.cause == Cause::kLimit)
-        answer(exchange->heard, exchange->terms.path, Step::kLimit);
+        courier_.answer(exchange->heard, exchange->terms.path, Step::kLimit);
     drop(exchange);
 }
 
@@ -379,15 +320,15 @@ void Connector::discard(Exchange& exchange) {
 
 void Connector::on_message(const Handshake& message, CarrierKind carrier,
                            std::shared_ptr<CmId> id) {
-    if (closed_ || message.secret != secret_ || message.to != self_ ||
-        message.to_port >= ports_.size()) {
+    const auto way_back = courier_.path_back(message, carrier);
+    if (closed_ || !way_back) {
         if (id) rdma_reject(id->get(), nullptr, 0);
         return;
     }
-    const Path path = path_back(message, ports_[message.to_port], carrier);
+    const Path& path = *way_back;
     if (message.step == Step::kRequest) return on_request(message, path, std::move(id));
     if (id) return;
-    if (message.step == Step::kRollCall) return answer(message, path, Step::kPresent);
+    if (message.step == Step::kRollCall) return courier_.answer(message, path, Step::kPresent);
     if (message.step != Step::kPresent) return on_answer(message, path);
     const bool is_echo = message.from == self_;
     owner_.on_present(is_echo ? ProcessName::from_key(message.link_id) : message.from, is_echo);
@@ -399,9 +340,9 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     if (exchange && !id) {  // our answer is late, or was lost
         exchange->heard_at = now;
         if (exchange->stage != Exchange::Stage::kAccepted)
-            return answer(request, path, Step::kBusy);
+            return courier_.answer(request, path, Step::kBusy);
         owner_.on_request_repeated(request.from);
-        return transmit(exchange->reply, path);
+        return courier_.send(exchange->reply, path);
     }
     const Port& port = ports_[request.to_port];
     ExchangeRef own = crossing_dial(request.from, path);
@@ -437,7 +378,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     exchange->heard = request;
     exchange->heard_at = now;
     exchange->cm_id = std::move(id);
-    if (path.carrier == CarrierKind::kDatagram) answer(request, path, Step::kBusy);
+    if (path.carrier == CarrierKind::kDatagram) courier_.answer(request, path, Step::kBusy);
     if (!own) return;
     owner_.on_dial_news(own->peer, own->dial_id, DialNews::kAnswered);
     if (own->stage == Exchange::Stage::kAsking) guarded(own, [&] { connect(own); });
@@ -468,7 +409,7 @@ void Connector::on_answer(const Handshake& message, const Path& path) {
     if (!exchange) {
         // The peer has made a queue pair for a request that we have given up.
         if (message.step == Step::kReply && !owner_.has_link(message.from, message.link_id))
-            answer(message, path, Step::kReset);
+            courier_.answer(message, path, Step::kReset);
         return;
     }
     if (exchange->peer != message.from || exchange->stage != Exchange::Stage::kAsking ||
@@ -541,32 +482,10 @@ Connector::ExchangeRef Connector::crossing_dial(ProcessName peer, const Path& pa
     return nullptr;
 }
 
-Handshake Connector::compose(Step step, ProcessName to, uint64_t secret, const Path& path,
-                             uint64_t id) const {
-    const CardPort& port = ports_[path.local_port].card;
-    return {.step = step,
-            .kind = path.kind,
-            .from = self_,
-            .to = to,
-            .secret = secret,
-            .reply_secret = secret_,
-            .link_id = id,
-            .from_port = path.local_port,
-            .to_port = path.remote_port,
-            .mtu = path.mtu,
-            .reads_in_flight = 1,
-            .pkey = path.pkey,
-            .global = path.global,
-            .from_gid = path.local_gid,
-            .to_gid = path.remote_gid,
-            .datagram_qpn = port.datagram_qpn,
-            .lid = port.lid};
-}
-
 Handshake Connector::compose(Step step, const Exchange& exchange) const {
     const QueuePair& queue_pair = *exchange.queue_pair;
-    Handshake message =
-        compose(step, exchange.peer, exchange.secret, exchange.terms.path, exchange.terms.id);
+    Handshake message = courier_.compose(step, exchange.peer, exchange.secret, exchange.terms.path,
+                                         exchange.terms.id);
     message.optional = exchange.optional;
     message.reads_in_flight = queue_pair.reads_in_flight;
     if (!exchange.terms.initiator)
@@ -574,16 +493,6 @@ Handshake Connector::compose(Step step, const Exchange& exchange) const {
     message.qpn = queue_pair.qpn;
     message.psn = queue_pair.psn;
     return message;
-}
-
-// librdmacm has rejections and disconnections of its own.
-void Connector::transmit(const Handshake& message, const Path& path) {
-    if (path.carrier == CarrierKind::kDatagram) owner_.send_datagram(path, bytes_of(message));
-    if (path.carrier == CarrierKind::kNameService && name_service_) name_service_->send(message);
-}
-
-void Connector::answer(const Handshake& message, const Path& path, Step step) {
-    transmit(compose(step, message.from, message.reply_secret, path, message.link_id), path);
 }
 
 }  // namespace openib

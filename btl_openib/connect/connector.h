@@ -2,8 +2,7 @@
 // helper threads, and hands the data plane queue pairs that are connected.
 #pragma once
 
-#include "btl_openib/connect/link_owner.h"
-#include "btl_openib/connect/name_service_carrier.h"
+#include "btl_openib/connect/courier.h"
 #include "btl_openib/connect/rdmacm_carrier.h"
 
 namespace openib {
@@ -71,8 +70,7 @@ private:
     // Runs `call` among the port's commands and then, unless the exchange has ended, `then`.
     void command(const ExchangeRef& exchange, std::function<void()> call,
                  std::function<void()> then);
-    template <class Action>
-    void guarded(const ExchangeRef& exchange, Action action);
+    void guarded(const ExchangeRef& exchange, const std::function<void()>& action);
     void fail(const ExchangeRef& exchange, const Failure& failure);
     void drop(const ExchangeRef& exchange);
     void discard(Exchange& exchange);
@@ -85,21 +83,15 @@ private:
     ExchangeRef find(Key key) const;
     ExchangeRef crossing_dial(ProcessName peer, const Path& path) const;
 
-    Handshake compose(Handshake::Step step, ProcessName to, uint64_t secret, const Path& path,
-                      uint64_t id) const;
     Handshake compose(Handshake::Step step, const Exchange& exchange) const;
-    void transmit(const Handshake& message, const Path& path);
-    void answer(const Handshake& message, const Path& path, Handshake::Step step);
 
     LinkContext& context_;
     const std::vector<Port>& ports_;
     const Adapters& adapters_;
     const ProcessName self_;
-    const uint64_t secret_;
     LinkOwner& owner_;
     std::optional<RdmacmCarrier> rdmacm_;
-    std::optional<NameServiceCarrier> name_service_;
-    Time listen_at_ = kNever;  // to the name service
+    Courier courier_;
     bool closed_ = false;
 
     std::map<Key, ExchangeRef> exchanges_;

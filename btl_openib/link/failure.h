@@ -1,6 +1,8 @@
 // Why a link, or an attempt at one, ended.
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 
 namespace openib {
@@ -60,5 +62,8 @@ struct Failure {
         }
     }
 };
+
+// Runs a call that makes or connects a queue pair, and gives what it threw.
+std::optional<Failure> failure_of(const std::function<void()>& call);
 
 }  // namespace openib

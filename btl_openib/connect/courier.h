@@ -1,0 +1,41 @@
+// Addresses handshake messages, and sends them by datagram or through the name service. It keeps
+// nothing about a handshake. Only the control thread uses it.
+#pragma once
+
+#include "btl_openib/connect/link_owner.h"
+#include "btl_openib/connect/name_service_carrier.h"
+
+namespace openib {
+
+class Courier {
+public:
+    // `on_message` gets what comes through the name service.
+    Courier(LinkContext& context, const std::vector<Port>& ports, Directory& directory,
+            uint64_t secret, LinkOwner& owner, std::function<void(const Handshake&)> on_message);
+
+    // Plans when to listen to the name service, by how much this port needs it.
+    void listen_for(const Port& port);
+    // Gives the time by which to call again.
+    Time tick(Time now);
+    void close();
+
+    // Nothing if the message is not for this process.
+    std::optional<Path> path_back(const Handshake& message, CarrierKind carrier) const;
+
+    Handshake compose(Handshake::Step step, ProcessName to, uint64_t secret, const Path& path,
+                      uint64_t id) const;
+    void send(const Handshake& message, const Path& path);
+    void answer(const Handshake& message, const Path& path, Handshake::Step step);
+    void call_roll(ProcessName peer, uint64_t secret);
+
+private:
+    LinkContext& context_;
+    const std::vector<Port>& ports_;
+    const ProcessName self_;
+    const uint64_t secret_;
+    LinkOwner& owner_;
+    std::optional<NameServiceCarrier> name_service_;
+    Time listen_at_ = kNever;
+};
+
+}  // namespace openib
