@@ -54,8 +54,9 @@ mpi_run() (
         cluster=(pretend-cluster)
         placement=(-H "$nodes")
     fi
+    # Open MPI 5.0 prints an error if a short job ends before its input has been forwarded.
     with_deadline "$seconds" "${user[@]}" "${cluster[@]}" \
-        openib_run "${own[@]}" --oversubscribe "${placement[@]}" "${passed[@]}" "$@"
+        openib_run "${own[@]}" --oversubscribe --stdin none "${placement[@]}" "${passed[@]}" "$@"
 )
 
 use_pretend_cuda() {
