@@ -1,5 +1,7 @@
 #include "btl_openib/link/failure.h"
 
+#include <system_error>
+
 #include "btl_openib/base/error.h"
 
 namespace openib {
