@@ -46,13 +46,24 @@ void place_dial(Worker& worker, Peer& peer, const Candidate& candidate, bool opt
                            peer.is_self ? LinkSlots::uncounted() : worker.slots.take(true)});
 }
 
+// With `first_in_line`, the peer has waited for a slot and one is free.
+bool has_slot(const Worker& worker, const Peer& peer, bool first_in_line) {
+    return peer.is_self || ((first_in_line || worker.slots.waiting.empty()) &&
+                            worker.slots.may_dial(worker.connector.waiting_requests()));
+}
+
+void wait_for_slot(Worker& worker, Peer& peer, Time now) {
+    peer.connection().waits_for_slot = true;
+    worker.slots.waiting.push_back(&peer);
+    worker.parking.note_demand(peer, now);
+}
+
 // Looks for a peer's first link.
 class Search {
 public:
     Search(Worker& worker, Peer& peer, Time now)
         : worker_(worker), peer_(peer), connection_(peer.connection()), now_(now) {}
 
-    // With `first_in_line`, the peer has waited for a slot and one is free.
     Time run(bool first_in_line) {
         const Timeouts& timeouts = worker_.timeouts;
         connection_.seeking_since = std::min(connection_.seeking_since, now_);
@@ -149,19 +160,13 @@ private:
     }
 
     void dial(const Candidate& candidate, bool first_in_line) {
-        LinkSlots& slots = worker_.slots;
-        const auto has_slot = [&] {
-            return peer_.is_self || ((first_in_line || slots.waiting.empty()) &&
-                                     slots.may_dial(worker_.connector.waiting_requests()));
-        };
-        if (has_slot()) return place_dial(worker_, peer_, candidate, false, now_);
+        if (has_slot(worker_, peer_, first_in_line))
+            return place_dial(worker_, peer_, candidate, false, now_);
         cancel_dials(worker_, peer_, {Cause::kNoAnswer}, [](const OpenDial&) { return true; });
         for (const auto& link : peer_.links) {
             if (link->alive()) link->fail({Cause::kNoAnswer});
         }
-        connection_.waits_for_slot = true;
-        slots.waiting.push_back(&peer_);
-        worker_.parking.note_demand(peer_, now_);
+        wait_for_slot(worker_, peer_, now_);
     }
 
     Worker& worker_;
@@ -255,15 +260,20 @@ void seek_queue_pairs(Worker& worker, Peer& peer, Time now) {
     }
 }
 
-// For a transfer whose memory is registered with none of the adapters that have a link.
-void seek_path_for(const Transfer& transfer, Worker& worker, Peer& peer, Time now) {
+// A transfer whose memory is registered with none of the adapters that have a link, or null.
+const Transfer* stranded_transfer(const Peer& peer) {
+    return peer.transfers ? peer.transfers->stranded() : nullptr;
+}
+
+void seek_path_for_transfer(Worker& worker, Peer& peer, Time now, bool first_in_line) {
+    const Transfer* transfer = stranded_transfer(peer);
     const Connection& connection = peer.connection();
-    if (!connection.dials.empty() || !connection.dialling.is_due(now) ||
-        !has_card(worker, peer, now) || !worker.slots.may_dial(worker.connector.waiting_requests()))
+    if (!transfer || !connection.dials.empty() || !connection.dialling.is_due(now) ||
+        connection.waits_for_slot || !has_card(worker, peer, now))
         return;
     const auto serves = [&](const Path& path) {
-        return transfer.can_go_between(worker.ports[path.local_port].card.device,
-                                       peer.contact.host_card().ports[path.remote_port].device);
+        return transfer->can_go_between(worker.ports[path.local_port].card.device,
+                                        peer.contact.host_card().ports[path.remote_port].device);
     };
     const auto is_greeting = [&](const auto& link) {
         return link->alive() && serves(link->path());
@@ -272,7 +282,9 @@ void seek_path_for(const Transfer& transfer, Worker& worker, Peer& peer, Time no
     const Candidate* candidate = best_candidate(worker, peer, now, [&](const Candidate& each) {
         return !each.fallback && serves(each.path);
     });
-    if (candidate) place_dial(worker, peer, *candidate, false, now);
+    if (!candidate) return;
+    has_slot(worker, peer, first_in_line) ? place_dial(worker, peer, *candidate, false, now)
+                                          : wait_for_slot(worker, peer, now);
 }
 
 void accept_invitation(Worker& worker, Peer& peer, Time now) {
@@ -322,10 +334,12 @@ DeviceSet adapters_for(Worker& worker, const Peer& peer) {
             take(candidate.path);
     }
     if (!worker.config.failover || !std::has_single_bit(chosen)) return chosen;
-    const Candidate* standby =
-        best_candidate(worker, peer, Clock::now(),
-                       [&](const Candidate& each) { return bit_of(each.path) != chosen; });
-    return standby ? chosen | bit_of(standby->path) : chosen;
+    const auto is_other = [&](const Candidate& each) { return bit_of(each.path) != chosen; };
+    if (const Candidate* standby = best_candidate(worker, peer, Clock::now(), is_other))
+        return chosen | bit_of(standby->path);
+    // Any of the ports that are down may be back when it is needed.
+    for (const Candidate& each : worker.hosts.candidates(peer.contact)) chosen |= bit_of(each.path);
+    return chosen;
 }
 
 bool should_start_dialling(const Worker& worker, const Peer& peer) {
@@ -371,15 +385,15 @@ Time mind_dials(Worker& worker, Peer& peer, Time now) {
         seek_queue_pairs(worker, peer, now);
         worker.rail_watch.suspect(peer, now);
     }
-    if (const Transfer* stranded = peer.transfers ? peer.transfers->stranded() : nullptr)
-        seek_path_for(*stranded, worker, peer, now);
+    seek_path_for_transfer(worker, peer, now, false);
     return wants_rails || !connection.dials.empty() ? now + worker.timeouts.watch : kNever;
 }
 
 void serve_slot_queue(Worker& worker, Time now) {
     LinkSlots& slots = worker.slots;
     const auto still_waits = [&](const Peer& peer) {
-        return peer.open() && !peer.connected() && needs_a_link(worker, peer);
+        return peer.open() &&
+               (peer.connected() ? stranded_transfer(peer) != nullptr : needs_a_link(worker, peer));
     };
     for (size_t turns = slots.waiting.size(); turns != 0; --turns) {
         Peer& peer = *slots.waiting.front();
@@ -387,7 +401,11 @@ void serve_slot_queue(Worker& worker, Time now) {
         if (waits && !slots.may_dial(worker.connector.waiting_requests())) return;
         slots.waiting.pop_front();
         peer.connection().waits_for_slot = false;
-        if (waits) Search(worker, peer, now).run(true);
+        if (waits && peer.connected()) {
+            seek_path_for_transfer(worker, peer, now, true);
+        } else if (waits) {
+            Search(worker, peer, now).run(true);
+        }
         worker.work.add(peer);
     }
 }

@@ -153,6 +153,44 @@ TEST(Registration, ATransferFindsTheAdapterThatHasItsKey) {
     owner.deregister_memory(region);
 }
 
+TEST(Registration, AnAdapterWhosePortIsDownForAWhileStillStandsBy) {
+    const ByteView bytes = sample(1, size_t{1} << 20);
+    Layout layout{.rails = 2, .device = kIwarp};
+    layout.config.reconnect_timeout = 2s;
+    Cluster cluster(layout);
+    Node& owner = cluster[1];
+    make_contact(cluster);
+    owner.set_link(SOFTHCA_LINK_DOWN, 0);
+    ASSERT_TRUE(cluster.run_until([&] { return !owner.events(health::Kind::kPortDown).empty(); }));
+    make_contact(cluster);
+    Region* region = register_for_rank_0(cluster, bytes);
+    owner.set_link(SOFTHCA_LINK_UP, 0);
+    owner.set_link(SOFTHCA_LINK_DOWN, 1);
+    start_reading(cluster, *region, bytes);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].failed_transfers, 0U);
+    owner.engine->deregister_memory(region);
+}
+
+TEST(Registration, ALinkMakesWayForATransferThatNeedsAnotherAdapter) {
+    const ByteView bytes = sample(1, size_t{1} << 20);
+    Layout layout{.nodes = 3, .rails = 3};
+    layout.config.max_rails = 1;
+    layout.config.max_links = 2;
+    layout.config.use_datagrams = false;
+    layout.config.reconnect_timeout = 5s;
+    Cluster cluster(layout);
+    make_contact(cluster);
+    cluster[0].send(2, 8);
+    ASSERT_TRUE(cluster.settle());
+    Engine& owner = *cluster[1].engine;
+    Region* region = owner.register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(2));
+    start_reading(cluster, *region, bytes);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].failed_transfers, 0U);
+    owner.deregister_memory(region);
+}
+
 TEST(Registration, WithoutAnyOfItsAdaptersATransferEndsWithAMessage) {
     const ByteView bytes = sample(1, size_t{1} << 20);
     Layout layout{.rails = 3};
