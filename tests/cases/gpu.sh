@@ -182,6 +182,15 @@ mpi_case full gpu/cuda-threads gpu_cuda -n 2 -- --gpu all --threads threads gpu 
 mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders gpu.windows \
     windows.model
 
+gpu_cupy() {
+    [[ ${TEST_CUDA-} == real ]] || skip "only for a real GPU (TEST_CUDA=real)"
+    python3 -c 'import cupy, mpi4py' || skip "needs CuPy and mpi4py"
+    expect_output '^ok managed' mpi_run --soft-gpu --timeout 280 "$@" -n 2 python3 -m mpi4py \
+        "$SRC/tests/mpi/gpu_arrays.py"
+}
+mpi_case full gpu/cuda-cupy --timeout 300 gpu_cupy
+mpi_case full gpu/cuda-cupy-shared-memory --timeout 300 gpu_cupy --shared-memory
+
 gpu_perftest() {
     gpu_need
     expect_output '^Time hidden' mpi_run --soft-gpu -n 2 openib_perftest --tests overlap,gpu \

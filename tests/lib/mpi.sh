@@ -17,7 +17,8 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #     --timeout SECONDS   default 100 (TEST_SECONDS), or 280 in a guest
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
-#     --soft-gpu          the pretend GPU; with TEST_CUDA set, as the driver of a CUDA build
+#     --soft-gpu          the pretend GPU; with TEST_CUDA=1, as the driver of a CUDA build; with
+#                         TEST_CUDA=real, the machine's own GPU instead
 mpi_run() (
     local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
     local passed=()
@@ -33,7 +34,7 @@ mpi_run() (
         --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
         --mtl) own+=("$1") ;;
-        --soft-gpu) if [[ -v TEST_CUDA ]]; then use_pretend_cuda; else own+=("$1"); fi ;;
+        --soft-gpu) if [[ -v TEST_CUDA ]]; then use_cuda; else own+=("$1"); fi ;;
         --name-server) own+=(--name-server "$2") && shift ;;
         --mca) passed+=("${@:1:3}") && shift 2 ;;
         -n) passed+=("${@:1:2}") && shift ;;
@@ -59,9 +60,10 @@ mpi_run() (
         openib_run "${own[@]}" --oversubscribe --stdin none "${placement[@]}" "${passed[@]}" "$@"
 )
 
-use_pretend_cuda() {
-    export LD_LIBRARY_PATH=$BUILD/contrib/softgpu/.libs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+use_cuda() {
     export OMPI_MCA_opal_cuda_support=1
+    [[ $TEST_CUDA == real ]] ||
+        export LD_LIBRARY_PATH=$BUILD/contrib/softgpu/.libs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
 # Lets plain mpirun find the staged components.

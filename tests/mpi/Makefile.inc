@@ -4,6 +4,8 @@ mpi_test_libs = tests/mpi/libharness.la $(MPI_LIBS) -lpthread
 check_LTLIBRARIES += tests/mpi/libharness.la
 tests_mpi_libharness_la_SOURCES = \
     tests/mpi/counters.c \
+    tests/mpi/cuda.c \
+    tests/mpi/gpu_calls.h \
     tests/mpi/gpu_memory.c \
     tests/mpi/harness.c \
     tests/mpi/harness.h \
@@ -66,5 +68,5 @@ tests_mpi_mpi_opencl_LDADD = $(mpi_test_libs) $(OPENCL_LIBS)
 endif
 
 # The cases compile the Fortran programs as a user would, against the installed library.
-EXTRA_DIST += tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 tests/mpi/ring.py \
-	tests/mpi/water.nw
+EXTRA_DIST += tests/mpi/gpu_arrays.py tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 \
+	tests/mpi/ring.py tests/mpi/water.nw

@@ -8,14 +8,15 @@
 
 enum { kLarge = 9 * kMiB + 5 };
 
-// The GPU gives the same address each time, with other pages behind it.
+// The pretend GPU gives the same address each time, with other pages behind it.
 static void reused_address(void) {
     const void* first = NULL;
     for (int round = 0; round < by_effort(6, 24, 100); ++round) {
         const int bytes = round % 3 == 2 ? 70000 : kLargestProtocolSize;
         char* buffer = allocate_buffer(bytes);
         if (round == 0) first = buffer;
-        CHECK(!buffers_are_on_gpu() || buffer == first, "the GPU gave a new address");
+        CHECK(!buffers_are_on_gpu() || gpu_is_real() || buffer == first,
+              "the GPU gave a new address");
         bounce_through(buffer, bytes, round);
         bounce_through(buffer + 1, bytes - 2, round);
         free_buffer(buffer);
@@ -85,16 +86,16 @@ static unsigned long long copies_for_large_messages(void) {
     return bytes_copied_by_gpu() - before;
 }
 
-static void copies_once(void) {
-    const unsigned long long copied = copies_for_large_messages();
-    CHECK(copied == (buffers_are_on_gpu() ? 2ULL * kLarge : 0), "the GPU copied %llu bytes",
-          copied);
+static void check_copies(unsigned long long copied, unsigned long long expected) {
+    if (gpu_is_real()) job.skipped = "only the pretend GPU counts its copies";
+    CHECK(gpu_is_real() || copied == expected, "the GPU copied %llu bytes", copied);
 }
 
-static void copies_nothing(void) {
-    const unsigned long long copied = copies_for_large_messages();
-    CHECK(copied == 0, "the GPU copied %llu bytes", copied);
+static void copies_once(void) {
+    check_copies(copies_for_large_messages(), buffers_are_on_gpu() ? 2ULL * kLarge : 0);
 }
+
+static void copies_nothing(void) { check_copies(copies_for_large_messages(), 0); }
 
 // Each rank puts into the next one's window and gets it back, at the same address in each round.
 // Gives how many bytes the GPU copied here.
@@ -131,10 +132,7 @@ static unsigned long long copies_for_windows(void) {
 
 static void windows(void) { copies_for_windows(); }
 
-static void windows_copy_nothing(void) {
-    const unsigned long long copied = copies_for_windows();
-    CHECK(copied == 0, "the GPU copied %llu bytes", copied);
-}
+static void windows_copy_nothing(void) { check_copies(copies_for_windows(), 0); }
 
 // Needs Open MPI's coll/cuda.
 static void reductions(void) {

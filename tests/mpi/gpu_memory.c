@@ -1,9 +1,11 @@
-// The tests' message buffers, which --gpu puts on the pretend GPU.
+// The tests' message buffers, which --gpu puts on a GPU.
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "contrib/softgpu/softgpu.h"
+#include "tests/mpi/gpu_calls.h"
 #include "tests/mpi/harness.h"
 
 static void* find_call(const char* name) {
@@ -14,6 +16,22 @@ static void* find_call(const char* name) {
 
 #define SOFTGPU(name) ((__typeof__(softgpu_##name)*)find_call("softgpu_" #name))
 
+static GpuCalls calls;
+
+static void open_gpu(void) {
+    const char* cuda = getenv("TEST_CUDA");
+    calls = cuda != NULL && strcmp(cuda, "real") == 0
+                ? open_cuda()
+                : (GpuCalls){SOFTGPU(malloc), SOFTGPU(malloc_managed), SOFTGPU(free),
+                             SOFTGPU(memcpy), SOFTGPU(copied_bytes)};
+}
+
+static const GpuCalls* gpu(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, open_gpu);
+    return &calls;
+}
+
 bool buffers_are_on_gpu(void) {
     return job.gpu == kGpuAll || job.gpu == kGpuManaged ||
            job.gpu == (leads_pair() ? kGpuLeaders : kGpuFollowers);
@@ -22,14 +40,14 @@ bool buffers_are_on_gpu(void) {
 void* allocate_buffer(size_t bytes) {
     if (!buffers_are_on_gpu()) return allocate(bytes);
     if (bytes == 0) bytes = 1;
-    void* memory = job.gpu == kGpuManaged ? SOFTGPU(malloc_managed)(bytes) : SOFTGPU(malloc)(bytes);
+    void* memory = job.gpu == kGpuManaged ? gpu()->allocate_managed(bytes) : gpu()->allocate(bytes);
     CHECK(memory != NULL, "cannot allocate %zu bytes on the GPU", bytes);
     return memory;
 }
 
 void free_buffer(void* buffer) {
     if (buffers_are_on_gpu()) {
-        CHECK(SOFTGPU(free)(buffer) == 0, "%p is not the GPU's", buffer);
+        CHECK(gpu()->release(buffer) == 0, "%p is not the GPU's", buffer);
     } else {
         free(buffer);
     }
@@ -37,7 +55,7 @@ void free_buffer(void* buffer) {
 
 void copy_buffer(void* to, const void* from, size_t bytes) {
     if (buffers_are_on_gpu()) {
-        CHECK(SOFTGPU(memcpy)(to, from, bytes) == 0, "%zu bytes overrun a GPU buffer", bytes);
+        CHECK(gpu()->copy(to, from, bytes) == 0, "%zu bytes overrun a GPU buffer", bytes);
     } else {
         memcpy(to, from, bytes);
     }
@@ -56,6 +74,8 @@ void close_view(void* view, void* changed_buffer, size_t bytes) {
     free(view);
 }
 
+bool gpu_is_real(void) { return buffers_are_on_gpu() && gpu()->copied_bytes == NULL; }
+
 unsigned long long bytes_copied_by_gpu(void) {
-    return buffers_are_on_gpu() ? SOFTGPU(copied_bytes)() : 0;
+    return buffers_are_on_gpu() && !gpu_is_real() ? gpu()->copied_bytes() : 0;
 }

@@ -57,6 +57,8 @@ void copy_buffer(void* to, const void* from, size_t bytes);
 // A buffer's bytes where the processor can use them. Pass the buffer again to keep changes.
 void* open_view(const void* buffer, size_t bytes);
 void close_view(void* view, void* changed_buffer, size_t bytes);
+// Only the pretend GPU counts its copies.
+bool gpu_is_real(void);
 unsigned long long bytes_copied_by_gpu(void);
 
 // Flags pass through files in $TEST_FLAGS, for ranks that must stay outside MPI. One rank awaits
