@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <set>
+#include <vector>
 
 #include "contrib/softgpu/gpu.h"
 
@@ -20,11 +22,20 @@ enum Result {
     kNotReady = 600,
     kNotSupported = 801,
 };
-enum Attribute { kContext = 1, kMemoryType = 2, kBufferId = 7, kIsManaged = 8 };
+enum Attribute { kContext = 1, kMemoryType = 2, kBufferId = 7, kIsManaged = 8, kOrdinal = 9 };
 constexpr unsigned kDeviceMemory = 2;
 
 std::atomic<bool> was_reset{false};
-thread_local bool current_before_push = false;
+thread_local std::vector<bool> current_before_push;
+
+// The ids of the allocations from a pool, which belong to no context.
+std::set<uint64_t> pooled;
+std::mutex pooled_mutex;
+
+bool is_pooled(uint64_t id) {
+    const std::lock_guard hold(pooled_mutex);
+    return pooled.contains(id);
+}
 
 void* context() { return &was_reset; }
 Result result_of(bool succeeded) { return succeeded ? kSuccess : kInvalidValue; }
@@ -52,7 +63,7 @@ Result describe(void* value, Attribute attribute, const void* address) {
     const auto found = Gpu::get().find(address);
     switch (attribute) {
         case kContext:
-            *static_cast<void**>(value) = found ? context() : nullptr;
+            *static_cast<void**>(value) = found && !is_pooled(found->id) ? context() : nullptr;
             return kSuccess;
         case kMemoryType:
             *static_cast<unsigned*>(value) = found ? kDeviceMemory : 0;
@@ -62,6 +73,9 @@ Result describe(void* value, Attribute attribute, const void* address) {
             return kSuccess;
         case kIsManaged:
             *static_cast<unsigned*>(value) = found && found->managed;
+            return kSuccess;
+        case kOrdinal:
+            *static_cast<int*>(value) = 0;
             return kSuccess;
     }
     return kInvalidValue;
@@ -78,10 +92,12 @@ Result give(Value* to, Value value) {
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 
+Result cuInit(unsigned /*flags*/) { return kSuccess; }
 Result cuDeviceGetCount(int* count) { return give(count, 1); }
 Result cuDeviceGet(int* device, int index) { return give(device, index); }
 Result cuDeviceCanAccessPeer(int* can, int /*one*/, int /*other*/) { return give(can, 0); }
 Result cuDeviceGetPCIBusId() { return kNotSupported; }
+Result cuDevicePrimaryCtxRetain(void** result, int /*device*/) { return give(result, context()); }
 Result cuDevicePrimaryCtxReset_v2(int /*device*/) { return was_reset = true, kSuccess; }
 
 Result cuCtxGetCurrent(void** result) {
@@ -91,13 +107,16 @@ Result cuCtxSetCurrent(void* wanted) { return give(&Gpu::is_current, wanted != n
 Result cuCtxGetDevice(int* device) { return Gpu::is_current ? give(device, 0) : kInvalidContext; }
 
 Result cuCtxPushCurrent_v2(void* wanted) {
-    current_before_push = Gpu::is_current;
+    if (!wanted) return kInvalidValue;
+    current_before_push.push_back(Gpu::is_current);
     return cuCtxSetCurrent(wanted);
 }
 
 Result cuCtxPopCurrent_v2(void** popped) {
     cuCtxGetCurrent(popped);
-    return give(&Gpu::is_current, current_before_push);
+    Gpu::is_current = !current_before_push.empty() && current_before_push.back();
+    if (!current_before_push.empty()) current_before_push.pop_back();
+    return kSuccess;
 }
 
 Result cuPointerGetAttribute(void* value, Attribute attribute, const void* address) {
@@ -119,6 +138,13 @@ Result cuPointerSetAttribute(const void* /*value*/, int /*attribute*/, const voi
 Result cuMemAlloc_v2(void** address, size_t size) {
     if (!Gpu::is_current) return kInvalidContext;
     return (*address = Gpu::get().allocate(size, false)) ? kSuccess : kOutOfMemory;
+}
+
+Result cuMemAllocAsync(void** address, size_t size, Stream* /*stream*/) {
+    const Result result = cuMemAlloc_v2(address, size);
+    const std::lock_guard hold(pooled_mutex);
+    if (const auto found = Gpu::get().find(*address)) pooled.insert(found->id);
+    return result;
 }
 
 Result cuMemFree_v2(void* address) { return result_of(Gpu::get().release(address)); }

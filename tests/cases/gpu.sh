@@ -175,10 +175,17 @@ gpu_cuda() {
     [[ $OMPI_SERIES != 4.1 ]] || counted=()
     gpu_tests "$@" --effort light "${counted[@]}"
 }
+gpu_cuda_on_host() {
+    [[ -v TEST_CUDA ]] || skip "only for a CUDA build of Open MPI"
+    gpu_tests --shared-memory "$@" --effort light
+}
 mpi_case full gpu/cuda-messages gpu_cuda --hostile 7 -n 2 -- --gpu all sizes "${gpu_semantics[@]}" \
     gpu.reductions gpu.reset
 mpi_case full gpu/cuda-one-end gpu_cuda -n 2 -- --gpu leaders sizes.ping_pong modes gpu
 mpi_case full gpu/cuda-threads gpu_cuda -n 2 -- --gpu all --threads threads gpu gpu.other_thread
+mpi_case full gpu/cuda-pooled gpu_cuda -n 2 -- --gpu pooled --threads sizes.ping_pong modes gpu \
+    gpu.other_thread gpu.reductions
+mpi_case full gpu/cuda-pooled-shared-memory gpu_cuda_on_host -n 2 -- --gpu pooled modes gpu
 mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders gpu.windows \
     windows.model
 

@@ -1,4 +1,4 @@
-// A real GPU through CUDA's driver, which is loaded by name so that the tests build without it.
+// A GPU through CUDA's driver, which is loaded by name so that the tests build without it.
 #include <dlfcn.h>
 
 #include "tests/mpi/gpu_calls.h"
@@ -17,14 +17,28 @@ static void* find_call(const char* name) {
 
 #define CUDA(name, ...) ((int (*)(__VA_ARGS__))find_call(#name))
 
+// Only once for each thread, as in a program that uses the driver itself.
 static void enter_context(void) {
-    CHECK(CUDA(cuCtxSetCurrent, void*)(context) == 0, "cannot enter the GPU's context");
+    static _Thread_local bool entered;
+    CHECK(entered || CUDA(cuCtxSetCurrent, void*)(context) == 0, "cannot enter the GPU's context");
+    entered = true;
+    void* current = NULL;
+    CHECK(CUDA(cuCtxGetCurrent, void**)(&current) == 0 && current == context,
+          "MPI has taken this thread's context away");
 }
 
 static void* allocate_on_device(size_t bytes) {
     void* memory = NULL;
     enter_context();
     return CUDA(cuMemAlloc_v2, void**, size_t)(&memory, bytes) == 0 ? memory : NULL;
+}
+
+static void* allocate_from_pool(size_t bytes) {
+    void* memory = NULL;
+    enter_context();
+    const bool done = CUDA(cuMemAllocAsync, void**, size_t, void*)(&memory, bytes, NULL) == 0 &&
+                      CUDA(cuStreamSynchronize, void*)(NULL) == 0;
+    return done ? memory : NULL;
 }
 
 static void* allocate_managed(size_t bytes) {
@@ -53,5 +67,6 @@ GpuCalls open_cuda(void) {
     CHECK(CUDA(cuInit, unsigned)(0) == 0 &&
               CUDA(cuDevicePrimaryCtxRetain, void**, int)(&context, 0) == 0,
           "CUDA finds no GPU");
-    return (GpuCalls){allocate_on_device, allocate_managed, release, copy, NULL};
+    return (GpuCalls){job.gpu == kGpuPooled ? allocate_from_pool : allocate_on_device,
+                      allocate_managed, release, copy, NULL};
 }

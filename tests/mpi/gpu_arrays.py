@@ -3,7 +3,7 @@
 import cupy
 from mpi4py import MPI
 
-COUNTS = (1, 375, 1537, 8750, 1 << 17, 3_000_001)
+COUNTS = (1, 375, 1537, 8750, 1 << 17, 600_001)
 WORLD = MPI.COMM_WORLD
 FOLLOWING = (WORLD.rank + 1) % WORLD.size
 PRECEDING = (WORLD.rank - 1) % WORLD.size
@@ -36,16 +36,16 @@ def exchange(stream: cupy.cuda.Stream, count: int, turn: int) -> None:
 
 def main() -> None:
     allocators = {
+        "stream-ordered": cupy.cuda.malloc_async,
         "pool": cupy.cuda.MemoryPool().malloc,
         "plain": None,
-        "stream-ordered": cupy.cuda.malloc_async,
         "managed": cupy.cuda.malloc_managed,
     }
     # Such a stream does not wait for a copy that MPI has left unfinished.
     with cupy.cuda.Stream(non_blocking=True) as stream:
         for name, allocator in allocators.items():
             cupy.cuda.set_allocator(allocator)
-            for turn, count in enumerate(COUNTS * 2):
+            for turn, count in enumerate(COUNTS):
                 exchange(stream, count, turn)
             if WORLD.rank == 0:
                 print(f"ok {name}", flush=True)

@@ -11,5 +11,5 @@ typedef struct {
     unsigned long long (*copied_bytes)(void);  // by MPI; null if the GPU does not count them
 } GpuCalls;
 
-// On the first GPU of the machine's own libcuda.so.1.
+// On the first GPU of whichever libcuda.so.1 the loader finds.
 GpuCalls open_cuda(void);

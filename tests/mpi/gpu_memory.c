@@ -20,7 +20,7 @@ static GpuCalls calls;
 
 static void open_gpu(void) {
     const char* cuda = getenv("TEST_CUDA");
-    calls = cuda != NULL && strcmp(cuda, "real") == 0
+    calls = job.gpu == kGpuPooled || (cuda != NULL && strcmp(cuda, "real") == 0)
                 ? open_cuda()
                 : (GpuCalls){SOFTGPU(malloc), SOFTGPU(malloc_managed), SOFTGPU(free),
                              SOFTGPU(memcpy), SOFTGPU(copied_bytes)};
@@ -33,7 +33,7 @@ static const GpuCalls* gpu(void) {
 }
 
 bool buffers_are_on_gpu(void) {
-    return job.gpu == kGpuAll || job.gpu == kGpuManaged ||
+    return job.gpu == kGpuAll || job.gpu == kGpuManaged || job.gpu == kGpuPooled ||
            job.gpu == (leads_pair() ? kGpuLeaders : kGpuFollowers);
 }
 

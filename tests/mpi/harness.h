@@ -16,7 +16,7 @@ enum { kProtocolSizeCount = 8, kLargestProtocolSize = kMiB + 13 };
 extern const int kProtocolSizes[kProtocolSizeCount];
 
 typedef enum { kLight, kNormal, kFull } Effort;
-typedef enum { kGpuNone, kGpuLeaders, kGpuFollowers, kGpuAll, kGpuManaged } GpuRanks;
+typedef enum { kGpuNone, kGpuLeaders, kGpuFollowers, kGpuAll, kGpuManaged, kGpuPooled } GpuRanks;
 
 typedef struct {
     int rank;

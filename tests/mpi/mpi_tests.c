@@ -16,7 +16,8 @@ static const char kUsage[] =
     "  --seed N             vary the payloads and the random choices\n"
     "  --seconds S          how long traffic.* runs and flow.flood's receiver sleeps\n"
     "  --stop-file FILE     end traffic.* once FILE exists\n"
-    "  --gpu RANKS          whose buffers are on the GPU: leaders, followers, all or managed\n"
+    "  --gpu RANKS          whose buffers are on the GPU: leaders, followers or all; or all, in\n"
+    "                       memory that is managed or (with CUDA) pooled\n"
     "  --threads            ask for MPI_THREAD_MULTIPLE even if no test needs it\n"
     "  --expect A,B         fail unless btl_openib_A and _B, summed over ranks, are nonzero\n"
     "  --expect-zero A,B    fail unless they are zero\n"
@@ -88,6 +89,7 @@ static GpuRanks parse_gpu(const char* text) {
     if (strcmp(text, "followers") == 0) return kGpuFollowers;
     if (strcmp(text, "all") == 0) return kGpuAll;
     if (strcmp(text, "managed") == 0) return kGpuManaged;
+    if (strcmp(text, "pooled") == 0) return kGpuPooled;
     refuse("unknown ranks", text);
 }
 

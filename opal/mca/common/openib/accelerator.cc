@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "opal/mca/common/openib/patches/cuda_context.h"
 #include "opal/mca/common/openib/runtime.h"
 
 namespace {
@@ -70,7 +71,7 @@ void load_cuda(Log& log) {
 
 }  // namespace
 
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log) {
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool /*keep_cuda_context*/) {
     if (buffers_may_be_on_devices()) load_cuda(log);
     if (!buffers_may_be_on_devices()) return nullptr;
     return std::make_unique<BlockingCuda>();
@@ -139,6 +140,8 @@ public:
     std::optional<Allocation> allocation_of(const void* address) override {
         const auto place = place_of(address);
         if (!place || place->migrates) return std::nullopt;
+        // Such memory can be remapped at one address, and a stale registration would lose data.
+        if (patches::belongs_to_no_cuda_context(address)) return std::nullopt;
         void* base = nullptr;
         size_t size = 0;
         opal_accelerator_buffer_id_t id = 0;
@@ -254,8 +257,9 @@ private:
 
 }  // namespace
 
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log) {
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool keep_cuda_context) {
     if (!buffers_may_be_on_devices()) return nullptr;
+    if (keep_cuda_context) patches::keep_cuda_context();
     return std::make_unique<FrameworkAccelerator>(log);
 }
 

@@ -10,6 +10,6 @@
 namespace openib {
 
 // Null if this process's buffers are all in host memory.
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log);
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool keep_cuda_context);
 
 }  // namespace openib

@@ -218,6 +218,9 @@ void add_gpus(ParameterBuilder& add) {
     add.number("gpu_staging_bytes", SETTING(gpu.staging_bytes), int64_t{64} << 10,
                int64_t{512} << 20,
                "Host memory through which a process moves GPU buffers, from 64k to 512m");
+    add.flag("gpu_keep_context", SETTING(keep_cuda_context),
+             "Give a thread back the CUDA context that Open MPI takes from it for pooled or "
+             "mapped memory");
 }
 
 void add_rails(ParameterBuilder& add) {

@@ -114,7 +114,7 @@ bool Runtime::start() {
     Fabric fabric;
     try {
         settings = read_settings();
-        accelerator_ = open_accelerator(log);
+        accelerator_ = open_accelerator(log, settings.keep_cuda_context);
         if (accelerator_)
             settings.engine.fabric.gpu_folder =
                 accelerator_->pci_folder(gpu::Accelerator::kCurrentGpu);

@@ -18,6 +18,7 @@ struct Settings {
     health::JournalConfig health;
     bool verbose = false;
     bool adapter_atomics = false;  // for windows
+    bool keep_cuda_context = true;
     // Microseconds and Mb/s from latency_X and bandwidth_X; see read_port_ratings.
     std::optional<uint32_t> latency;
     std::optional<uint32_t> bandwidth;
