@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstdio>
+#include <string>
 
 namespace softhca {
 
@@ -27,7 +28,7 @@ std::thread quiet_thread(std::function<void()> body) {
 }
 
 void warn(std::string_view message) {
-    (void)std::fprintf(stderr, "softhca: %.*s\n", static_cast<int>(message.size()), message.data());
+    (void)std::fputs(("softhca: " + std::string(message) + "\n").c_str(), stderr);
 }
 
 }  // namespace softhca

@@ -77,6 +77,13 @@ test_case quick mpi/guard-debug mpi_guard_refuses debug '.* opal_object_t has'
 test_case quick mpi/guard-cuda mpi_guard_refuses cuda '.* with(out)? CUDA'
 test_case quick mpi/guard-field mpi_guard_refuses field '.* ompi_communicator_t has'
 
+mpi_guard_writes_once() {
+    mpi_use_stub debug
+    expect_failure_once '^openib: .* was built for .* Build openib again' \
+        mpi_run -n 1 "$SRC/tests/lib/line-per-write" "$BUILD/examples/pingpong"
+}
+test_case quick mpi/guard-writes-once mpi_guard_writes_once
+
 mpi_guard_accepts() {
     mpi_use_stub release
     mpi_tests -n 2 -- --expect send_messages contact

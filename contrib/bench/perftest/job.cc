@@ -1,5 +1,7 @@
 #include "contrib/bench/perftest/job.h"
 
+#include <fmt/format.h>
+
 #include <array>
 #include <chrono>
 #include <cstdio>
@@ -53,14 +55,14 @@ void rest_until_all_arrive(MPI_Comm comm) {
 }
 
 void refuse(const std::string& cause) {
-    if (rank_in(MPI_COMM_WORLD) == 0) std::fprintf(stderr, "openib_perftest: %s\n", cause.c_str());
+    if (rank_in(MPI_COMM_WORLD) == 0) fmt::print(stderr, "openib_perftest: {}\n", cause);
     MPI_Finalize();
     std::exit(kUsageError);
 }
 
 void fail(const std::string& cause) {
-    std::fprintf(stderr, "openib_perftest: rank %d on %s: %s\n", rank_in(MPI_COMM_WORLD),
-                 host_name().c_str(), cause.c_str());
+    fmt::print(stderr, "openib_perftest: rank {} on {}: {}\n", rank_in(MPI_COMM_WORLD), host_name(),
+               cause);
     MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
     std::abort();
 }

@@ -35,10 +35,11 @@ bool errors_are_fatal(MPI_Comm comm) {
 // Open MPI raises the name service's other errors on MPI_COMM_WORLD too.
 int raise_truncation(size_t needed, size_t available) {
     if (errors_are_fatal(MPI_COMM_WORLD)) {
-        std::fprintf(stderr,
-                     "openib: MPI_LOOKUP_NAME: the port name has %zu characters, but the variable "
-                     "holds %zu. Declare it as CHARACTER*(MPI_MAX_PORT_NAME).\n",
-                     needed, available);
+        const std::string message =
+            "openib: MPI_LOOKUP_NAME: the port name has " + std::to_string(needed) +
+            " characters, but the variable holds " + std::to_string(available) +
+            ". Declare it as CHARACTER*(MPI_MAX_PORT_NAME).\n";
+        std::fputs(message.c_str(), stderr);
     }
     PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_TRUNCATE);
     return MPI_ERR_TRUNCATE;

@@ -31,7 +31,8 @@ void refuse(const std::string& reason) {
     }
     std::array<char, HOST_NAME_MAX + 1> host{};
     gethostname(host.data(), host.size() - 1);
-    fprintf(stderr, "openib: %s: %s\n", host.data(), reason.c_str());
+    // glibc's fprintf may write 128 bytes at a time, and other ranks' output gets between them.
+    fputs(("openib: " + std::string(host.data()) + ": " + reason + "\n").c_str(), stderr);
 }
 
 std::filesystem::path own_file() {
