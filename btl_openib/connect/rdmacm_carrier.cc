@@ -4,6 +4,7 @@
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <cerrno>
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/fabric/address.h"
@@ -12,6 +13,7 @@ namespace openib {
 namespace {
 
 constexpr int kListenBacklog = 4096;
+constexpr int kListenAttempts = 64;
 constexpr auto kLastWaitForConnect = std::chrono::milliseconds(200);
 
 union SocketAddress {
@@ -83,6 +85,19 @@ CmIdHandle RdmacmCarrier::create_id() {
     return CmIdHandle(id);
 }
 
+// iWARP also needs TCP's port of the same number, which the kernel's choice does not consider.
+CmIdHandle RdmacmCarrier::open_listener(const Port& port, const Gid& address) {
+    const uint16_t wanted = config_.carriers.rdmacm_port;
+    for (int attempt = 0; attempt < (wanted == 0 ? kListenAttempts : 1); ++attempt) {
+        CmIdHandle id = create_id();
+        SocketAddress local = socket_address(address, wanted);
+        if (rdma_bind_addr(id.get(), &local.any) != 0 || !runs_on(*id, port)) break;
+        if (rdma_listen(id.get(), kListenBacklog) == 0) return id;
+        if (errno != EADDRINUSE) break;
+    }
+    return nullptr;
+}
+
 void RdmacmCarrier::listen(Port& port) {
     for (PortAddress& address : port.card.addresses) {
         if (!can_listen_on(address)) continue;
@@ -90,11 +105,8 @@ void RdmacmCarrier::listen(Port& port) {
             return known.port == port.index && known.address == address.gid;
         });
         if (listener == listeners_.end()) {
-            CmIdHandle id = create_id();
-            SocketAddress local = socket_address(address.gid, config_.carriers.rdmacm_port);
-            if (rdma_bind_addr(id.get(), &local.any) != 0 || !runs_on(*id, port) ||
-                rdma_listen(id.get(), kListenBacklog) != 0)
-                continue;
+            CmIdHandle id = open_listener(port, address.gid);
+            if (!id) continue;
             listener =
                 listeners_.insert(listeners_.end(), {std::move(id), port.index, address.gid});
         }

@@ -89,6 +89,8 @@ private:
     };
 
     CmIdHandle create_id();
+    // Null if nothing can listen there.
+    CmIdHandle open_listener(const Port& port, const Gid& address);
     void receive();
     void on_request(CmIdHandle id, const rdma_cm_id* listener, std::optional<Handshake> request);
     rdma_conn_param parameters(const QueuePair& queue_pair, const Handshake& message) const;

@@ -146,3 +146,19 @@ devices_idle_beside_shared_memory() {
     expect_equal 0 "$(device_count requests)"
 }
 mpi_case quick devices/idle-beside-shared-memory devices_idle_beside_shared_memory
+
+# The connection manager chooses its ports without regard to TCP's, and soft iWARP needs both.
+devices_tcp_ports_taken() {
+    local range=/proc/sys/net/ipv4/ip_local_port_range
+    # shellcheck disable=SC2064 # the range as it is now
+    trap "echo $(tr '\t' ' ' <"$range") >$range" EXIT
+    echo 40000 40599 >"$range"
+    mkfifo taken
+    python3 -c 'import signal, socket
+held = [socket.create_server(("", port)) for port in range(40000, 40600, 2)]
+print(flush=True)
+signal.pause()' >taken &
+    read -r <taken
+    mpi_tests -n 8 -- contact.everyone
+}
+test_case full devices/siw-tcp-ports-taken --guest '--device siw' devices_tcp_ports_taken
