@@ -3,7 +3,7 @@
 import cupy
 from mpi4py import MPI
 
-COUNTS = (1, 375, 1537, 8750, 1 << 17, 600_001)
+COUNTS = (1, 375, 1537, 8750, 1 << 17, 3_000_001)
 WORLD = MPI.COMM_WORLD
 FOLLOWING = (WORLD.rank + 1) % WORLD.size
 PRECEDING = (WORLD.rank - 1) % WORLD.size
@@ -45,7 +45,7 @@ def main() -> None:
     with cupy.cuda.Stream(non_blocking=True) as stream:
         for name, allocator in allocators.items():
             cupy.cuda.set_allocator(allocator)
-            for turn, count in enumerate(COUNTS):
+            for turn, count in enumerate(COUNTS * 2):
                 exchange(stream, count, turn)
             if WORLD.rank == 0:
                 print(f"ok {name}", flush=True)
