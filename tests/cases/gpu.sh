@@ -169,14 +169,19 @@ gpu_cannot_copy() {
 mpi_case quick gpu/cannot-copy gpu_cannot_copy
 
 # For CUDA builds; sites.sh runs these.
-gpu_cuda() {
+gpu_need_cuda() {
     [[ -v TEST_CUDA ]] || skip "only for a CUDA build of Open MPI"
+}
+
+gpu_cuda() {
+    gpu_need_cuda
     local counted=("${gpu_staged[@]}")
     [[ $OMPI_SERIES != 4.1 ]] || counted=()
     gpu_tests "$@" --effort light "${counted[@]}"
 }
+
 gpu_cuda_on_host() {
-    [[ -v TEST_CUDA ]] || skip "only for a CUDA build of Open MPI"
+    gpu_need_cuda
     gpu_tests --shared-memory "$@" --effort light
 }
 mpi_case full gpu/cuda-messages gpu_cuda --hostile 7 -n 2 -- --gpu all sizes "${gpu_semantics[@]}" \
