@@ -147,7 +147,8 @@ TEST(Mailbox, ItIsBoundedForAllSendersTogether) {
             const uint64_t before =
                 std::exchange(sent, cluster.total(&Counters::send_bytes) +
                                         cluster.total(&Counters::datagram_bytes));
-            return sent > size_t{8} << 20 && sent == before;
+            // The mailbox's 8 MiB include a header for each message, which `sent` leaves out.
+            return sent > 8'000'000 && sent == before;
         }));
         EXPECT_LT(sent, size_t{24} << 20);
         cluster[0].in_mpi = true;

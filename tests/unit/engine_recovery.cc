@@ -248,7 +248,8 @@ TEST(Recovery, APausedSenderOutlivesAFailure) {
     ASSERT_TRUE(cluster.run_until([&] {
         cluster.run_for(50ms);
         const uint64_t before = std::exchange(sent, cluster[0].counters().send_bytes);
-        return sent > size_t{8} << 20 && sent == before;
+        // The mailbox's 8 MiB include a header for each message, which `sent` leaves out.
+        return sent > 8'000'000 && sent == before;
     }));
     cluster[0].arm("lost_ack");
     ASSERT_TRUE(cluster.run_until([&] { return cluster[0].counters().failovers != 0; }));
