@@ -44,8 +44,9 @@ mpi_run() (
     done
     [[ $shared_memory == yes ]] || export OMPI_MCA_btl=${OMPI_MCA_btl-openib,self}
     allow_oversubscription
-    # A sanitizer's run-time, which must come before an instrumented softhca.
-    [[ ! -v TEST_PRELOAD ]] || user+=(env "LD_PRELOAD=$TEST_PRELOAD${LD_PRELOAD:+:$LD_PRELOAD}")
+    # A sanitizer's run-time, which must come before an instrumented softhca. Only the ranks get it:
+    # mpirun allocates between fork and exec, where GCC 12's AddressSanitizer can deadlock.
+    [[ ! -v TEST_PRELOAD ]] || passed+=(-x "LD_PRELOAD=$TEST_PRELOAD${LD_PRELOAD:+:$LD_PRELOAD}")
     if [[ ${GUEST_HOSTS-1} == 2 && -z $nodes ]]; then
         placement=(-H "host1:64,host2:64" --map-by node)
     elif [[ ${GUEST_HOSTS-1} == 2 && $nodes == host[12]* ]]; then
