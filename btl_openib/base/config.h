@@ -16,7 +16,6 @@ namespace openib {
 enum class CarrierKind : uint8_t { kDatagram = 1, kRdmacm = 2, kNameService = 4 };
 
 enum class DeviceType : uint8_t { kAll, kInfiniBand, kIwarp };
-enum class AtomicsMode : uint8_t { kAuto, kSoftware };
 
 // Where receives are posted. A size or count of 0 leaves the choice to the engine.
 struct ReceiveLayout {
@@ -101,7 +100,6 @@ struct Config {
     uint32_t queue_pairs_per_rail = 0;  // 0 chooses by the port
     size_t stripe_threshold = size_t{128} << 10;
     size_t max_rdma_size = 0;  // 0 takes the port's largest message
-    AtomicsMode atomics = AtomicsMode::kAuto;
 
     bool failover = true;
     bool wait_for_stopped = true;  // needs a launcher that reports deaths

@@ -45,12 +45,12 @@ Circumstances circumstances_of(const Config& config, const Fabric& fabric,
 }
 
 // The adapter that is likely to carry the traffic: InfiniBand before Ethernet, then the fastest.
-std::optional<uint8_t> choose_atomic_device(const Config& config, const Fabric& fabric) {
+std::optional<uint8_t> choose_atomic_device(const Fabric& fabric) {
     const Port& best = *std::ranges::max_element(fabric.ports, {}, [](const Port& port) {
         return std::tuple(port.device->limits.atomics,
                           port.card.link_layer == LinkLayer::kInfiniBand, port.card.megabits);
     });
-    if (config.atomics != AtomicsMode::kAuto || !best.device->limits.atomics) return std::nullopt;
+    if (!best.device->limits.atomics) return std::nullopt;
     return best.device->index;
 }
 
@@ -65,7 +65,7 @@ Card card_without_ports(const Config& config, const Fabric& fabric, const Memory
     card.rdmacm_priority = config.carriers.rdmacm_priority;
     card.name_service_priority = config.carriers.name_service_priority;
     card.datagram_mtu = std::bit_width(budget.datagram_size / mtu_bytes(IBV_MTU_256));
-    card.atomic_device = choose_atomic_device(config, fabric);
+    card.atomic_device = choose_atomic_device(fabric);
     return card;
 }
 

@@ -83,7 +83,7 @@ uint32_t Lane::collect(RailShares& shares) {
         has_carried_ = true;
         port_load() -= piece.size;
         if (piece.bounce) {
-            if (transfer.op != Transfer::Op::kPut && transfer.local) {
+            if (transfer.op != Transfer::Op::kPut) {
                 copy_short(static_cast<std::byte*>(transfer.local) + piece.offset,
                            piece.bounce->data, piece.size);
             }

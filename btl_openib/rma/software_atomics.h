@@ -1,5 +1,6 @@
-// Atomics that the target process carries out, for when no adapter can. One is outstanding per
-// peer, and the target remembers the last result, so a repeated request is not applied twice.
+// Atomics of an origin that cannot use the target's atomic adapter, which the target carries out
+// for it. One is outstanding per peer, and the target remembers the last result, so a repeated
+// request is not applied twice.
 #pragma once
 
 #include "btl_openib/channel/notices.h"

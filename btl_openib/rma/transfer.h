@@ -21,7 +21,7 @@ struct Transfer : Completion {
     }
 
     Op op = Op::kPut;
-    void* local = nullptr;           // for an atomic, where the old value goes; may be null
+    void* local = nullptr;           // for an atomic, where the old value goes
     const Region* region = nullptr;  // covers `local`; null has the bytes copied
     size_t size = 0;
     uint64_t remote_address = 0;
@@ -44,7 +44,7 @@ inline void finish(Transfer& transfer, bool failed, Mailbox& mailbox) {
 }
 
 inline void finish_atomic(Transfer& transfer, uint64_t result, Mailbox& mailbox) {
-    if (transfer.local) std::memcpy(transfer.local, &result, sizeof result);
+    std::memcpy(transfer.local, &result, sizeof result);
     finish(transfer, false, mailbox);
 }
 

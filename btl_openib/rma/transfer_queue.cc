@@ -104,7 +104,7 @@ Link* TransferQueue::link_for(const Transfer& transfer) const {
 }
 
 Link* TransferQueue::link_to_atomic_adapter() const {
-    if (context_.config.atomics == AtomicsMode::kSoftware || !contact_.has_card()) return nullptr;
+    if (!contact_.has_card()) return nullptr;
     return fastest_link(links_, [this](const Link& link) {
         return link.remote().device == contact_.host_card().atomic_device &&
                link.adapter().device.limits.atomics;

@@ -169,7 +169,7 @@ perftest_benchmark_figures() {
 test_case full perftest/benchmark --timeout 300 perftest_benchmark_figures
 
 perftest_benchmark_windows() {
-    expect_success perftest_benchmark -t btl,osc-rdma,osc-pt2pt -m windows,window-instructions \
+    expect_success perftest_benchmark -t btl,osc-pt2pt -m windows,window-instructions \
         --rounds 1 --seconds 0.002
     expect_count 3 '^\| BTL: instructions per (put|get|fetch-and-op) .* (met|MISSED) \|$'
     expect_count 2 '^\| BTL: round trips .* (met|MISSED) \|$'

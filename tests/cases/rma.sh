@@ -59,13 +59,13 @@ rma_plain_mpirun() {
 }
 test_case quick rma/plain-mpirun rma_plain_mpirun
 
-# As earlier releases' manual advised.
+# As scripts for the stock component do.
 rma_asks_for_osc_rdma() {
-    local launch=(--nodes 'na:1,nb:1' -n 2 --mca osc 'rdma,sm')
-    rma_served_by openib mpi_run "${launch[@]}" "$BUILD/tests/mpi/mpi_tests" windows.derived
-    mpi_tests "${launch[@]}" -- --effort light windows rma.shared_memory
-    rma_served_by other mpi_run "${launch[@]}" --mca osc_openib_replace_rdma false \
-        "$BUILD/tests/mpi/mpi_tests" --effort light --expect atomics atomics.fetch_add_64
+    local launch=(--nodes 'na:1,nb:1' -n 2)
+    rma_served_by openib mpi_run "${launch[@]}" --mca osc rdma --mca osc_openib_replace_rdma false \
+        --mca btl_openib_flags send,put,get,fetching-atomics "$BUILD/tests/mpi/mpi_tests" \
+        windows.derived
+    mpi_tests "${launch[@]}" --mca osc rdma,sm -- --effort light windows rma.shared_memory
 }
 mpi_case quick rma/osc-rdma rma_asks_for_osc_rdma
 

@@ -52,6 +52,7 @@ public:
         const std::lock_guard hold(worker.lock);
         Card card = process.card;
         card.secret = kStrangersSecret;
+        card.atomic_device.reset();  // so that our atomics go as requests
         worker.hosts.learn(stranger.contact, std::move(card));
         for (const size_t size : sizes) {
             Buffer* message = stranger.sender.allocate(size);
@@ -96,7 +97,6 @@ private:
         config.receives = ReceiveLayout{true, kMinReceivePayload, 8, 8};
         config.ring_threshold = 2;
         config.ring_slots = 4;
-        config.atomics = AtomicsMode::kSoftware;
         return config;
     }
 

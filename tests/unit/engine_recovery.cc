@@ -342,9 +342,7 @@ TEST(Recovery, AnAdapterAtomicOfUnknownOutcomeIsNeverRepeated) {
 }
 
 TEST(Recovery, ASoftwareAtomicTakesEffectOnce) {
-    Layout layout;
-    layout.config.atomics = AtomicsMode::kSoftware;
-    Cluster cluster(layout);
+    Cluster cluster({.device = kNoAtomics});
     warm_up(cluster);
     uint64_t count = 0;
     for (const char* fault : {"lost_ack op=send", "qp_error op=send"}) {

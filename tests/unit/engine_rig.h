@@ -45,6 +45,7 @@ struct Layout {
 
 inline constexpr const char* kRoce = "transport = roce";
 inline constexpr const char* kIwarp = "transport = iwarp";
+inline constexpr const char* kNoAtomics = "atomics = no";
 inline constexpr const char* kRcOnly = "ud = no\nsrq = no\natomics = no";
 inline constexpr const char* kTiny =
     "max_inline = 0\nmax_qp_wr = 16\nmax_cqe = 1023\nmax_srq_wr = 32\nmax_qp_rd_atom = 1\n"

@@ -125,13 +125,14 @@ private:
         layout.device = std::array{"", "", kRoce, kIwarp, kRcOnly, kTiny}[below(6)];
         if (on_connectx() && layout.device == kIwarp) layout.device = kRoce;
         Config& config = layout.config;
-        config.atomics = AtomicsMode::kSoftware;
         config.ring_threshold = 2;
         config.ring_slots = one_in(2) ? 8 : 128;
         config.close_timeout = 2s;
         // A buffer that a failure leaked would soon leave none.
         if (one_in(3)) config.max_pool_buffers = 4;
         if (layout.device == kRoce && one_in(2)) config.carriers.datagram_priority = 0;
+        // An adapter's atomic would not outlive its link.
+        if (layout.device != kRcOnly) layout.device += std::string("\n") + kNoAtomics;
         layout.device += std::string("\n") + kCostly;
         if (crowded) config.max_links = 2 + below(2);
         if (one_in(3)) config.use_datagrams = one_in(2);

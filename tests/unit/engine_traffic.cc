@@ -79,10 +79,8 @@ TEST_P(EveryAdapter, ClosingDeliversWhatWasSentAndIsSilent) {
 }
 
 TEST(Engine, AtomicsOfTheTargetItselfAndOfOthersShareOneOrder) {
-    for (const AtomicsMode mode : {AtomicsMode::kAuto, AtomicsMode::kSoftware}) {
-        Layout layout{.nodes = 3};
-        layout.config.atomics = mode;
-        Cluster cluster(layout);
+    for (const char* device : {"", kNoAtomics}) {
+        Cluster cluster({.nodes = 3, .device = device});
         softhca_set_hostile(3);
         std::set<uint64_t> seen;
         for (unsigned count = 0; count < 150; ++count) {

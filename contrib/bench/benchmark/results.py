@@ -12,7 +12,7 @@ Turns = Generator[None, None, Figures]
 
 OURS = ("btl", "mtl")
 # Open MPI's one-sided components over our BTL.
-OTHER_OSC = ("osc-rdma", "osc-pt2pt")
+OTHER_OSC = ("osc-pt2pt",)
 PEERS = ("stock", "ucx", "conda-ucx", "libfabric", *OTHER_OSC)
 # The column for what no MPI transport on the adapter can beat.
 FLOOR = "floor"

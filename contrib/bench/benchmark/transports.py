@@ -12,7 +12,6 @@ TITLES = {
     "ucx": "Debian UCX",
     "conda-ucx": "conda UCX",
     "libfabric": "libfabric",
-    "osc-rdma": "osc/rdma",
     "osc-pt2pt": "osc/pt2pt",
     FLOOR: "floor",
 }
@@ -93,7 +92,7 @@ def make_transport(name: str, prefix: Path, conda: Conda | None, mca: dict[str, 
         launcher = (str(prefix / "bin/openib_run"), *(["--mtl"] if name == "mtl" else []))
         return Transport(name, launcher, perftest, {"btl": "openib,self", **mca})
     if name in OTHER_OSC:
-        other = {"osc": name.removeprefix("osc-"), "osc_openib_replace_rdma": "false"}
+        other = {"osc": name.removeprefix("osc-")}
         return replace(make_transport("btl", prefix, conda, other), name=name)
     mpirun = "mpirun"
     if name == "conda-ucx" and conda:

@@ -57,7 +57,7 @@ int select_window(ompi_win_t* handle, void** base, size_t size, OscUnit unit,
 void openib::take_windows_from_osc_rdma() {
     if (!patches::osc_rdma_is_unpatched()) return;
     osc::load_options();
-    if (osc::options.replace_rdma) patches::redirect_osc_rdma(osc::query, osc::select_window);
+    patches::redirect_osc_rdma(osc::query, osc::select_window);
 }
 
 void openib_fill_osc_component(ompi_osc_base_component_t* component) {

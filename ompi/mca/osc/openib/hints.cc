@@ -24,13 +24,13 @@ size_t alignment_hint([[maybe_unused]] opal_info_t* info) {
 
 }  // namespace
 
-Hints read_hints(opal_info_t* info, bool adapter_atomics) {
-    Hints hints{adapter_atomics, kCacheLine};
+Hints read_hints(opal_info_t* info, AtomicsMode atomics) {
+    Hints hints{atomics == AtomicsMode::kAdapter, kCacheLine};
     if (!info) return hints;
     bool value = false;
     int given = 0;
     opal_info_get_bool(info, writable(kAdapterAtomicsKey), &value, &given);
-    if (given) hints.adapter_atomics = value;
+    if (given && atomics != AtomicsMode::kSoftware) hints.adapter_atomics = value;
     hints.alignment =
         std::bit_ceil(std::clamp(alignment_hint(info), kCacheLine, kLargestAlignment));
     return hints;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "opal/mca/common/openib/compat.h"
+#include "opal/mca/common/openib/settings.h"
 
 namespace openib::osc {
 
@@ -10,8 +11,7 @@ struct Hints {
     size_t alignment;  // of an allocated window; a power of two
 };
 
-// `adapter_atomics` holds unless a key says otherwise.
-Hints read_hints(opal_info_t* info, bool adapter_atomics);
+Hints read_hints(opal_info_t* info, AtomicsMode atomics);
 
 // Makes MPI_Win_get_info report the standard's keys, and ours.
 void publish_hints(ompi_win_t* handle, bool adapter_atomics);

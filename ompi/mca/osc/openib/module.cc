@@ -71,7 +71,7 @@ int Module::open(const Arguments& arguments, const Options& options) {
     if (accelerator) setup.gpu = &runtime_.gpu();
     setup.defer_locks = options.defer_locks && !calls_can_overlap();
 
-    const Hints hints = read_hints(arguments.info, runtime_.settings.adapter_atomics);
+    const Hints hints = read_hints(arguments.info, runtime_.settings.atomics);
     Agreement agreed{setup.rank == 0 ? random_word() >> 1 : INT64_MAX,
                      hints.adapter_atomics && !setup.dynamic, options.shared_memory,
                      static_cast<uint64_t>(options.gather_limit)};

@@ -38,8 +38,8 @@ std::array option_table = {
            [](std::string_view text, Options& to) {
                to.gather_limit = read_number(text, 0, INT_MAX);
            }},
-    Option{"replace_rdma", "true", "Take the windows that osc/rdma would run over the openib BTL",
-           [](std::string_view text, Options& to) { to.replace_rdma = read_flag(text); }},
+    Option{"replace_rdma", "true", "No effect: osc/rdma cannot run over the openib BTL",
+           [](std::string_view, Options&) {}},
 };
 
 }  // namespace

@@ -10,7 +10,6 @@ struct Options {
     bool shared_memory = false;
     bool defer_locks = false;
     int gather_limit = 0;
-    bool replace_rdma = false;
 };
 
 // It may be called again. They exist even where Open MPI has not loaded the component.

@@ -13,7 +13,6 @@ namespace {
 constexpr size_t kDefaultFragment = 16384 + 112;
 // Below this, copying is cheaper than a look in the registration cache.
 constexpr size_t kCopiedTransfer = 2048;
-constexpr uint32_t kAtomics = MCA_BTL_ATOMIC_SUPPORTS_ADD | MCA_BTL_ATOMIC_SUPPORTS_CSWAP;
 
 mca_btl_base_module_error_cb_fn_t report_error = nullptr;
 
@@ -143,9 +142,7 @@ int register_component() noexcept {
 
     module.btl_exclusivity = MCA_BTL_EXCLUSIVITY_DEFAULT;
     module.btl_latency = 4;
-    module.btl_flags = MCA_BTL_FLAGS_SEND | MCA_BTL_FLAGS_RDMA | MCA_BTL_FLAGS_ATOMIC_OPS |
-                       MCA_BTL_FLAGS_ATOMIC_FOPS;
-    module.btl_atomic_flags = kAtomics;
+    module.btl_flags = MCA_BTL_FLAGS_SEND | MCA_BTL_FLAGS_RDMA;
     module.btl_eager_limit = module.btl_rndv_eager_limit = module.btl_max_send_size =
         kDefaultFragment;
     module.btl_rdma_pipeline_send_length = module.btl_rdma_pipeline_frag_size = size_t{1} << 20;
@@ -154,13 +151,14 @@ int register_component() noexcept {
     module.btl_registration_handle_size = sizeof(RemoteKey);
     module.btl_get_local_registration_threshold = module.btl_put_local_registration_threshold =
         kCopiedTransfer;
-    // First, because Open MPI would make it a constant.
+    // The stock component's files set it. Open MPI would make it a constant, and warn of them.
     mca_base_component_var_register(
-        &component->btl_version, "atomic_flags", "The atomics that the BTL offers",
+        &component->btl_version, "atomic_flags", "No effect: the BTL offers no atomics",
         MCA_BASE_VAR_TYPE_UNSIGNED_INT, &mca_btl_base_atomic_enum->super, 0, mca_base_var_flag_t{},
         OPAL_INFO_LVL_5, MCA_BASE_VAR_SCOPE_READONLY, &module.btl_atomic_flags);
     mca_btl_base_param_register(&component->btl_version, &module);
-    module.btl_atomic_flags &= kAtomics;
+    module.btl_atomic_flags = 0;
+    module.btl_flags &= ~(MCA_BTL_FLAGS_ATOMIC_OPS | MCA_BTL_FLAGS_ATOMIC_FOPS);
     register_shared_variables(&component->btl_version);
     return OPAL_SUCCESS;
 }

@@ -183,13 +183,12 @@ void add_memory(ParameterBuilder& add) {
                   "Ask libibverbs for fork safety: -1 tries, 0 does not, 1 requires it");
     add.number("max_hw_msg_size", ENGINE(max_rdma_size), 0, INT64_MAX,
                "Most bytes in one RDMA request; 0 takes the port's limit");
-    add.custom("atomics", "auto",
-               "Who applies a window's atomics: auto or software (the target process), or adapter, "
-               "whose atomics do not outlive a link",
-               [](std::string_view text, Reading& in) {
-                   in.settings.engine.atomics = read_atomics_mode(text);
-                   in.settings.adapter_atomics = equal_ignoring_case(text, "adapter");
-               });
+    add.custom(
+        "atomics", "auto",
+        "Who applies a window's atomics: software (the target process), adapter (whose "
+        "atomics do not outlive a link), or auto (the target, unless the window's hint asks "
+        "for the adapter)",
+        [](std::string_view text, Reading& in) { in.settings.atomics = read_atomics_mode(text); });
 }
 
 void add_links(ParameterBuilder& add) {

@@ -122,7 +122,7 @@ Backend read_backend(std::string_view text) {
 AtomicsMode read_atomics_mode(std::string_view text) {
     if (equal_ignoring_case(text, "auto")) return AtomicsMode::kAuto;
     if (equal_ignoring_case(text, "software")) return AtomicsMode::kSoftware;
-    if (equal_ignoring_case(text, "adapter")) return AtomicsMode::kAuto;
+    if (equal_ignoring_case(text, "adapter")) return AtomicsMode::kAdapter;
     throw Error("expected auto, software or adapter");
 }
 

@@ -6,7 +6,7 @@
 #include <functional>
 #include <string_view>
 
-#include "btl_openib/base/config.h"
+#include "opal/mca/common/openib/settings.h"
 
 namespace openib {
 

@@ -10,6 +10,8 @@
 namespace openib {
 
 enum class Summary : uint8_t { kNone, kRanks, kTotal, kJson };
+// Who applies a window's atomics. Under kAuto and kAdapter, the window's hint has the last word.
+enum class AtomicsMode : uint8_t { kAuto, kSoftware, kAdapter };
 
 struct Settings {
     Config engine;
@@ -17,7 +19,7 @@ struct Settings {
     Summary summary = Summary::kNone;
     health::JournalConfig health;
     bool verbose = false;
-    bool adapter_atomics = false;  // for windows
+    AtomicsMode atomics = AtomicsMode::kAuto;
     bool keep_cuda_context = true;
     // Microseconds and Mb/s from latency_X and bandwidth_X; see read_port_ratings.
     std::optional<uint32_t> latency;

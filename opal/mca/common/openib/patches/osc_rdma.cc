@@ -1,6 +1,7 @@
 #include "opal/mca/common/openib/patches/osc_rdma.h"
 
-#include "opal/mca/common/openib/runtime.h"
+#include <string_view>
+#include <utility>
 
 namespace openib::patches {
 namespace {
@@ -35,8 +36,6 @@ int query_for_rdma(ompi_win_t* window, void** base, size_t size, OscUnit unit,
                                                                  communicator, info, flavor);
     window_is_ours = ours >= 0;
     if (window_is_ours) return ours;
-    // 4.1's takes our BTL by its name, even if that does not reach every rank.
-    if (OMPI_MAJOR_VERSION == 4 && Runtime::running()) return -1;
     return rdma_functions.query(window, base, size, unit, communicator, info, flavor);
 }
 

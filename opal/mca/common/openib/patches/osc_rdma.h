@@ -1,5 +1,5 @@
-// Takes the windows that osc/rdma would run over our BTL, by replacing its component's query and
-// select functions. osc/rdma gives wrong data for some datatypes, and cannot outlive a link.
+// Takes the windows of jobs that name osc/rdma, as users of the stock openib do, by replacing that
+// component's query and select functions. osc/rdma itself needs atomics, which our BTL lacks.
 #pragma once
 
 #include "opal/mca/common/openib/compat.h"
