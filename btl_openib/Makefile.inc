@@ -23,6 +23,7 @@ libengine_la_SOURCES = \
 	btl_openib/base/timeouts.h \
 	btl_openib/base/work_list.cc \
 	btl_openib/base/work_list.h \
+	btl_openib/channel/backlog.h \
 	btl_openib/channel/channel_context.h \
 	btl_openib/channel/datagram_stream.cc \
 	btl_openib/channel/datagram_stream.h \

@@ -18,19 +18,20 @@ void DatagramContext::send(DatagramAddress to, uint64_t secret, const FragmentHe
 bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
     Sender& sender = channel.sender;
     sender.release_acknowledged();
+    if (sender.held()) return true;
     const size_t room = room_in(destination_->path.mtu);
     while (sender.in_flight() < window_) {
         if (destination_->port.full()) return !sender.blocked();
         const Buffer* fragment = sender.next_fragment(room);
         if (!fragment) break;
         FragmentHeader header = header_of(*fragment);
-        if (sender.paused() && header.tag < kFirstBackgroundTag) break;
         sender.note_sent();
         // Twice in each window, so that a long message never waits for a delayed acknowledgement.
         const bool again = !reached(header.sequence, sent_until_);
         const bool asks =
             again || sender.in_flight() == window_ || sender.in_flight() == window_ / 2U + 1;
         header.flags = asks ? FragmentHeader::kWantsAck : 0;
+        if (sender.paused()) header.flags |= FragmentHeader::kInsists;
         channel.receiver.stamp(header);
         if (ack_ != Ack::kGap) ack_ = Ack::kNone;
         context.send(address(), channel.secret, header, {payload_of(*fragment), fragment->size});
@@ -68,7 +69,7 @@ void DatagramStream::on_header(DatagramContext& context, Channel channel,
     if (sender.link()) return;
 
     const bool pause = header.flags & FragmentHeader::kPause;
-    if (sender.paused() && !pause) sender.rewind();  // it dropped what it had no room for
+    if (sender.paused() != pause) sender.rewind();  // it drops what it has no room for
     sender.set_paused(pause);
     if (newly != 0) {
         if (silences_ == 0) context.note_timely();
@@ -95,7 +96,8 @@ Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Channel channel
                                                                 : Ack::kLater);
     if (early && (header.sequence - receiver.next() > kWindow || !inbox.mailbox.takes_early()))
         return Receiver::Verdict::kAbsorbed;
-    if (receiver.pausing && header.tag < kFirstBackgroundTag) {
+    if (receiver.pausing && !is_background(header.tag) &&
+        !(header.flags & FragmentHeader::kInsists)) {
         ack_ = Ack::kNow;
         return Receiver::Verdict::kAbsorbed;
     }
@@ -109,18 +111,19 @@ Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time no
         sent_until_ = recovering_until_ = sender.next();
         return waiting_since_ = kNever;
     }
+    const bool held = sender.held();
     // A wait for a slot of our own port is not the peer's.
-    if (sender.in_flight() == 0 && !sender.paused()) return waiting_since_ = kNever;
+    if (sender.in_flight() == 0 && !held) return waiting_since_ = kNever;
     if (waiting_since_ == kNever) waiting_since_ = now;
     // A paused sender only checks that it has not missed the end of the pause.
-    const auto timeout = [&] { return context.timeout(silences_ + (sender.paused() ? 4 : 0)); };
+    const auto timeout = [&] { return context.timeout(silences_ + (held ? 4 : 0)); };
     if (now - waiting_since_ >= timeout()) {
-        if (silences_ == 0 && !sender.paused()) context.note_late();
+        if (silences_ == 0 && !held) context.note_late();
         silences_ += silences_ < UINT8_MAX;
         waiting_since_ = now;
         go_back(sender);
         window_ = silences_ > 1 ? 1 : window_;
-        if (sender.paused()) {
+        if (held) {
             FragmentHeader question{.flags = FragmentHeader::kWantsAck,
                                     .detail = closing ? FragmentHeader::kClosing : 0};
             channel.receiver.stamp(question);

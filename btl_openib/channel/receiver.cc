@@ -24,7 +24,7 @@ bool Receiver::catch_up(Inbox inbox) {
         }
         const auto found = early.extract(next_);
         if (!found) {
-            if (early.empty() && !partial_->assembly) partial_.reset();
+            if (partial_->empty()) partial_.reset();
             break;
         }
         const ByteView fragment = found.mapped();
@@ -80,27 +80,27 @@ Receiver::Partial& Receiver::partial() {
 bool Receiver::pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload) {
     if (malformed_) return false;
     if (header.kind == Kind::kSegment) return add_segment(inbox, header, payload);
-    if (partial_ && partial_->assembly) return false;
+    if (partial_ && partial_->assembly_for(header.tag).message) return false;
     if (header.kind == Kind::kBatch) return split_batch(inbox, payload);
     inbox.mailbox.post_copy(inbox.sender, header.tag, payload);
     return true;
 }
 
 bool Receiver::add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload) {
-    Partial& state = partial();
-    if (!state.assembly) {
+    Assembly& state = partial().assembly_for(header.tag);
+    if (!state.message) {
         if (header.detail > kMaxMessageSize) return false;
-        state.assembly = allocate_heap_buffer(header.detail);
-        state.assembly->sender = &inbox.sender;
-        state.assembly->tag = header.tag;
-        state.assembly->size = header.detail;
-        state.assembled = 0;
+        state.message = allocate_heap_buffer(header.detail);
+        state.message->sender = &inbox.sender;
+        state.message->tag = header.tag;
+        state.message->size = header.detail;
+        state.filled = 0;
     }
-    const uint32_t total = state.assembly->size;
-    if (header.detail != total || payload.size() > total - state.assembled) return false;
-    copy_bytes(payload, state.assembly->data + state.assembled);
-    state.assembled += payload.size();
-    if (state.assembled == total) inbox.mailbox.post(std::exchange(state.assembly, nullptr));
+    const uint32_t total = state.message->size;
+    if (header.detail != total || payload.size() > total - state.filled) return false;
+    copy_bytes(payload, state.message->data + state.filled);
+    state.filled += payload.size();
+    if (state.filled == total) inbox.mailbox.post(std::exchange(state.message, nullptr));
     return true;
 }
 

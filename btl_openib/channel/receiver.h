@@ -2,6 +2,8 @@
 // exactly once.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <map>
 
 #include "btl_openib/base/bytes.h"
@@ -116,18 +118,30 @@ public:
 private:
     friend struct EngineTables;
 
+    struct Assembly {
+        Buffer* message = nullptr;
+        uint32_t filled = 0;
+    };
+
     // What waits for other fragments.
     struct Partial {
         Partial() = default;
         Partial(const Partial&) = delete;
         Partial& operator=(const Partial&) = delete;
         ~Partial() {
-            if (assembly) release(assembly);
+            for (const Assembly& assembly : assemblies) {
+                if (assembly.message) release(assembly.message);
+            }
+        }
+
+        Assembly& assembly_for(uint8_t tag) { return assemblies[is_background(tag) ? 1 : 0]; }
+        bool empty() const {
+            return early.empty() && std::ranges::none_of(assemblies, &Assembly::message);
         }
 
         std::map<uint32_t, Bytes> early;  // header and payload, by sequence number
-        Buffer* assembly = nullptr;
-        uint32_t assembled = 0;
+        // The segments of a foreground and a background message can alternate.
+        std::array<Assembly, 2> assemblies;
     };
 
     static constexpr uint16_t kAckInterval = kWindow / 4;

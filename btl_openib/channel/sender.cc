@@ -18,7 +18,6 @@ Buffer* heap_fragment(const FragmentHeader& header, ByteView payload) {
 }  // namespace
 
 Sender::~Sender() {
-    while (Buffer* message = backlog_.pop()) release(message);
     while (Buffer* fragment = kept_.pop()) release(fragment);
 }
 
@@ -30,11 +29,6 @@ Buffer* Sender::allocate(size_t size) {
         if (Buffer* buffer = pool.scarce() ? nullptr : pool.take()) return buffer;
     }
     return allocate_heap_buffer(sizeof(FragmentHeader) + size);
-}
-
-void Sender::enqueue(Buffer* message) {
-    backlog_.push(message);
-    backlog_bytes_ += sizeof(Buffer) + message->size;
 }
 
 [[gnu::always_inline]] inline void Sender::keep(Buffer* fragment, Kind kind, uint8_t tag,
@@ -125,41 +119,54 @@ void Sender::release_acknowledged() {
     if (kept_.empty()) kept_since_asking_ = 0;
 }
 
-// The oldest waiting message, if it may have a number now.
-const Buffer* Sender::admissible() const {
-    const Buffer* message = backlog_.front();
-    if (!message || next_ - released_ >= kWindow) return nullptr;
-    return paused_ && message->tag < kFirstBackgroundTag ? nullptr : message;
+bool Sender::keeps_background() const {
+    for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
+        if (is_background(header_of(*fragment).tag)) return true;
+    }
+    return false;
 }
 
-// Numbers the oldest waiting message, or a part of it, if it can be posted now.
+// The line whose oldest message may have a number now, or null.
+Backlog::Line* Sender::admissible(bool foreground_may_go) {
+    if (backlog_.empty() || next_ - released_ >= kWindow) return nullptr;
+    return backlog_.next(foreground_may_go && !paused_);
+}
+
+// Numbers a waiting message, or a part of it, if it can be posted now.
 bool Sender::admit_to_link() {
-    const Buffer* message = admissible();
-    if (!message || !link_->takes_data()) return false;
     const bool has_credit = link_->credits().left() > Credits::kReserved;
+    Backlog::Line* line = admissible(has_credit || !backlog_.has_background());
+    if (!line || !link_->takes_data()) return false;
     const size_t room =
         std::min<size_t>(link_->remote().receive_payload, context_.pools.largest_payload());
-    if (has_credit && message->next && admit_batch(room)) return true;
-
-    const uint32_t span = span_of(message->size + sizeof(SlotHeader));
-    if (segmented_ == 0 && ring_takes(message->size) &&
-        next_ - released_ + span <= mirror_->mask + 1) {
-        Slot& slot = mirror_->slots[next_ & mirror_->mask];
-        std::memcpy(slot.payload, payload_of(*message), message->size);
-        seal(*mirror_, slot, message->tag, message->size, context_.counters);
-        next_ += span;
-        unposted_ += span;
-        release(leave_backlog());
-        return true;
-    }
-    return has_credit && admit_fragment(room);
+    const bool admitted = (has_credit && admit_batch(*line, room)) || admit_to_ring(*line) ||
+                          (has_credit && admit_fragment(*line, room));
+    if (admitted) backlog_.note_turn(*line);
+    return admitted;
 }
 
-bool Sender::admit_batch(size_t room) {
-    if (!context_.config.coalesce || segmented_ != 0 || paused_) return false;
+bool Sender::admit_to_ring(Backlog::Line& line) {
+    const Buffer& message = *line.messages.front();
+    const uint32_t span = span_of(message.size + sizeof(SlotHeader));
+    if (line.segmented != 0 || !ring_takes(message.size) ||
+        next_ - released_ + span > mirror_->mask + 1)
+        return false;
+    Slot& slot = mirror_->slots[next_ & mirror_->mask];
+    std::memcpy(slot.payload, payload_of(message), message.size);
+    seal(*mirror_, slot, message.tag, message.size, context_.counters);
+    next_ += span;
+    unposted_ += span;
+    release(leave_backlog(line));
+    return true;
+}
+
+// A batch has the tag of its first message, which tells the line that all of them are from.
+bool Sender::admit_batch(Backlog::Line& line, size_t room) {
+    if (!context_.config.coalesce || !backlog_.may_batch(line)) return false;
+    const uint8_t tag = line.messages.front()->tag;
     size_t size = 0;
     size_t count = 0;
-    for (const Buffer* message = backlog_.front();
+    for (const Buffer* message = line.messages.front();
          message && message->size <= kLargestBatched && size + batched_size(message->size) <= room;
          message = message->next) {
         size += batched_size(message->size);
@@ -170,7 +177,7 @@ bool Sender::admit_batch(size_t room) {
     context_.counters.coalesced_messages += count;
     std::memset(payload_of(*batch), 0, size);
     for (std::byte* at = payload_of(*batch); count != 0; --count) {
-        Buffer* message = leave_backlog();
+        Buffer* message = leave_backlog(line);
         const BatchEntry entry{message->size, message->tag};
         std::memcpy(at, &entry, sizeof entry);
         std::memcpy(at + sizeof entry, payload_of(*message), message->size);
@@ -178,25 +185,25 @@ bool Sender::admit_batch(size_t room) {
         release(message);
     }
     batch->size = size;
-    keep(batch, Kind::kBatch, 0, 0);
+    keep(batch, Kind::kBatch, tag, 0);
     return true;
 }
 
-bool Sender::admit_fragment(size_t room) {
-    Buffer& message = *backlog_.front();
-    if (segmented_ == 0 && message.size <= room && (message.pool || !link_)) {
-        keep(leave_backlog(), Kind::kMessage, message.tag, 0);
+bool Sender::admit_fragment(Backlog::Line& line, size_t room) {
+    Buffer& message = *line.messages.front();
+    if (line.segmented == 0 && message.size <= room && (message.pool || !link_)) {
+        keep(leave_backlog(line), Kind::kMessage, message.tag, 0);
         return true;
     }
-    const size_t size = std::min<size_t>(message.size - segmented_, room);
+    const size_t size = std::min<size_t>(message.size - line.segmented, room);
     Buffer* fragment = new_fragment(size);
     if (!fragment) return false;
-    copy_long(payload_of(*fragment), payload_of(message) + segmented_, size);
+    copy_long(payload_of(*fragment), payload_of(message) + line.segmented, size);
     fragment->size = size;
     const bool whole = size == message.size;
     keep(fragment, whole ? Kind::kMessage : Kind::kSegment, message.tag, whole ? 0 : message.size);
-    segmented_ += size;
-    if (segmented_ == message.size) release(leave_backlog());
+    line.segmented += size;
+    if (line.segmented == message.size) release(leave_backlog(line));
     return true;
 }
 
@@ -205,10 +212,8 @@ Buffer* Sender::new_fragment(size_t size) {
     return link_ ? context_.pools.take(size) : allocate_heap_buffer(sizeof(FragmentHeader) + size);
 }
 
-Buffer* Sender::leave_backlog() {
-    Buffer* message = backlog_.pop();
-    backlog_bytes_ -= sizeof(Buffer) + message->size;
-    segmented_ = 0;
+Buffer* Sender::leave_backlog(Backlog::Line& line) {
+    Buffer* message = backlog_.pop(line);
     if (message->local_completion)
         context_.mailbox.post(*std::exchange(message->local_completion, nullptr), false);
     return message;
@@ -253,9 +258,10 @@ void Sender::open_fast_path() {
 
 Buffer* Sender::next_fragment(size_t room) {
     if (unposted_ == 0) {
-        const Buffer* message = admissible();
-        if (!message) return nullptr;
-        if (!message->next || !admit_batch(room)) admit_fragment(room);
+        Backlog::Line* line = admissible(true);
+        if (!line) return nullptr;
+        if (!admit_batch(*line, room)) admit_fragment(*line, room);
+        backlog_.note_turn(*line);
     }
     return first_unposted_;
 }
@@ -365,12 +371,12 @@ void Sender::unbind() {
 }
 
 void Sender::drop_backlog(bool failed) {
-    while (Buffer* message = backlog_.pop()) {
+    while (Backlog::Line* line = backlog_.next(true)) {
+        Buffer* message = backlog_.pop(*line);
         if (message->local_completion)
             context_.mailbox.post(*std::exchange(message->local_completion, nullptr), failed);
         release(message);
     }
-    backlog_bytes_ = segmented_ = 0;
 }
 
 void Sender::drop_numbered() {
@@ -380,7 +386,7 @@ void Sender::drop_numbered() {
 
 bool Sender::restart(uint32_t next) {
     rewind();
-    bool whole = segmented_ == 0;
+    bool whole = !backlog_.has_partly_left();
     released_ = acknowledged_ = heard_ = next_ = next;
     for (Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
         header_of(*fragment).sequence = next_++;

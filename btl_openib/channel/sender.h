@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "btl_openib/channel/backlog.h"
 #include "btl_openib/channel/channel_context.h"
 #include "btl_openib/channel/receiver.h"
 
@@ -73,7 +74,7 @@ public:
     // A buffer whose payload_of() holds `size` bytes: a registered one if it may leave soon.
     Buffer* allocate(size_t size);
     // Takes a buffer with its size, tag and local completion set. Call pump() next.
-    void enqueue(Buffer* message);
+    void enqueue(Buffer* message) { backlog_.push(message); }
     // The same for a message that can go in one send now, which it posts; false for any other.
     // Call pump() next only if blocked().
     bool post_at_once(Buffer* message);
@@ -101,6 +102,8 @@ public:
         if (paused) ring_limit_ = 0;
     }
     bool paused() const { return paused_; }
+    // Paused, with no background message to get through.
+    bool held() const { return paused_ && !backlog_.has_background() && !keeps_background(); }
     // An acknowledgement would free buffers or let messages go, so it is worth a pump().
     bool eager_for_acks() const { return eager_for_acks_; }
 
@@ -136,7 +139,7 @@ public:
     bool restart(uint32_t next);
 
     bool blocked() const { return !backlog_.empty() || unposted_ != 0; }
-    bool congested() const { return backlog_bytes_ > kMostQuietBacklog; }
+    bool congested() const { return backlog_.bytes() > kMostQuietBacklog; }
     bool all_acknowledged() const { return acknowledged_ == next_; }
     bool idle() const { return backlog_.empty() && all_acknowledged(); }
     bool keeps_buffers() const { return !kept_.empty(); }
@@ -199,13 +202,15 @@ private:
     }
     void send_at_once(Buffer* message);
     bool post_from(Buffer& source, bool signal);
-    const Buffer* admissible() const;
+    bool keeps_background() const;
+    Backlog::Line* admissible(bool foreground_may_go);
     bool admit_to_link();
-    bool admit_batch(size_t room);
-    bool admit_fragment(size_t room);
+    bool admit_to_ring(Backlog::Line& line);
+    bool admit_batch(Backlog::Line& line, size_t room);
+    bool admit_fragment(Backlog::Line& line, size_t room);
     Buffer* new_fragment(size_t size);
     void keep(Buffer* fragment, Kind kind, uint8_t tag, uint32_t total);
-    Buffer* leave_backlog();
+    Buffer* leave_backlog(Backlog::Line& line);
     bool post_next();
     bool post_fragment(Buffer& fragment);
     void open_fast_path();
@@ -228,13 +233,11 @@ private:
     uint32_t solicited_at_ = kFirstSequence - 1;
     uint32_t released_ = kFirstSequence;  // copies before this number are gone
     uint32_t unposted_ = 0;               // the last so many numbers have yet to be posted
-    uint32_t segmented_ = 0;              // bytes of the oldest waiting message that have left
     uint32_t kept_since_asking_ = 0;
-    size_t backlog_bytes_ = 0;
     uint64_t returned_ring_ = 0;
     ChannelContext& context_;
     Buffer* reserved_ = nullptr;
-    Queue<Buffer> backlog_;
+    Backlog backlog_;
     Queue<Buffer> kept_;
     Buffer* first_unposted_ = nullptr;  // in kept_
 };

@@ -45,7 +45,9 @@ constexpr bool is_numbered(Kind kind) { return kind >= Kind::kMessage && kind <=
 struct FragmentHeader {
     static constexpr uint8_t kWantsAck = 1;
     static constexpr uint8_t kStarved = 2;  // the sender has no credit left for data
-    static constexpr uint8_t kPause = 4;    // the sender's mailbox is full
+    // In its place on a datagram: a background message waits, so take this even during a pause.
+    static constexpr uint8_t kInsists = kStarved;
+    static constexpr uint8_t kPause = 4;  // the sender's mailbox is full
 
     // In `detail` of a kAck.
     static constexpr uint32_t kClosing = 1;

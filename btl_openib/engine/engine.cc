@@ -201,7 +201,7 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
         worker_.inbound.absorb_ring(peer);
         worker_.pump(peer);
     }
-    if (!local_completion || !sender.congested()) return Sent::kDone;
+    if (!local_completion || is_background(tag) || !sender.congested()) return Sent::kDone;
     buffer->local_completion = local_completion;  // it is the last of the backlog
     return Sent::kHeldBack;
 }

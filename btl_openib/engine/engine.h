@@ -92,7 +92,8 @@ public:
     // The same, but null if the message would be held back or lost.
     Buffer* allocate_if_clear(Peer& peer, size_t size);
     void discard(Buffer* buffer);
-    // Takes the buffer. Messages to one peer arrive in the order of the calls that sent them.
+    // Takes the buffer. Messages to one peer arrive in the order of the calls that sent them,
+    // except that background messages can overtake foreground ones, and are never held back.
     // `local_completion` runs only after kHeldBack; without one, the result is never kHeldBack.
     Sent send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* local_completion);
     // Larger messages are cut up and put together again, which costs two more copies.

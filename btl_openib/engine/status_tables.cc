@@ -25,7 +25,6 @@ status::Entries EngineTables::peer_entries() {
     const auto receiver = peer / &Peer::receiver;
     const auto card = peer / &Peer::contact / &Contact::host_ / &RemoteHost::card;
     const auto links = *each(peer / &Peer::links);
-    const auto backlog = sender / &Sender::backlog_ / &Queue<Buffer>::head_;
     const auto unplanned =
         peer / &Peer::transfers / &TransferQueue::unplanned_ / &Queue<Transfer>::head_;
     return {
@@ -39,7 +38,7 @@ status::Entries EngineTables::peer_entries() {
         count("ring_in", *(receiver / &Receiver::ring_begin_)),
         counted_from("sent", sender / &Sender::next_, kFirstSequence),
         counted_from("received", receiver / &Receiver::next_, kFirstSequence),
-        count("unsent", each_linked(backlog, &Buffer::next)).notable(),
+        number("unsent", sender / &Sender::backlog_ / &Backlog::count_).notable(),
         difference("unacknowledged", sender / &Sender::next_, sender / &Sender::acknowledged_)
             .notable(),
         count("transfers", each_linked(unplanned, &Transfer::next)).notable(),

@@ -166,7 +166,7 @@ Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
     worker.post(peer);
     if (peer.owes_wake) worker.wake_behind_messages(peer);
     const bool waits =
-        worker.closing ? !sender.idle() : sender.blocked() && !moved && !sender.paused();
+        worker.closing ? !sender.idle() : sender.blocked() && !moved && !sender.held();
     if (waits && sender.link() && sender.take_turn_to_solicit())
         peer.notices.solicit(worker.closing);
     Time due = worker.datagrams.serve(peer, now);
@@ -213,7 +213,7 @@ bool supervise(Worker& worker, Peer& peer, Time now, Time soon) {
     peer.background_transfers = peer.background_transfers && peer.has_transfers();
     const bool can_move =
         peer.open() && peer.connected() &&
-        ((peer.sender.blocked() && !peer.sender.paused()) || peer.background_transfers ||
+        ((peer.sender.blocked() && !peer.sender.held()) || peer.background_transfers ||
          (peer.transfers && (peer.transfers->blocked() || peer.is_self) && peer.has_transfers()));
     if (can_move || (peer.notices.pending() && peer.connected())) due = std::min(due, soon);
     if (at_rest) {

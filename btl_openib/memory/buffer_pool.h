@@ -23,7 +23,7 @@ struct Buffer {
     Peer* sender = nullptr;                  // of a message in the mailbox
     Completion* local_completion = nullptr;  // of a message that was held back
     uint32_t size = 0;
-    uint32_t request = 0;  // the number of the link's request that reads it
+    uint32_t request = 0;  // the link's request that reads it, or its place in a backlog
     uint8_t tag = 0;
 };
 

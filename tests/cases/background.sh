@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The MTL's progress while the application is outside MPI.
+# Progress while the application is outside MPI.
 source "$SRC/tests/lib/mpi_tests.sh"
 
 background_all=(background.both_absent background.receiver_absent background.behind_others background)
@@ -27,3 +27,8 @@ background_under_faults() {
         "$BUILD/tests/mpi/mpi_tests" --effort light --expect failovers "${background_all[@]}"
 }
 test_case quick background/faults background_under_faults
+
+mpi_case both background/window-behind-flood mpi_tests --nodes na:1,nb:1 -n 2 -- paused.window
+mpi_case full background/window-behind-datagrams mpi_tests --nodes na:1,nb:1 -n 2 \
+    --mca btl_openib_use_datagrams 1 --mca btl_openib_promotion_threshold 1000000 -- paused.window
+test_case full background/rxe-window-behind-flood --guest '--hosts 2' mpi_tests -n 2 -- paused.window

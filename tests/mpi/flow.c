@@ -145,6 +145,36 @@ static void staggered_exit(void) {
     finish_burst(burst);
 }
 
+static int page_size(int index) { return kPage - index % 2; }
+
+// The target stays outside MPI until the epoch is over, with twice what its mailbox takes on the
+// way.
+static void window_behind_flood(void) {
+    enum { kCount = 4096 };
+    static long exposed;
+    const long one = 1;
+    MPI_Win window;
+    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    if (leads_pair()) {
+        await_flag("computing", job.rank);
+        const Burst burst = start_burst(kCount, page_size, partner());
+        for (int epoch = 0; epoch < 100; ++epoch) {
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, partner(), 0, window);
+            MPI_Accumulate(&one, 1, MPI_LONG, partner(), 0, 1, MPI_LONG, MPI_SUM, window);
+            MPI_Win_unlock(partner(), window);
+            sleep_seconds(0.002);
+        }
+        raise_flag("unlocked", partner());
+        finish_burst(burst);
+    } else if (partner() != MPI_PROC_NULL) {
+        raise_flag("computing", partner());
+        await_flag("unlocked", job.rank);
+        CHECK(exposed == 100, "the window holds %ld", exposed);
+        receive_burst(kCount, page_size, partner());
+    }
+    MPI_Win_free(&window);
+}
+
 const Test kFlowTests[] = {
     {"contact.one_way", burst_one_way, kPairs},
     {"contact.other_way", burst_other_way, kPairs},
@@ -159,6 +189,7 @@ const Test kFlowTests[] = {
     {"overlap.blocking", overlap_blocking, kPairs},
     {"overlap.many", overlap_many, kPairs},
     {"overlap.large", overlap_large, kPairs},
+    {"paused.window", window_behind_flood, kByName},
     {"exit.staggered", staggered_exit, kByName | kEndsJob},
     {0},
 };

@@ -1,5 +1,6 @@
 tests_unit_unit_tests_SOURCES += \
 	tests/unit/control_plane.cc \
+	tests/unit/engine_background.cc \
 	tests/unit/engine_closing.cc \
 	tests/unit/engine_cluster.cc \
 	tests/unit/engine_costs.cc \

@@ -1,0 +1,76 @@
+// One peer's messages that have no number yet. Foreground and background messages wait in a line
+// each, so that the second can move while the first is held.
+#pragma once
+
+#include "btl_openib/base/bytes.h"
+#include "btl_openib/base/queue.h"
+#include "btl_openib/memory/buffer_pool.h"
+
+namespace openib {
+
+class Backlog {
+public:
+    struct Line {
+        Queue<Buffer> messages;
+        uint32_t segmented = 0;  // bytes of the oldest that have left
+    };
+
+    Backlog() = default;
+    Backlog(const Backlog&) = delete;
+    Backlog& operator=(const Backlog&) = delete;
+    ~Backlog() {
+        while (Line* line = next(true)) release(pop(*line));
+    }
+
+    void push(Buffer* message) {
+        message->request = pushed_++;
+        (is_background(message->tag) ? background_ : foreground_).messages.push(message);
+        ++count_;
+        bytes_ += sizeof(Buffer) + message->size;
+    }
+
+    // The line that goes next, or null. A background message takes turns with older foreground
+    // ones, so neither starves the other, and a later foreground message never overtakes it.
+    Line* next(bool foreground_may_go) {
+        const Buffer* foreground = foreground_may_go ? foreground_.messages.front() : nullptr;
+        const Buffer* background = background_.messages.front();
+        if (!background) return foreground ? &foreground_ : nullptr;
+        const bool yields = foreground && background_went_last_ &&
+                            reached(background->request, foreground->request);
+        return yields ? &foreground_ : &background_;
+    }
+    void note_turn(const Line& line) { background_went_last_ = &line == &background_; }
+    // Whether more than its oldest message may leave in one turn.
+    bool may_batch(const Line& line) const {
+        return line.messages.front()->next && line.segmented == 0 &&
+               (&line == &background_ || !has_background());
+    }
+
+    Buffer* pop(Line& line) {
+        Buffer* message = line.messages.pop();
+        line.segmented = 0;
+        --count_;
+        bytes_ -= sizeof(Buffer) + message->size;
+        return message;
+    }
+
+    bool empty() const { return count_ == 0; }
+    size_t bytes() const { return bytes_; }
+    bool has_foreground() const { return !foreground_.messages.empty(); }
+    bool has_background() const { return !background_.messages.empty(); }
+    bool has_partly_left() const {
+        return foreground_.segmented != 0 || background_.segmented != 0;
+    }
+
+private:
+    friend struct EngineTables;
+
+    uint32_t count_ = 0;
+    uint32_t pushed_ = 0;
+    size_t bytes_ = 0;
+    Line foreground_;
+    Line background_;
+    bool background_went_last_ = false;
+};
+
+}  // namespace openib
