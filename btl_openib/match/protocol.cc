@@ -168,6 +168,8 @@ bool Protocol::deliver_other(Endpoint& from, Opcode opcode, ByteView bytes) {
 }
 
 Protocol::Delivery Protocol::deliver_in_background(Endpoint& from, uint8_t opcode, ByteView bytes) {
+    // Among threads, nobody looks for what has finished here once the last such receive is taken.
+    if (!background.any()) return Delivery::kHeld;
     const auto as_usual = [&] {
         return deliver(from, opcode, bytes) ? Delivery::kDone : Delivery::kMalformed;
     };

@@ -261,6 +261,33 @@ TEST(Protocol, RefusesMalformedMessages) {
     }
 }
 
+// The service thread has seen that receive, and then a thread of the application collects it.
+TEST(Protocol, FinishesNothingInTheBackgroundAfterItsLastReceive) {
+    Pair pair;
+    Process& receiver = pair.b;
+    TestReceive& large = receiver.prepare(kEnvelope, 8);
+    receiver.locked()->background.add(large);
+    receiver.locked()->receive(large);
+    const TestReceive& small = receiver.receive(kEnvelope, 8);
+    pair.a.send(kEnvelope, pattern(8, 1));
+    pair.a.send(kEnvelope, pattern(8, 2));
+    const auto offer = [&](size_t index) {
+        const auto& [opcode, bytes] = pair.a.endpoint.outbox.at(index);
+        return receiver.locked()->deliver_in_background(receiver.endpoint,
+                                                        static_cast<uint8_t>(opcode), bytes);
+    };
+
+    EXPECT_EQ(offer(0), Protocol::Delivery::kDone);
+    receiver.collect();
+    EXPECT_TRUE(large.over);
+    ASSERT_EQ(offer(1), Protocol::Delivery::kHeld);
+
+    pair.a.endpoint.outbox.pop_front();
+    pair.settle();
+    EXPECT_TRUE(small.over);
+    EXPECT_EQ(small.bytes, pattern(8, 2));
+}
+
 TEST(Protocol, RefusesAnotherPeersSendIdAndSurplusData) {
     Pair pair;
     pair.a.send(kEnvelope, Bytes(300), false, true);
