@@ -188,7 +188,8 @@ Time time_to_forget(const Worker& worker, const Peer& peer, Time now) {
                                 worker.deliveries != 0 || worker.in_background_call ||
                                 peer.receiver.has_fragments();
     if (is_referred_to) return now + worker.timeouts.watch;
-    return peer.mtl_data ? kNever : peer.wanted_at + worker.timeouts.attempt;
+    const bool has_endpoint = __atomic_load_n(&peer.mtl_data, __ATOMIC_ACQUIRE);
+    return has_endpoint ? kNever : peer.wanted_at + worker.timeouts.attempt;
 }
 
 }  // namespace openib

@@ -66,7 +66,7 @@ struct Peer : WorkItem {
     Contact contact;
     std::unique_ptr<TransferQueue> transfers;  // null until the first
     std::unique_ptr<Connection> attended;      // null while it has no link and seeks none
-    void* mtl_data = nullptr;
+    void* mtl_data = nullptr;  // under the matching lock; stored atomically, for the engine
     const ProcessName name;
 
     uint64_t previous_secret = 0;  // of its engine before a restart

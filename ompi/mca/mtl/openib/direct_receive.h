@@ -33,10 +33,10 @@ public:
 
     // Under the data lock, where it may neither wait for the matching lock nor send a refund.
     [[gnu::always_inline]] bool take_in_place(Peer& peer, uint16_t opcode, ByteView message) {
-        auto* from = static_cast<match::Endpoint*>(peer.mtl_data);
         if (opcode != match::kFirstOpcode || message.size() < sizeof(match::Envelope)) [[unlikely]]
             return false;
         return done_ = if_matching_is_free<kThreads>([&]() __attribute__((always_inline)) {
+                   auto* from = static_cast<match::Endpoint*>(peer.mtl_data);
                    return from &&
                           from->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
                           take(the_mtl().protocol, from, message);

@@ -1,6 +1,14 @@
 #include "ompi/mca/mtl/openib/engine_endpoints.h"
 
 namespace openib::mtl {
+namespace {
+
+// The engine reads it without the matching lock.
+void attach(Peer& peer, match::Endpoint* endpoint) {
+    std::atomic_ref(peer.mtl_data).store(endpoint, std::memory_order_release);
+}
+
+}  // namespace
 
 match::Endpoint& EngineEndpoints::add(Peer& peer) {
     match::Endpoint* endpoint = nullptr;
@@ -11,7 +19,7 @@ match::Endpoint& EngineEndpoints::add(Peer& peer) {
         endpoint = &endpoints.try_emplace(&peer, protocol_, memory_, peer, eager_limit_)
                         .first->second.endpoint;
     }
-    peer.mtl_data = endpoint;
+    attach(peer, endpoint);
     return *endpoint;
 }
 
@@ -31,7 +39,7 @@ void EngineEndpoints::let_go(std::span<const uint32_t> jobs) {
 }
 
 void EngineEndpoints::detach_from_peers() {
-    for (match::EngineEndpoint& endpoint : own_) endpoint.peer->mtl_data = nullptr;
+    for (match::EngineEndpoint& endpoint : own_) attach(*endpoint.peer, nullptr);
     for (auto& [number, job] : other_jobs_) {
         for (auto& [peer, foreign] : job.endpoints) detach(foreign);
     }
@@ -59,7 +67,7 @@ void EngineEndpoints::free_unheld() {
 
 void EngineEndpoints::detach(Foreign& foreign) {
     Peer& peer = *foreign.endpoint.peer;
-    peer.mtl_data = nullptr;
+    attach(peer, nullptr);
     for (; foreign.reaches != 0; --foreign.reaches) memory_.engine().release(peer);
 }
 
