@@ -11,5 +11,6 @@ unit_program() {
     expect_success as-softhca-root "$BUILD/$1" --gtest_brief=1
 }
 test_case quick unit/engine unit_program tests/unit/unit_tests
+test_case quick unit/completion unit_program tests/common/completion_test
 test_case quick unit/settings unit_program tests/common/settings_test
 test_case quick unit/memory-hooks unit_program tests/common/memory_hooks_test

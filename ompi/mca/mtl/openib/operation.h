@@ -2,7 +2,7 @@
 #pragma once
 
 #include "btl_openib/match/requests.h"
-#include "opal/mca/common/openib/compat.h"
+#include "opal/mca/common/openib/completion.h"
 
 namespace openib::mtl {
 
@@ -58,9 +58,15 @@ inline void describe(ompi_status_public_t& status, const match::Envelope& envelo
 }
 
 // These run Open MPI's callbacks, so no lock may be held. The request is then no longer ours.
+[[gnu::always_inline]] inline void hand_back(mca_mtl_request_t* upper) {
+    // pml/cm completes its own requests with no release.
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    upper->completion_callback(upper);
+}
+
 inline void complete_send(mca_mtl_request_t* upper, int error) {
     if (upper->ompi_req) upper->ompi_req->req_status.MPI_ERROR = error;
-    upper->completion_callback(upper);
+    hand_back(upper);
 }
 
 [[gnu::always_inline]] inline void complete(match::Request& request) {
@@ -73,7 +79,7 @@ inline void complete_send(mca_mtl_request_t* upper, int error) {
         status.MPI_ERROR = error_of(request.outcome);
         status._cancelled = request.outcome == match::Outcome::kCancelled;
     }
-    upper->completion_callback(upper);
+    hand_back(upper);
 }
 
 }  // namespace openib::mtl

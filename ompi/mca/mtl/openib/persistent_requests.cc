@@ -22,7 +22,7 @@ void restart_send(PooledRequest& pooled) {
     auto guard = the_mtl().protocol.guard();
     const bool sent = send_at_once(communicator, peer, tag, data.bytes, data.size);
     guard = {};
-    if (sent) return static_cast<void>(ompi_request_complete(&pooled.request, true));
+    if (sent) return mark_complete(pooled.request);
     ++std::atomic_ref(pooled.holders);
     auto& send = request_in<match::Send>(&pooled.upper);
     send.data = data;

@@ -91,8 +91,8 @@ int imrecv(mca_mtl_base_module_t* /*module*/, opal_convertor_t* convertor, ompi_
 // As in pml/ob1, a send is never cancelled.
 int cancel(mca_mtl_base_module_t* /*module*/, mca_mtl_request_t* upper, int /*flag*/) noexcept {
     // Our part of a request that is not under way may never have been set.
-    const ompi_request_t* request = upper->ompi_req;
-    if (request->req_state != OMPI_REQUEST_ACTIVE || REQUEST_COMPLETE(request)) return OMPI_SUCCESS;
+    ompi_request_t* request = upper->ompi_req;
+    if (request->req_state != OMPI_REQUEST_ACTIVE || is_complete(*request)) return OMPI_SUCCESS;
     Mtl& mtl = the_mtl();
     {
         const auto guard = mtl.protocol.guard();

@@ -9,7 +9,7 @@ namespace {
 template <bool kThreads>
 void end_pooled(mca_mtl_request_t* upper) noexcept {
     PooledRequest& pooled = pooled_of(upper->ompi_req);
-    ompi_request_complete(&pooled.request, true);
+    mark_complete(pooled.request);
     the_mtl().requests<kThreads>().let_go(pooled);
 }
 

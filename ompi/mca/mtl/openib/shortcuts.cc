@@ -209,9 +209,7 @@ template <bool kThreads>
     }
     PooledRequest& pooled =
         start_pooled_receive<kThreads>(communicator, source, tag, {bytes, size, nullptr});
-    // Of the threads that wait in Open MPI, one polls and the rest sleep.
-    if constexpr (kThreads) ompi_request_wait_completion(&pooled.request);
-    while (!REQUEST_COMPLETE(&pooled.request)) opal_progress();
+    wait_until_complete(pooled.request);
     const ompi_status_public_t& result = pooled.request.req_status;
     if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, result, false);
     const int error = result.MPI_ERROR;

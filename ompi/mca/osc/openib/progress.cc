@@ -4,6 +4,8 @@
 
 #include <mutex>
 
+#include "opal/mca/common/openib/completion.h"
+
 namespace openib::osc {
 namespace {
 
@@ -35,7 +37,7 @@ void let_go(WindowRequest& request) {
 
 void complete_request(WindowRequest& request) {
     request.mpi.req_status.MPI_ERROR = ompi_errcode_get_mpi_code(to_mpi(request.ours.status));
-    ompi_request_complete(&request.mpi, true);
+    mark_complete(request.mpi);
     let_go(request);
 }
 

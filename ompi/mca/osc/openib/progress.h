@@ -13,16 +13,6 @@ struct WindowRequest {
     std::atomic<int> holders{2};
 };
 
-// Whether two threads can be in MPI at once. 4.1's opal_using_threads() is true of
-// MPI_THREAD_FUNNELED too, which coarrays and OpenMP programs ask for.
-inline bool calls_can_overlap() {
-#if OMPI_MAJOR_VERSION == 4
-    return ompi_mpi_thread_multiple;
-#else
-    return opal_using_threads();
-#endif
-}
-
 // Thread safe.
 class Progress {
 public:

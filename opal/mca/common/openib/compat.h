@@ -55,6 +55,16 @@ inline bool mpi_is_finalized() {
     return finalized != 0;
 }
 
+// Whether two threads can be in MPI at once. 4.1's opal_using_threads() is true of
+// MPI_THREAD_FUNNELED too, which coarrays and OpenMP programs ask for.
+inline bool calls_can_overlap() {
+#if OMPI_MAJOR_VERSION == 4
+    return ompi_mpi_thread_multiple;
+#else
+    return opal_using_threads();
+#endif
+}
+
 // How many times this process has finalized Open MPI and started it again, as MPI-4 allows.
 unsigned instance_number();
 
@@ -103,6 +113,12 @@ void btl_receive_entry(mca_btl_base_module_t* /*module*/, mca_btl_base_tag_t tag
                        mca_btl_base_descriptor_t* descriptor, void* /*context*/) {
     const mca_btl_base_segment_t& segment = descriptor->des_segments[0];
     Receive(tag, {static_cast<const std::byte*>(segment.seg_addr.pval), segment.seg_len});
+}
+
+inline void signal_waiter(ompi_wait_sync_t& sync) {
+    pthread_mutex_lock(&sync.lock);
+    pthread_cond_signal(&sync.condition);
+    pthread_mutex_unlock(&sync.lock);
 }
 
 inline constexpr std::string_view kSharedMemoryBtl = "vader";
@@ -157,6 +173,12 @@ void btl_receive_entry(mca_btl_base_module_t* /*module*/,
     const mca_btl_base_segment_t& segment = descriptor->des_segments[0];
     Receive(descriptor->tag,
             {static_cast<const std::byte*>(segment.seg_addr.pval), segment.seg_len});
+}
+
+inline void signal_waiter(ompi_wait_sync_t& sync) {
+    opal_thread_internal_mutex_lock(&sync.lock);
+    opal_thread_internal_cond_signal(&sync.condition);
+    opal_thread_internal_mutex_unlock(&sync.lock);
 }
 
 inline constexpr std::string_view kSharedMemoryBtl = "sm";
