@@ -31,6 +31,7 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/accelerator.h \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
+	opal/mca/common/openib/completion.h \
 	opal/mca/common/openib/entry_points.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \
@@ -48,8 +49,10 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/pmix_directory.h \
 	opal/mca/common/openib/runtime.cc \
 	opal/mca/common/openib/runtime.h \
+	opal/mca/common/openib/turn.h \
 	opal/mca/btl/openib/component.cc \
 	opal/mca/btl/openib/module.h \
+	opal/mca/btl/openib/progress.cc \
 	opal/mca/btl/openib/rdma.cc \
 	opal/mca/btl/openib/send.cc
 

@@ -25,6 +25,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/flow.c \
     tests/mpi/fork.c \
     tests/mpi/gpu.c \
+    tests/mpi/held.c \
     tests/mpi/matching.c \
     tests/mpi/modes.c \
     tests/mpi/mtl.c \

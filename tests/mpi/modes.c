@@ -10,10 +10,9 @@ typedef struct {
     BlockingSend* blocking;
     RequestSend* nonblocking;
     RequestSend* persistent;
-    int starts;  // of the persistent request
 } Mode;
 
-enum { kData = 1, kGo = 2, kAttachedBytes = 8 * kMiB };
+enum { kData = 1, kGo = 2, kRounds = 5, kAttachedBytes = 8 * kMiB };
 
 static void send_go(void) { MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD); }
 
@@ -24,7 +23,7 @@ static void await_go(void) {
 static void send_rounds(Mode mode, char* buffer, int bytes) {
     MPI_Request persistent, request;
     mode.persistent(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &persistent);
-    for (int round = 0; round < 2 + mode.starts; ++round) {
+    for (int round = 0; round < kRounds; ++round) {
         fill_payload(buffer, bytes, key_of(round, bytes, 0));
         await_go();
         if (round == 0) {
@@ -40,10 +39,10 @@ static void send_rounds(Mode mode, char* buffer, int bytes) {
     MPI_Request_free(&persistent);
 }
 
-static void receive_rounds(Mode mode, char* buffer, int bytes) {
+static void receive_rounds(char* buffer, int bytes) {
     MPI_Request request;
     MPI_Recv_init(buffer, bytes, MPI_BYTE, MPI_ANY_SOURCE, kData, MPI_COMM_WORLD, &request);
-    for (int round = 0; round < 2 + mode.starts; ++round) {
+    for (int round = 0; round < kRounds; ++round) {
         MPI_Status status;
         MPI_Start(&request);
         send_go();
@@ -60,7 +59,7 @@ static void exercise(Mode mode) {
         if (leads_pair()) {
             send_rounds(mode, buffer, kProtocolSizes[i]);
         } else {
-            receive_rounds(mode, buffer, kProtocolSizes[i]);
+            receive_rounds(buffer, kProtocolSizes[i]);
         }
     }
     free_buffer(buffer);
@@ -75,14 +74,13 @@ static void detach_buffer(void) {
     free(attached);
 }
 
-static void standard(void) { exercise((Mode){MPI_Send, MPI_Isend, MPI_Send_init, 3}); }
-static void synchronous(void) { exercise((Mode){MPI_Ssend, MPI_Issend, MPI_Ssend_init, 3}); }
-static void ready(void) { exercise((Mode){MPI_Rsend, MPI_Irsend, MPI_Rsend_init, 3}); }
+static void standard(void) { exercise((Mode){MPI_Send, MPI_Isend, MPI_Send_init}); }
+static void synchronous(void) { exercise((Mode){MPI_Ssend, MPI_Issend, MPI_Ssend_init}); }
+static void ready(void) { exercise((Mode){MPI_Rsend, MPI_Irsend, MPI_Rsend_init}); }
 
-// Open MPI's ob1 sends wrong data, over TCP too, when a large buffered request is started again.
 static void buffered(void) {
     attach_buffer();
-    exercise((Mode){MPI_Bsend, MPI_Ibsend, MPI_Bsend_init, 1});
+    exercise((Mode){MPI_Bsend, MPI_Ibsend, MPI_Bsend_init});
     detach_buffer();
 }
 
@@ -104,6 +102,92 @@ static void buffered_returns_unmatched(void) {
     send_go();
     detach_buffer();
     free_buffer(buffer);
+}
+
+enum { kStarts = 3 };
+
+// The datatype and the communicator are freed first: the request keeps them.
+static void start_buffered(int* numbers, int count, int stride, MPI_Comm comm) {
+    MPI_Datatype spaced;
+    MPI_Type_create_resized(MPI_INT, 0, stride * (MPI_Aint)sizeof(int), &spaced);
+    MPI_Type_commit(&spaced);
+    MPI_Request request;
+    attach_buffer();
+    MPI_Bsend_init(numbers, count, spaced, partner(), kData, comm, &request);
+    MPI_Type_free(&spaced);
+    MPI_Comm_free(&comm);
+    const MPI_Fint fortran_handle = MPI_Request_c2f(request);
+    for (int start = 0; start < kStarts; ++start) {
+        for (int i = 0; i < count * stride; ++i) numbers[i] = i + start;
+        start == 1 ? MPI_Startall(1, &request) : MPI_Start(&request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    CHECK(MPI_Request_f2c(fortran_handle) == request, "the request has lost its Fortran handle");
+    send_go();
+    detach_buffer();
+    MPI_Request_free(&request);
+}
+
+static void receive_starts(int* numbers, int count, int stride, MPI_Comm comm) {
+    await_go();
+    for (int start = 0; start < kStarts; ++start) {
+        MPI_Status status;
+        MPI_Recv(numbers, count, MPI_INT, partner(), kData, comm, &status);
+        check_status(&status, partner(), kData, count * (int)sizeof(int));
+        for (int i = 0; i < count; ++i) {
+            CHECK(numbers[i] == i * stride + start, "start %d of %d numbers: element %d is %d",
+                  start, count, i, numbers[i]);
+        }
+    }
+    MPI_Comm_free(&comm);
+}
+
+// Each start sends the buffer as it is then, while the earlier messages are still unmatched.
+static void buffered_restart(void) {
+    static const int kCounts[] = {0, 2, 500, 5000, 100000};
+    for (int i = 0; i < 2 * COUNT_OF(kCounts); ++i) {
+        const int count = kCounts[i / 2], stride = 1 + i % 2;
+        int* numbers = allocate(sizeof(int) * count * stride);
+        MPI_Comm comm;
+        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        if (partner() == MPI_PROC_NULL) {
+            MPI_Comm_free(&comm);
+        } else {
+            (leads_pair() ? start_buffered : receive_starts)(numbers, count, stride, comm);
+        }
+        free(numbers);
+    }
+}
+
+// A receiver that is outside MPI fills every queue on the way to it, and then the PML may not have
+// copied the data when MPI_Start returns.
+static void buffered_restart_when_full(void) {
+    enum { kCount = 1500, kBytes = 8000, kRoom = 16 * kMiB };
+    if (!leads_pair()) {
+        await_flag("stalled", job.rank);
+        for (int i = 0; i < kCount; ++i) {
+            receive_payload(kBytes, key_of(i, 0, 0), partner(), kData, MPI_COMM_WORLD);
+        }
+        return;
+    }
+    char* buffer = allocate(kBytes);
+    MPI_Request request;
+    MPI_Buffer_attach(allocate(kRoom), kRoom);
+    MPI_Bsend_init(buffer, kBytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &request);
+    bool stalled = false;
+    for (int i = 0; i < kCount; ++i) {
+        fill_payload(buffer, kBytes, key_of(i, 0, 0));
+        MPI_Start(&request);
+        const double patience = now() + 0.1;
+        for (int done = 0; !done; MPI_Test(&request, &done, MPI_STATUS_IGNORE)) {
+            if (stalled || (now() < patience && i != kCount - 1)) continue;
+            raise_flag("stalled", partner());
+            stalled = true;
+        }
+    }
+    MPI_Request_free(&request);
+    detach_buffer();
+    free(buffer);
 }
 
 // The receiver has seen the message, and has answered, but has not matched it.
@@ -246,6 +330,8 @@ const Test kModeTests[] = {
     {"modes.ready", ready, kPairs},
     {"modes.buffered", buffered, kPairs},
     {"modes.buffered_returns_unmatched", buffered_returns_unmatched, kPairs},
+    {"modes.buffered_restart", buffered_restart, 0},
+    {"modes.buffered_restart_when_full", buffered_restart_when_full, kPairs},
     {"modes.synchronous_waits_for_match", synchronous_waits_for_match, kPairs},
     {"modes.replace", replace, 0},
     {"modes.freed_request", freed_request, kPairs},

@@ -41,52 +41,6 @@ static void unexpected_data_is_bounded(void) {
     }
 }
 
-// Each start sends the buffer as it is then, while the earlier messages are still unmatched.
-static void restart_buffered(int count, int stride) {
-    enum { kStarts = 3 };
-    const int bytes = count * (int)sizeof(int);
-    int* numbers = allocate((size_t)bytes * stride);
-    if (leads_pair()) {
-        int room = kStarts * (bytes + MPI_BSEND_OVERHEAD) + kPage;
-        void* attached = allocate(room);
-        MPI_Buffer_attach(attached, room);
-        MPI_Datatype spaced;
-        MPI_Type_create_resized(MPI_INT, 0, stride * (MPI_Aint)sizeof(int), &spaced);
-        MPI_Type_commit(&spaced);
-        MPI_Request request;
-        MPI_Bsend_init(numbers, count, spaced, partner(), kData, MPI_COMM_WORLD, &request);
-        for (int start = 0; start < kStarts; ++start) {
-            for (int i = 0; i < count * stride; ++i) numbers[i] = i + start;
-            MPI_Start(&request);
-            MPI_Wait(&request, MPI_STATUS_IGNORE);
-        }
-        MPI_Request_free(&request);
-        MPI_Type_free(&spaced);
-        MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
-        MPI_Buffer_detach(&attached, &room);
-        free(attached);
-    } else {
-        MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        for (int start = 0; start < kStarts; ++start) {
-            MPI_Status status;
-            MPI_Recv(numbers, count, MPI_INT, partner(), kData, MPI_COMM_WORLD, &status);
-            check_status(&status, partner(), kData, bytes);
-            for (int i = 0; i < count; ++i) {
-                CHECK(numbers[i] == i * stride + start, "start %d, element %d is %d", start, i,
-                      numbers[i]);
-            }
-        }
-    }
-    free(numbers);
-}
-
-static void buffered_restart(void) {
-    for (int stride = 1; stride <= 2; ++stride) {
-        restart_buffered(2, stride);
-        restart_buffered(100000, stride);
-    }
-}
-
 // The next communicator gets the same context, and must not see what the last one left behind.
 static void freed_context(void) {
     for (int round = 0; round < 2; ++round) {
@@ -134,7 +88,6 @@ static void freed_at_finalize(void) {
 
 const Test kMtlTests[] = {
     {"mtl.budget", unexpected_data_is_bounded, kPairs | kByName},
-    {"mtl.buffered_restart", buffered_restart, kPairs | kByName},
     {"mtl.freed_context", freed_context, kByName},
     {"mtl.send_ahead", send_ahead, kByName},
     {"mtl.freed_at_finalize", freed_at_finalize, kPairs | kByName | kEndsJob},

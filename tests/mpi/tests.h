@@ -25,6 +25,7 @@ extern const Test kMatchingTests[];
 extern const Test kFlowTests[];
 extern const Test kCollectiveTests[];
 extern const Test kThreadTests[];
+extern const Test kHeldTests[];
 extern const Test kPageTests[];
 extern const Test kForkTests[];
 extern const Test kGpuTests[];

@@ -24,8 +24,7 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/shortcuts.cc \
 	ompi/mca/mtl/openib/shortcuts.h \
 	ompi/mca/mtl/openib/status_tables.cc \
-	ompi/mca/mtl/openib/status_tables.h \
-	ompi/mca/mtl/openib/turn_to_poll.h
+	ompi/mca/mtl/openib/status_tables.h
 
 component_LTLIBRARIES += mca_mtl_openib.la
 mca_mtl_openib_la_CPPFLAGS = $(plugin_cppflags)

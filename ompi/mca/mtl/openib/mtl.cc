@@ -7,6 +7,7 @@
 #include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
 #include "ompi/mca/mtl/openib/status_tables.h"
+#include "opal/mca/common/openib/patches/persistent_send.h"
 
 namespace openib::mtl {
 namespace {
@@ -64,6 +65,7 @@ bool Mtl::close() {
         protocol.background.closed = true;
     }
     stop_budget_watch();
+    patches::give_back_buffered_sends();
     if (has_shortcuts_) remove_shortcuts();
     endpoints_.detach_from_peers();
     return true;
@@ -80,6 +82,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     shared_memory_.open(processes);
     board_.emplace(match::StatusTables::of(protocol));
     has_shortcuts_ = options.shortcuts && install_shortcuts();
+    if (options.rewind_buffered) patches::take_buffered_sends();
     runtime_.log.trace(has_shortcuts_ ? "MTL shortcuts are on" : "MTL shortcuts are off");
 }
 

@@ -11,8 +11,8 @@
 #include "ompi/mca/mtl/openib/options.h"
 #include "ompi/mca/mtl/openib/request_pool.h"
 #include "ompi/mca/mtl/openib/shared_memory.h"
-#include "ompi/mca/mtl/openib/turn_to_poll.h"
 #include "opal/mca/common/openib/runtime.h"
+#include "opal/mca/common/openib/turn.h"
 
 namespace openib::mtl {
 
@@ -84,7 +84,9 @@ public:
 
     Engine& engine;
     match::Protocol protocol;
-    TurnToPoll turn_to_poll;
+    // Among threads, one at a time polls the engine and delivers, which keeps the messages in
+    // order. The others do not wait for it.
+    Turn turn_to_poll;
     const Options options;
 
 private:

@@ -1,6 +1,6 @@
 #include "ompi/mca/mtl/openib/sends.h"
 
-#include "opal/mca/common/openib/patches/persistent_send.h"
+#include "opal/mca/common/openib/patches/cm_threads.h"
 
 namespace openib::mtl {
 namespace {
@@ -22,32 +22,6 @@ void wake_if_late(const BlockingSend& blocking, ompi_communicator_t* communicato
     }
 }
 
-struct DetachedSend : OwnSend {
-    Bytes copy;
-};
-
-// pml/cm restarts a buffered request with the wrong count if its last message is still on the way.
-// So the message leaves from a copy of ours, and the request ends now.
-void send_detached(ompi_communicator_t* communicator, int peer, int tag, const match::Data& data) {
-    auto* detached = new DetachedSend{{}, Bytes(data.bytes, data.bytes + data.size)};
-    detached->upper.completion_callback = [](mca_mtl_request_t* upper) {
-        delete static_cast<DetachedSend*>(reinterpret_cast<OwnSend*>(upper));
-    };
-    detached->send.data = {detached->copy.data(), data.size, nullptr};
-    if (start_send(communicator, peer, tag, MCA_PML_BASE_SEND_BUFFERED, detached->send)) {
-        delete detached;
-    }
-}
-
-[[noreturn]] void refuse_buffered_send() {
-    HostLog().report(
-        "mtl-buffered",
-        "this Open MPI's request for MPI_Bsend_init is not laid out as the MTL expects, "
-        "and starting it again could send stale data. Use --mca pml ob1, or set "
-        "mtl_openib_rewind_buffered to false if this pml/cm restarts it correctly.");
-    Runtime::abort_job();
-}
-
 int send(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int peer, int tag,
          opal_convertor_t* convertor, mca_pml_base_send_mode_t mode) noexcept {
     return send_and_wait(communicator, peer, tag, mode, data_to_send(convertor));
@@ -66,14 +40,15 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
     };
     if (mode == MCA_PML_BASE_SEND_STANDARD && !data.layout && sent_at_once()) {
         complete_send(upper, MPI_SUCCESS);
-    } else if (mode == MCA_PML_BASE_SEND_BUFFERED && upper->ompi_req->req_persistent &&
-               data.size != 0 && the_mtl().options.rewind_buffered) {
-        send_detached(communicator, peer, tag, data);
-        if (!patches::rewind_buffered_send(upper, convertor, peer, tag)) refuse_buffered_send();
-        complete_send(upper, MPI_SUCCESS);
-    } else if (start_send(communicator, peer, tag, mode, send)) {
-        complete_send(upper, error_of(send.outcome));
+        return OMPI_SUCCESS;
     }
+    if (calls_can_overlap()) {
+        patches::guard_cm_send(*upper);
+        // pml/cm would do it on our return, when another thread may be doing the same.
+        if (mode == MCA_PML_BASE_SEND_BUFFERED) mark_complete(*upper->ompi_req);
+    }
+    if (start_send(communicator, peer, tag, mode, send))
+        complete_send(upper, error_of(send.outcome));
     return OMPI_SUCCESS;
 }
 

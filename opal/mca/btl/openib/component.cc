@@ -1,4 +1,4 @@
-// The BTL's life: parameters, start, peers, progress and end.
+// The BTL's life: parameters, start, peers and end.
 #include <fmt/format.h>
 
 #include "btl_openib/base/error.h"
@@ -15,25 +15,6 @@ constexpr size_t kDefaultFragment = 16384 + 112;
 constexpr size_t kCopiedTransfer = 2048;
 
 mca_btl_base_module_error_cb_fn_t report_error = nullptr;
-
-[[gnu::always_inline]] inline void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
-    if (!mca_btl_base_active_message_trigger[tag].cbfunc) [[unlikely]] {
-        if (tag == gpu::kStagingTag) return engine->dispatch(peer, tag, bytes);
-        runtime->log.report("tag",
-                            fmt::format("rank {} sent a message for a layer that is not in use "
-                                        "here (tag {}). Select the same pml on all hosts.",
-                                        peer.name.rank, tag));
-        Runtime::abort_job();
-    }
-    deliver_to_upper_layer(&module, endpoint_of(&peer), tag, bytes.data(), bytes.size());
-}
-
-int progress() noexcept {
-    if (runtime->progress_owner) [[unlikely]]
-        return 0;
-    return engine->progress([](Peer & peer, uint8_t tag, ByteView bytes)
-                                __attribute__((always_inline)) { deliver(peer, tag, bytes); });
-}
 
 bool survive_loss(Peer& peer) {
     if (!ulfm_enabled() || !report_error) return false;
@@ -63,15 +44,16 @@ int del_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** /*p
     return OPAL_SUCCESS;
 }
 
+// Only pml/ob1 calls this, so it shows that ob1 has been chosen.
 int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_cb_fn_t callback) {
     report_error = callback;
+    serve_ob1();
     return OPAL_SUCCESS;
 }
 
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     if (!runtime) return OPAL_SUCCESS;
-    opal_progress_unregister(progress);
-    engine->set_handler(0, gpu::kStagingTag - 1, {});
+    stop_deliveries();
     runtime->survive_loss = nullptr;
     runtime = nullptr;
     engine = nullptr;
@@ -116,9 +98,7 @@ mca_btl_base_module_t** initialize(int* count, bool /*progress_threads*/,
         runtime->log.report("settings", error.what());
         Runtime::abort_job();
     }
-    engine->set_handler(
-        0, gpu::kStagingTag - 1,
-        {[](void*, Peer& peer, uint8_t tag, ByteView bytes) { deliver(peer, tag, bytes); }});
+    start_deliveries();
     runtime->survive_loss = survive_loss;
 
     auto** modules = static_cast<mca_btl_base_module_t**>(

@@ -18,6 +18,12 @@ inline mca_btl_base_endpoint_t* endpoint_of(Peer* peer) {
     return reinterpret_cast<mca_btl_base_endpoint_t*>(peer);
 }
 
+int progress() noexcept;
+void start_deliveries();
+// Applies the patches that pml/ob1 needs, until stop_deliveries().
+void serve_ob1();
+void stop_deliveries();
+
 // Each sets its part of the module's functions.
 void add_send_functions();
 void add_rdma_functions();

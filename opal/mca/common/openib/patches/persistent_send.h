@@ -1,14 +1,12 @@
+// Requests of MPI_Bsend_init. To start one, pml/ob1 and pml/cm pack the data and point the
+// request's convertor at that copy. Neither points it back, so a later start sends stale bytes. A
+// request of ours makes each start an MPI_Ibsend of its own.
 #pragma once
-
-#include "opal/mca/common/openib/compat.h"
 
 namespace openib::patches {
 
-// To start a request of MPI_Bsend_init, pml/cm packs the data and points the convertor at that
-// copy. It never points it back, so each later start would send the first one's data. This does.
-// Call it when the copy is no longer needed, and before the request completes. False, with
-// nothing changed, if the request does not have the layout that we know.
-[[nodiscard]] bool rewind_buffered_send(mca_mtl_request_t* request, opal_convertor_t* convertor,
-                                        int peer, int tag);
+// Once a PML has been selected. Each does nothing the second time.
+void take_buffered_sends();
+void give_back_buffered_sends();
 
 }  // namespace openib::patches

@@ -11,11 +11,6 @@ const void* library_of(Function* function) {
     return dladdr(reinterpret_cast<void*>(function), &info) != 0 ? info.dli_fbase : nullptr;
 }
 
-template <class Function>
-void restore_call(Function*& entry, Function* ours, Function* original) {
-    if (entry == ours) entry = original;
-}
-
 }  // namespace
 
 // pml/monitoring and pml/v change the selected component's name when they wrap pml/cm. A tool that

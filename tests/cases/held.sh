@@ -1,0 +1,24 @@
+# shellcheck shell=bash
+# Order and data while threads are held in the middle of a call.
+source "$SRC/tests/lib/mpi_tests.sh"
+
+held_apart=(--nodes 'na:1,nb:1' -n 2)
+
+test_case quick held/lap mpi_tests "${held_apart[@]}" -- held.in_delivery held.in_send
+test_case full held/lap-requests mpi_tests -n 2 -- held.in_isend held.in_start
+test_case full held/lap-mtl mpi_tests --mtl -n 2 -- held.in_send held.in_isend held.in_start
+test_case full held/lap-mtl-shared-memory mpi_tests --mtl --shared-memory -n 2 -- \
+    held.in_delivery held.in_send
+
+mpi_case both held/at-random mpi_tests "${held_apart[@]}" -- held.at_random
+for seed in 2 3 4; do
+    mpi_case full held/at-random-$seed mpi_tests "${held_apart[@]}" -- --seed $seed --seconds 15 \
+        held.at_random
+done
+mpi_case full held/at-random-hostile mpi_tests --hostile 5 "${held_apart[@]}" -- --seed 5 \
+    --seconds 15 held.at_random
+mpi_case full held/at-random-shared-memory mpi_tests --shared-memory -n 2 -- --seed 6 \
+    --seconds 15 held.at_random
+test_case full held/at-random-without-shortcuts mpi_tests --mtl --mca mtl_openib_shortcuts no \
+    "${held_apart[@]}" -- --seed 7 --seconds 15 held.at_random
+mpi_case full held/at-random-rxe --guest '' mpi_tests -n 2 -- --seed 8 --seconds 20 held.at_random
