@@ -7,6 +7,8 @@ libengine_la_SOURCES += \
 	btl_openib/window/epochs.h \
 	btl_openib/window/exposure.cc \
 	btl_openib/window/exposure.h \
+	btl_openib/window/footprint.cc \
+	btl_openib/window/footprint.h \
 	btl_openib/window/layout.cc \
 	btl_openib/window/layout.h \
 	btl_openib/window/leases.cc \

@@ -69,6 +69,8 @@ Status Epochs::start(std::span<const uint32_t> targets, bool checked) {
         target.in_access_group = true;
         access_group_.push_back(&target);
         if (checked) requester_.wait([&] { return take_post(target); });
+        // It has posted, so it has applied what an earlier MPI_Win_complete left unconfirmed.
+        target.requested.clear();
     }
     return Status::kOk;
 }

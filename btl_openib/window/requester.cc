@@ -72,6 +72,18 @@ Expected& Requester::expect_nothing(Target& target) {
     return expected;
 }
 
+// The access travels in the next request.
+[[gnu::always_inline]] inline void Requester::note(Target& target, const Part& part) {
+    const AccessHeader& header = part.header;
+    const auto add = [&](const Run& run) __attribute__((always_inline)) {
+        target.requested.add(run, header.op() != Op::kNoOp, target.last_access, target.answered);
+    };
+    target.last_access = target.asked + 1;
+    if (header.runs == 0) add({header.address, 0, header.size, 1});
+    for (const WireRun& run : std::span(part.runs, header.runs))
+        add({run.address, run.stride, run.length, run.count});
+}
+
 [[gnu::always_inline]] inline void Requester::send_part(Target& target, const Part& part,
                                                         bool may_hold) {
     const AccessHeader& header = part.header;
@@ -89,6 +101,7 @@ Expected& Requester::expect_nothing(Target& target) {
     if (may_hold && target.lock == LockState::kDeferred && held_size_ + size <= held_.size() &&
         held_count_ < kMostAccesses && held_fetched_ + fetched <= room_) {
         if (fetched != 0) expect(target, part, held_count_);
+        note(target, part);
         fill(&held_[held_size_]);
         held_for_ = &target;
         ++held_count_;
@@ -101,6 +114,7 @@ Expected& Requester::expect_nothing(Target& target) {
         make_way(target);
     }
     if (fetched != 0) expect(target, part, 0);
+    note(target, part);
     transmit(target, 0, size, fetched, fill);
 }
 
@@ -116,10 +130,11 @@ void Requester::make_way(Target& target) {
 }
 
 void Requester::send(Target& target, const Operation& operation, const Span& where, bool may_hold) {
-    if (where.layout || operation.origin.layout || where.size > room_) [[unlikely]]
+    if (where.layout || operation.origin.layout || operation.result.layout || where.size > room_)
+        [[unlikely]]
         return send_in_parts(target, operation, where, may_hold);
-    Cursor origin(operation.origin);
-    Cursor result(operation.result);
+    Cursor origin({operation.origin.address, operation.origin.size});
+    Cursor result({operation.result.address, operation.result.size});
     const AccessHeader header{operation.action(), operation.element, 0,
                               static_cast<uint32_t>(where.size), where.address};
     send_part(target, {header, nullptr, origin, result, operation.request}, may_hold);

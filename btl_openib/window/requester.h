@@ -38,6 +38,11 @@ public:
         if (target.unconfirmed != 0 || target.lock == LockState::kDeferred) ask(target);
         return target.asked;
     }
+    // Whether an operation on `where` could pass one of our requests, with another result.
+    static bool conflicts(Target& target, const Span& where, bool writes) {
+        return target.has_open_requests() &&
+               target.requested.conflicts(where, writes, target.answered);
+    }
     // The target's answer; one without rights if it is lost.
     Descriptor query(Target& target, const Query& query);
 
@@ -88,6 +93,7 @@ private:
     void send_in_parts(Target& target, const Operation& operation, const Span& where,
                        bool may_hold);
     void send_part(Target& target, const Part& part, bool may_hold);
+    static void note(Target& target, const Part& part);
     void make_way(Target& target);
     void expect(Target& target, const Part& part, size_t index);
     Expected& expect_nothing(Target& target);

@@ -57,8 +57,11 @@ void Targets::reach(Target& target) {
 
 void Targets::forget_idle() {
     std::erase_if(active, [](Target* target) {
-        target->active = !target->idle();
-        return !target->active;
+        if (!target->idle()) return false;
+        target->active = false;
+        target->requested.shrink();
+        target->transferred.shrink();
+        return true;
     });
 }
 

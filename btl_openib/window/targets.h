@@ -7,6 +7,7 @@
 #include "btl_openib/base/clock.h"
 #include "btl_openib/base/queue.h"
 #include "btl_openib/window/exposure.h"
+#include "btl_openib/window/footprint.h"
 #include "btl_openib/window/types.h"
 
 namespace openib::window {
@@ -55,6 +56,8 @@ enum class LockState : uint8_t {
 
 struct Target {
     bool awaits_reply() const { return answered != asked; }
+    bool has_open_requests() const { return last_access > answered; }
+    bool has_open_transfers() const { return pieces.first; }
     bool idle() const {
         return !awaits_reply() && unconfirmed == 0 && retired == started && status == Status::kOk &&
                lock != LockState::kDeferred;
@@ -78,7 +81,9 @@ struct Target {
     uint64_t asked = 0;
     uint64_t answered = 0;
     uint64_t last_fetch = 0;
-    size_t unconfirmed = 0;  // the cost of the requests since the last that wanted a reply
+    uint64_t last_access = 0;  // the reply that will show all our accesses to have been applied
+    Footprint requested;       // numbered in the same way
+    size_t unconfirmed = 0;    // the cost of the requests since the last that wanted a reply
     Line<Expected> expected;
     Duration wake_delay{};  // 0 until the wait is noticed
     Time wake_at;
@@ -88,6 +93,10 @@ struct Target {
     uint64_t retired = 0;
     uint64_t last_borrowing = 0;  // the last that uses the application's buffer
     Line<Piece> pieces;
+    // A transfer enters this only if another operation finds it under way.
+    Footprint transferred;
+    uint64_t noted = 0;  // the last that has
+    Piece* noted_piece = nullptr;
 };
 
 // All of an origin's state is under `lock`, which the service thread takes for replies.

@@ -90,6 +90,17 @@ void Transfers::on_end(Completion& completion) {
     }
 }
 
+void Transfers::await_conflicting(Target& target, const Span& where, bool writes) {
+    Piece* piece = target.noted > target.retired ? target.noted_piece->behind : target.pieces.first;
+    target.noted = std::max(target.noted, target.retired);
+    for (; piece; piece = piece->behind) {
+        target.transferred.add({piece->remote_address - target.memory.address, 0, piece->size, 1},
+                               piece->op != Transfer::Op::kGet, ++target.noted, target.retired);
+        target.noted_piece = piece;
+    }
+    if (target.transferred.conflicts(where, writes, target.retired)) await(target, target.started);
+}
+
 uint64_t Transfers::atomic(Target& target, uint64_t address, Transfer::Op op, uint64_t operand,
                            uint64_t compare) {
     uint64_t found = compare;

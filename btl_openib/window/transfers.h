@@ -48,6 +48,9 @@ public:
     void await(Target& target, uint64_t number) {
         requester_.wait([&] { return target.retired >= number; });
     }
+    // The engine does not order transfers, among themselves or with messages. So this waits for
+    // them if an operation on `where` could pass one, with another result.
+    void await_conflicting(Target& target, const Span& where, bool writes);
     void await_all() {
         requester_.wait([this] { return in_flight_ == 0; });
     }

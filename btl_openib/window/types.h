@@ -105,6 +105,7 @@ struct Operation {
     uint32_t granule = 1;  // the bytes of one element
     Request* request = nullptr;
 
+    bool writes() const { return op != Op::kNoOp; }
     uint8_t action() const {
         return static_cast<uint8_t>(op) | (fetches ? AccessHeader::kFetches : 0);
     }

@@ -98,15 +98,24 @@ void Window::register_memory() {
 }
 
 [[gnu::always_inline]] inline bool Window::suits_rdma(Target& target, const Operation& operation,
-                                                      const Span& where) {
+                                                      const Span& where, Rights offered) {
     if (target.lock == LockState::kDeferred && where.size <= requester_.room()) return false;
+    return (setup_.rdma & offered & right_needed(operation)) &&
+           engine_.prefers_rdma(*target.peer) &&
+           !(target.has_open_requests() && must_follow_requests(target, operation, where));
+}
+
+// False if the put or get must go in messages.
+[[gnu::always_inline]] inline bool Window::transfer(Target& target, const Operation& operation,
+                                                    const Span& where) {
     const Span& local = local_side(operation);
-    if (setup_.dynamic || where.layout || local.layout) {
-        const uint64_t block = std::min({where.size, where.mean_block(), local.mean_block()});
-        if (block < (setup_.dynamic ? kShortestLeasedBlock : kShortestRdmaBlock)) return false;
-    }
-    const Rights allowed = setup_.dynamic ? setup_.rdma : setup_.rdma & target.memory.rights;
-    return (allowed & right_needed(operation)) && engine_.prefers_rdma(*target.peer);
+    if (setup_.dynamic || where.layout || local.layout) [[unlikely]]
+        return transfer_blocks(target, operation, where);
+    if (!suits_rdma(target, operation, where, target.memory.rights)) return false;
+    epochs_.acquire(target);
+    transfers_.start(target, !operation.fetches, reinterpret_cast<void*>(local.address), where.size,
+                     {target.memory.address + where.address, target.memory.key}, operation.request);
+    return true;
 }
 
 [[gnu::always_inline]] inline Status Window::route(Target& target, const Operation& operation) {
@@ -120,25 +129,17 @@ void Window::register_memory() {
     if (!locate(target, operation, where)) [[unlikely]]
         return Status::kRange;
 
+    if (target.has_open_transfers()) [[unlikely]]
+        transfers_.await_conflicting(target, where, operation.writes());
     if (operation.atomic && (target.memory.rights & kRemoteAtomic) &&
         (operation.element == Element::kInt64 || operation.element == Element::kUint64)) {
         return update_by_adapter(target, operation, where);
     }
     if (target.direct) return apply_directly(target, operation, where);
-    if (operation.atomic || !suits_rdma(target, operation, where)) {
+    if (operation.atomic || !transfer(target, operation, where)) {
         const bool may_hold =
             epochs_.is_deferred(target) && !(operation.request && operation.fetches);
         requester_.send(target, operation, where, may_hold);
-        return Status::kOk;
-    }
-    epochs_.acquire(target);
-    const Span& local = local_side(operation);
-    if (setup_.dynamic || where.layout || local.layout) [[unlikely]] {
-        transfer_blocks(target, operation, where);
-    } else {
-        transfers_.start(target, !operation.fetches, reinterpret_cast<void*>(local.address),
-                         where.size, {target.memory.address + where.address, target.memory.key},
-                         operation.request);
     }
     return Status::kOk;
 }
@@ -160,6 +161,14 @@ Status Window::access(const Operation& operation, bool& pending) {
     return status;
 }
 
+// For a put or get that suits RDMA. One that would take several messages waits instead.
+bool Window::must_follow_requests(Target& target, const Operation& operation, const Span& where) {
+    if (!Requester::conflicts(target, where, operation.writes())) return false;
+    if (where.size <= requester_.room()) return true;
+    requester_.await_reply(target, requester_.confirm(target));
+    return false;
+}
+
 Status Window::apply_directly(Target& target, const Operation& operation, const Span& where) {
     epochs_.acquire(target);
     targets_.lock.unlock();
@@ -168,10 +177,16 @@ Status Window::apply_directly(Target& target, const Operation& operation, const 
     return in_range ? Status::kOk : Status::kRange;
 }
 
-void Window::transfer_blocks(Target& target, const Operation& operation, const Span& where) {
+bool Window::transfer_blocks(Target& target, const Operation& operation, const Span& where) {
+    const Span& local = local_side(operation);
+    const uint64_t block = std::min({where.size, where.mean_block(), local.mean_block()});
+    if (block < (setup_.dynamic ? kShortestLeasedBlock : kShortestRdmaBlock) ||
+        !suits_rdma(target, operation, where, setup_.dynamic ? setup_.rdma : target.memory.rights))
+        return false;
+    epochs_.acquire(target);
+
     // One registration that spans the local blocks serves them all, from the cache.
     constexpr int kSparsest = 8;
-    const Span& local = local_side(operation);
     const Span::Bounds bounds = local.bounds();
     Region* whole = nullptr;
     if (!local.is_on_gpu() &&
@@ -190,6 +205,7 @@ void Window::transfer_blocks(Target& target, const Operation& operation, const S
         left -= remote.length;
     }
     if (whole) engine_.deregister_memory(whole);
+    return true;
 }
 
 void Window::transfer_block(Target& target, const Operation& whole, uint64_t local, Run remote) {
@@ -215,6 +231,8 @@ void Window::transfer_block(Target& target, const Operation& whole, uint64_t loc
 // can reach, whoever the origin is.
 Status Window::update_by_adapter(Target& target, const Operation& operation, const Span& where) {
     epochs_.acquire(target);
+    if (Requester::conflicts(target, where, operation.writes()))
+        requester_.await_reply(target, requester_.confirm(target));
     Cursor origin(operation.origin);
     Cursor result(operation.result);
     Cursor there(where);

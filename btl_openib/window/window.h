@@ -1,5 +1,6 @@
 // One window of one process. It chooses how each operation travels: by the processor, by RDMA or in
-// messages.
+// messages. Operations on the same bytes take effect in the order of their calls. MPI asks that
+// only of accumulates, but Global Arrays relies on it.
 #pragma once
 
 #include "btl_openib/window/epochs.h"
@@ -44,8 +45,10 @@ private:
     void register_memory();
     Status route(Target& target, const Operation& operation);
     bool locate(const Target& target, const Operation& operation, Span& where) const;
-    bool suits_rdma(Target& target, const Operation& operation, const Span& where);
-    void transfer_blocks(Target& target, const Operation& operation, const Span& where);
+    bool suits_rdma(Target& target, const Operation& operation, const Span& where, Rights offered);
+    bool must_follow_requests(Target& target, const Operation& operation, const Span& where);
+    bool transfer(Target& target, const Operation& operation, const Span& where);
+    bool transfer_blocks(Target& target, const Operation& operation, const Span& where);
     void transfer_block(Target& target, const Operation& whole, uint64_t local, Run remote);
     Status update_by_adapter(Target& target, const Operation& operation, const Span& where);
     Status apply_directly(Target& target, const Operation& operation, const Span& where);

@@ -1,8 +1,9 @@
 // Random windows, epochs, datatypes and operations, against a plain model in memory.
 //
-// Each round cuts every rank's window into slots. A slot gets a put, a get, or a series of atomic
-// operations from one origin, or else the same commutative accumulate from all ranks. A slot's plan
-// follows from the seed, so its origin and its target both know what must come out.
+// Each round cuts every rank's window into slots. A slot gets a series of operations from one
+// origin, which overlap and seldom have a flush between them, or else the same commutative
+// accumulate from all ranks. A slot's plan follows from the seed, so its origin and its target both
+// know what must come out.
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,6 +28,7 @@ typedef struct {
     MPI_Op op;
     int origin;
     int elements;
+    int offset;  // in elements, from the slot's start
     Shape at_origin, at_result, at_target;
     char *operand, *result, *expected;
     char *in, *out;  // the origin's buffers, which start as `operand` and `result`
@@ -49,14 +51,14 @@ static int pick(int choices) {
     return (int)((state >> 33) % choices);
 }
 
-// The places are below 3 * elements.
-static Shape pick_shape(const BasicType* basic, int elements) {
+// The places are below 3 * elements, and below `elements` if it must be `plain`.
+static Shape pick_shape(const BasicType* basic, int elements, bool plain) {
     Shape shape = {basic->type, elements, 0, malloc(elements * sizeof(int))};
     int block = 1 + pick(pick(3) ? 4 : elements);
     while (elements % block != 0) --block;
     const int blocks = elements / block;
     const int stride = block + 1 + pick(block);
-    const int form = pick(7);
+    const int form = pick(plain ? 3 : 7);
     for (int i = 0; i < elements; ++i)
         shape.places[i] = form < 3 ? i : i / block * stride + i % block;
     if (form < 2) return shape;
@@ -117,7 +119,7 @@ static void run_model(Slot* slot, Step* step) {
     const BasicType* basic = slot->basic;
     const size_t extent = basic->extent;
     for (int i = 0; i < step->elements; ++i) {
-        char* cell = slot->model + step->at_target.places[i] * extent;
+        char* cell = slot->model + (step->offset + step->at_target.places[i]) * extent;
         const char* operand = step->operand + step->at_origin.places[i] * extent;
         if (step->verb != kPut && step->verb != kAccumulate)
             copy_element(basic, step->expected + step->at_result.places[i] * extent, cell);
@@ -131,9 +133,12 @@ static void add_step(Slot* slot, Verb verb, MPI_Op op, int origin, int elements)
     if (verb >= kFetchAndOp) elements = 1;
     *step = (Step){.verb = verb, .op = op, .origin = origin, .elements = elements};
     step->request = MPI_REQUEST_NULL;
+    const int room = slot->bytes / slot->basic->extent;
+    const bool plain = 3 * elements > room;
+    if (pick(2)) step->offset = pick(room - (plain ? elements : 3 * elements) + 1);
     Shape* shapes[] = {&step->at_origin, &step->at_result, &step->at_target};
     for (int i = 0; i < COUNT_OF(shapes); ++i) {
-        *shapes[i] = verb < kFetchAndOp ? pick_shape(slot->basic, elements)
+        *shapes[i] = verb < kFetchAndOp ? pick_shape(slot->basic, elements, plain)
                                         : (Shape){slot->basic->type, 1, 0, calloc(1, sizeof(int))};
     }
     step->operand = pick_values(slot->basic, slot->bytes);
@@ -155,19 +160,19 @@ static void plan_slot(Slot* slot, uint64_t key, char* memory) {
     if (memory) copy_buffer(memory + slot->shift, slot->model, slot->bytes);
 
     const int origin = pick(job.size);
-    const int form = pick(6);
-    if (form < 2) {
-        add_step(slot, form ? kPut : kGet, form ? MPI_REPLACE : MPI_NO_OP, origin, elements);
-    } else if (form == 2 && basic->kind != kReal && basic->kind != kComplex) {
+    if (pick(6) == 0 && basic->kind != kReal && basic->kind != kComplex) {
         MPI_Op op = pick_op(basic, false, true);
         for (int rank = 0; rank < job.size && rank < kMostSteps; ++rank)
             add_step(slot, kAccumulate, op, rank, elements);
-    } else {
-        for (int steps = 1 + pick(3); steps > 0; --steps) {
-            const Verb verb = kAccumulate + pick(basic->kind == kInteger ? 4 : 3);
-            MPI_Op op = pick_op(basic, verb != kAccumulate, false);
-            add_step(slot, verb, verb == kCompareAndSwap ? MPI_REPLACE : op, origin, elements);
-        }
+        return;
+    }
+    for (int steps = 1 + pick(5); steps > 0; --steps) {
+        const Verb verb = pick(2) ? pick(2) : kAccumulate + pick(basic->kind == kInteger ? 4 : 3);
+        MPI_Op op = verb == kGet ? MPI_NO_OP : MPI_REPLACE;
+        if (verb > kGet && verb != kCompareAndSwap) op = pick_op(basic, verb != kAccumulate, false);
+        // Only a put or a get takes the whole slot: the adapter's atomics would need too long.
+        const int lengths[] = {elements, 1 + pick(elements), 3 * elements - pick(elements)};
+        add_step(slot, verb, op, origin, lengths[pick(verb <= kGet ? 3 : 2)]);
     }
 }
 
@@ -190,7 +195,7 @@ static void issue(const Slot* slot, Step* step, int target, MPI_Aint at, bool re
     const char* in = step->in + o.first * extent;
     char* out = step->out + r.first * extent;
     MPI_Request* handle = &step->request;
-    at += slot->shift + t.first * extent;
+    at += slot->shift + (step->offset + t.first) * extent;
     if (step->verb == kFetchAndOp) {
         MPI_Fetch_and_op(in, out, t.type, target, at, step->op, win);
     } else if (step->verb == kCompareAndSwap) {
@@ -232,8 +237,8 @@ static void access_target(Slot* slots, int target, MPI_Aint start, Epoch epoch, 
             if (step->origin != job.rank) continue;
             issue(slot, step, target, start + (MPI_Aint)index * kSlotBytes, passive && pick(3) == 0,
                   win);
-            const int ending = passive ? pick(12) : -1;
-            const bool waits = ending >= 8 && step->request != MPI_REQUEST_NULL;
+            const int ending = passive ? pick(20) : -1;
+            const bool waits = ending >= 10 && step->request != MPI_REQUEST_NULL;
             if (ending == 0) MPI_Win_flush(target, win);
             if (ending == 1) MPI_Win_flush_local(target, win);
             if (ending == 2) MPI_Win_flush_all(win);
@@ -315,7 +320,41 @@ static void model(void) {
     }
 }
 
+// Each pair of verbs on one word, with at most local completion between them. The window is left
+// open, as Global Arrays leaves it.
+static void pairs_in_order(void) {
+    enum { kVerbs = kCompareAndSwap + 1 };
+    const BasicType* basic = kBasicTypes;
+    while (basic->type != MPI_INT64_T) ++basic;
+    const int target = rank_after(1);
+    state = job.seed;
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
+        TestWindow window = open_test_window(kind, 3 * sizeof(int64_t));
+        int64_t words[3] = {0};
+        MPI_Win_lock_all(MPI_MODE_NOCHECK, window.handle);
+        for (int pair = 0; pair < 2 * kVerbs * kVerbs; ++pair) {
+            Slot slot = {.basic = basic, .bytes = sizeof words};
+            slot.model = memcpy(malloc(sizeof words), words, sizeof words);
+            const Verb verbs[] = {pair % kVerbs, pair / kVerbs % kVerbs, kGet};
+            const MPI_Op ops[kVerbs] = {MPI_REPLACE, MPI_NO_OP, MPI_SUM,
+                                        MPI_SUM,     MPI_SUM,   MPI_REPLACE};
+            for (int i = 0; i < COUNT_OF(verbs); ++i) {
+                add_step(&slot, verbs[i], ops[verbs[i]], job.rank, 1);
+                issue(&slot, &slot.steps[i], target, window.starts[target], pair >= kVerbs * kVerbs,
+                      window.handle);
+                MPI_Wait(&slot.steps[i].request, MPI_STATUS_IGNORE);
+            }
+            MPI_Win_flush_local(target, window.handle);
+            memcpy(words, slot.model, sizeof words);
+            finish_slot(&slot);
+        }
+        MPI_Win_unlock_all(window.handle);
+        close_test_window(&window);
+    }
+}
+
 const Test kWindowModelTests[] = {
     {"windows.model", model, 0},
+    {"windows.pairs_in_order", pairs_in_order, 0},
     {0},
 };

@@ -131,6 +131,28 @@ TEST(Window, FetchAndFlushAreOneRoundTrip) {
     EXPECT_EQ(all[0].messages, 3U);
 }
 
+TEST(Window, OnlyAnOverlapKeepsAPutOrGetFromRdma) {
+    WindowCluster all;
+    const auto total = [&](uint64_t Counters::*counter) { return all.cluster.total(counter); };
+    const uint64_t one = 1;
+    std::array<uint64_t, 3> got{9, 9, 9};
+    ASSERT_EQ(all[0].epochs().lock_all(false), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 0, 1, Op::kNoOp, false, nullptr, got.data()), Status::kOk);
+    ASSERT_EQ(all[0].epochs().flush(1, false), Status::kOk);
+    const uint64_t gets = total(&Counters::get_messages);
+    for (const size_t word : {0, 2})
+        ASSERT_EQ(all[0].access(all[1], word, 1, Op::kSum, true, &one, nullptr), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 1, 1, Op::kReplace, false, &one, nullptr), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 3, 1, Op::kNoOp, false, nullptr, got.data()), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 2, 1, Op::kNoOp, false, nullptr, &got[1]), Status::kOk);
+    ASSERT_EQ(all[0].epochs().flush(1, true), Status::kOk);
+    ASSERT_EQ(all[0].access(all[1], 0, 1, Op::kNoOp, false, nullptr, &got[2]), Status::kOk);
+    ASSERT_EQ(all[0].epochs().flush(1, false), Status::kOk);
+    EXPECT_EQ(got, (std::array<uint64_t, 3>{0, 1, 1}));
+    EXPECT_EQ(total(&Counters::put_messages), 1U);
+    EXPECT_EQ(total(&Counters::get_messages) - gets, 2U);
+}
+
 // A reader does not overtake a waiting writer, and neither sends anything while it waits.
 TEST(Window, LocksAreGrantedInOrder) {
     WindowCluster all({.nodes = 4});
@@ -329,21 +351,17 @@ private:
         return layout;
     }
 
-    // Atomic operations are ordered. A put or a get needs a flush before and after it.
     void run_epoch(WindowRank& origin, WindowRank& target) {
         window::Epochs& epochs = origin.epochs();
         const bool whole = below(3) == 0;
         ASSERT_EQ(whole ? epochs.lock_all(true) : epochs.lock(target.rank(), below(2), true),
                   Status::kOk);
         std::vector<Step> steps(1 + below(6));
-        bool was_atomic = true;
         for (Step& step : steps) {
-            const bool atomic = below(2) == 0;
-            if (&step != steps.data() && !(atomic && was_atomic)) {
-                ASSERT_EQ(epochs.flush(target.rank(), false), Status::kOk);
+            if (below(8) == 0) {
+                ASSERT_EQ(epochs.flush(target.rank(), below(2) == 0), Status::kOk);
             }
-            was_atomic = atomic;
-            ASSERT_EQ(start(origin, target, atomic, step), Status::kOk);
+            ASSERT_EQ(start(origin, target, below(2) == 0, step), Status::kOk);
         }
         ASSERT_EQ(whole ? epochs.unlock_all() : epochs.unlock(target.rank()), Status::kOk);
         for (const Step& step : steps) EXPECT_TRUE(step.result == step.expected);
