@@ -1,6 +1,7 @@
 #include "btl_openib/base/control_plane.h"
 
 #include <algorithm>
+#include <system_error>
 #include <utility>
 
 namespace openib {
@@ -8,6 +9,7 @@ namespace {
 
 constexpr auto kHelperLingers = std::chrono::milliseconds(500);
 constexpr auto kStuckAfter = std::chrono::milliseconds(250);
+constexpr auto kPauseAfterRefusal = std::chrono::milliseconds(250);
 
 // Look-ups wait for other hosts, so several can overlap. An adapter takes commands in turn anyway.
 unsigned most_threads(CallQueue::Kind kind) {
@@ -37,6 +39,10 @@ void ControlPlane::offload(CallQueue queue, Task task) {
 }
 
 void ControlPlane::start() {
+    {
+        std::unique_lock hold(mutex_);
+        add_helper(hold);
+    }
     thread_is_running_ = true;
     thread_ = start_thread("openib-control", log_, [this] {
         for (Time next = run_round(); !has_drained(); next = run_round()) poller_.wait_until(next);
@@ -84,29 +90,46 @@ size_t ControlPlane::startable_calls() const {
 // A tracer may have closed its files before it calls PMPI_Finalize, and EZTrace then crashes on a
 // new thread. So from then on, only a call that is stuck is a reason for one.
 Time ControlPlane::add_helpers(std::unique_lock<std::mutex>& hold) {
-    while (helpers_.empty() || startable_calls() > idle_helpers_) {
-        if (!helpers_.empty() && is_finalizing_ && is_finalizing_()) {
-            const Time now = Clock::now();
+    while (startable_calls() > idle_helpers_) {
+        const Time now = Clock::now();
+        if (now < add_helper_at_) return add_helper_at_;
+        if (is_finalizing_ && is_finalizing_()) {
             const Time stuck_at = (idle_helpers_ != 0 ? now : call_started_at_) + kStuckAfter;
             if (now < stuck_at) return stuck_at;
         }
-        ++idle_helpers_;
-        const auto self = helpers_.emplace(helpers_.end());
-        hold.unlock();  // the data plane takes this lock, and making a thread can block
-        *self = start_thread("openib-calls", log_, [this, self] {
+        try {
+            add_helper(hold);
+        } catch (const std::system_error&) {  // as under a limit on pids; the calls take turns
+            add_helper_at_ = now + kPauseAfterRefusal;
+        }
+    }
+    return kNever;
+}
+
+void ControlPlane::add_helper(std::unique_lock<std::mutex>& hold) {
+    const bool stays = helpers_.empty();
+    ++idle_helpers_;
+    const auto self = helpers_.emplace(helpers_.end());
+    hold.unlock();  // the data plane takes this lock, and making a thread can block
+    try {
+        *self = start_thread("openib-calls", log_, [this, self, stays] {
             std::unique_lock own_hold(mutex_);
-            help(own_hold);
+            help(own_hold, stays);
             if (dismissed_) return;
             --idle_helpers_;
             finished_.splice(finished_.end(), helpers_, self);
             bell_.ring();
         });
+    } catch (const std::system_error&) {
         hold.lock();
+        --idle_helpers_;
+        helpers_.erase(self);
+        throw;
     }
-    return kNever;
+    hold.lock();
 }
 
-void ControlPlane::help(std::unique_lock<std::mutex>& hold) {
+void ControlPlane::help(std::unique_lock<std::mutex>& hold, bool stays) {
     const auto can_start = [](const auto& entry) {
         return !entry.second.waiting.empty() &&
                entry.second.running < most_threads(entry.first.kind);
@@ -126,10 +149,10 @@ void ControlPlane::help(std::unique_lock<std::mutex>& hold) {
             ++idle_helpers_;
             --calls.running;
             if (stopping_) bell_.ring();
-        } else if (helpers_.size() == 1) {
+        } else if (stays) {
             arrival_.wait(hold);
         } else if (arrival_.wait_for(hold, kHelperLingers) == std::cv_status::timeout &&
-                   helpers_.size() != 1 && startable_calls() == 0) {
+                   startable_calls() == 0) {
             return;
         }
     }

@@ -41,6 +41,7 @@ public:
     void watch(int fd, Task on_readable) { poller_.watch(fd, std::move(on_readable)); }
     void on_each_round(std::function<Time(Time)> tick) { ticks_.push_back(std::move(tick)); }
 
+    // Throws std::system_error if the control thread or the helper that stays cannot be made.
     void start();
     // Runs the tasks that are left, and those that they add.
     void stop();
@@ -58,7 +59,8 @@ private:
     // These need the mutex.
     size_t startable_calls() const;
     Time add_helpers(std::unique_lock<std::mutex>& hold);
-    void help(std::unique_lock<std::mutex>& hold);
+    void add_helper(std::unique_lock<std::mutex>& hold);
+    void help(std::unique_lock<std::mutex>& hold, bool stays);
 
     Log& log_;
     const std::function<bool()> is_finalizing_;
@@ -71,6 +73,7 @@ private:
     std::map<CallQueue, Calls> calls_;
     std::condition_variable arrival_;
     Time call_started_at_{};  // the latest
+    Time add_helper_at_{};    // after one could not be made
     unsigned idle_helpers_ = 0;
     std::list<std::thread> helpers_;
     std::list<std::thread> finished_;

@@ -62,5 +62,48 @@ TEST(ControlPlane, AStuckCallHoldsUpOnlyItsOwnQueue) {
     }
 }
 
+// While it lasts no thread can be made, because none gets its stack.
+class ThreadShortage {
+public:
+    ThreadShortage() {
+        pthread_getattr_default_np(&usual_);
+        pthread_attr_t impossible;
+        pthread_attr_init(&impossible);
+        pthread_attr_setstacksize(&impossible, size_t{1} << 60);
+        EXPECT_EQ(pthread_setattr_default_np(&impossible), 0);
+        pthread_attr_destroy(&impossible);
+    }
+    ThreadShortage(const ThreadShortage&) = delete;
+    ThreadShortage& operator=(const ThreadShortage&) = delete;
+    ~ThreadShortage() {
+        pthread_setattr_default_np(&usual_);
+        pthread_attr_destroy(&usual_);
+    }
+
+private:
+    pthread_attr_t usual_{};
+};
+
+TEST(ControlPlane, ItGoesOnWithoutASpareHelperAndTriesAgain) {
+    ReportList log;
+    std::promise<void> other_port_served;
+    const std::future<void> served = other_port_served.get_future();
+    ControlPlane control(log, {});
+    control.start();
+    thread_of_a_call(control);
+    {
+        const ThreadShortage shortage;
+        control.offload({CallQueue::Kind::kFlush, 0},
+                        [&] { EXPECT_EQ(served.wait_for(30s), std::future_status::ready); });
+        control.offload({CallQueue::Kind::kFlush, 1}, [&] { other_port_served.set_value(); });
+        // A whole round of the control thread lies between these two tasks.
+        std::promise<void> round_ended;
+        control.post([&] { control.post([&] { round_ended.set_value(); }); });
+        round_ended.get_future().wait();
+        EXPECT_EQ(served.wait_for(0s), std::future_status::timeout);
+    }
+    control.stop();
+}
+
 }  // namespace
 }  // namespace openib
