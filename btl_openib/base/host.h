@@ -45,7 +45,7 @@ public:
 
     // Neither blocks. Many processes may post under one key, and a value may be lost or repeated.
     // `arrived` runs at most once, on any thread, with the values that it has taken away; that can
-    // be after the engine has gone.
+    // be after the engine has gone. It gets none if the look-up has failed.
     virtual void post(const std::string& key, ByteView value) = 0;
     virtual void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) = 0;
 };

@@ -10,6 +10,9 @@
 namespace openib {
 namespace {
 
+constexpr Duration kFirstPauseAfterFailure = std::chrono::milliseconds(20);
+constexpr Duration kLongestPauseAfterFailure = std::chrono::seconds(2);
+
 // The receiver's secret sets its key apart from that of any other process or earlier engine.
 std::string mailbox_of(uint64_t secret) {
     return fmt::format("{:x}", XXH64(&secret, sizeof secret, 0));
@@ -24,6 +27,7 @@ NameServiceCarrier::NameServiceCarrier(Directory& directory, ControlPlane& contr
       secret_(secret),
       on_message_(std::move(on_message)) {
     gate_->carrier = this;
+    control.on_each_round([this](Time now) { return tick(now); });
 }
 
 void NameServiceCarrier::listen() {
@@ -37,6 +41,7 @@ void NameServiceCarrier::send(const Handshake& message) {
 }
 
 void NameServiceCarrier::close() {
+    await_at_ = kNever;
     const std::lock_guard hold(gate_->mutex);
     gate_->carrier = nullptr;
 }
@@ -47,13 +52,30 @@ void NameServiceCarrier::await() {
         const std::lock_guard hold(gate->mutex);
         NameServiceCarrier* carrier = gate->carrier;
         if (!carrier) return;
-        carrier->control_.post([carrier, values = std::move(values)] {
-            carrier->await();
-            for (const Bytes& value : values) {
-                if (const auto message = decode_handshake(value)) carrier->on_message_(*message);
-            }
-        });
+        carrier->control_.post(
+            [carrier, values = std::move(values)] { carrier->on_values(values); });
     });
+}
+
+void NameServiceCarrier::on_values(const std::vector<Bytes>& values) {
+    if (values.empty()) {
+        await_at_ =
+            Clock::now() + doubled(kFirstPauseAfterFailure, failures_++, kLongestPauseAfterFailure);
+        return;
+    }
+    failures_ = 0;
+    await();
+    for (const Bytes& value : values) {
+        if (const auto message = decode_handshake(value)) on_message_(*message);
+    }
+}
+
+Time NameServiceCarrier::tick(Time now) {
+    if (now >= await_at_) {
+        await_at_ = kNever;
+        await();
+    }
+    return await_at_;
 }
 
 }  // namespace openib

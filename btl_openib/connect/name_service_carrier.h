@@ -31,6 +31,8 @@ private:
     };
 
     void await();
+    void on_values(const std::vector<Bytes>& values);
+    Time tick(Time now);
 
     Directory& directory_;
     ControlPlane& control_;
@@ -38,6 +40,8 @@ private:
     const std::function<void(const Handshake&)> on_message_;
     const std::shared_ptr<Gate> gate_ = std::make_shared<Gate>();
     bool listening_ = false;
+    unsigned failures_ = 0;  // of look-ups, in a row
+    Time await_at_ = kNever;
 };
 
 }  // namespace openib

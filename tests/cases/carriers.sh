@@ -16,3 +16,27 @@ for carrier in udcm rdmacm pmix; do
         --mca btl_openib_cpc_include $carrier
 done
 mpi_case full carriers/rc-only carriers_everything --profile "$SRC/contrib/softhca/profiles/rc-only.ini"
+
+# Each rank's first look-up is refused, and its second is answered with an error.
+carriers_failed_look_ups() {
+    need_softhca
+    cat >failing.c <<'END'
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdio.h>
+typedef void Answer(int status, void* found, size_t count, void* context);
+typedef int LookUp(char** keys, void* info, size_t count, Answer* answer, void* context);
+int PMIx_Lookup_nb(char** keys, void* info, size_t count, Answer* answer, void* context) {
+    static int calls;
+    if (++calls == 1) return puts("refused"), -1;
+    if (calls == 2) return answer(-1, NULL, 0, context), 0;
+    void* pmix = dlopen("libpmix.so.2", RTLD_LAZY | RTLD_NOLOAD);
+    return ((LookUp*)dlsym(pmix, "PMIx_Lookup_nb"))(keys, info, count, answer, context);
+}
+END
+    mpicc -shared -fPIC -o failing.so failing.c
+    expect_output intact mpi_run --timeout 30 -n 2 --mca btl_openib_cpc_include pmix \
+        -x LD_PRELOAD="$PWD/failing.so" "$BUILD/examples/pingpong"
+    grep -q refused stdout || skip "needs an Open MPI that links PMIx"
+}
+test_case quick carriers/failed-look-ups carriers_failed_look_ups

@@ -62,7 +62,7 @@ void look_up(std::unique_ptr<Request> request);
 void on_looked_up(pmix_status_t status, pmix_pdata_t* found, size_t count, void* context) {
     std::unique_ptr<Request> request(static_cast<Request*>(context));
     if (status == PMIX_ERR_TIMEOUT) return look_up(std::move(request));
-    if (status != PMIX_SUCCESS) return;
+    if (status != PMIX_SUCCESS) return request->arrived({});
     std::vector<Bytes> values;
     for (const pmix_pdata_t& item : std::span(found, count)) {
         if (item.value.type != PMIX_BYTE_OBJECT) continue;
@@ -76,7 +76,7 @@ void look_up(std::unique_ptr<Request> request) {
     Request* pending = request.release();
     if (PMIx_Lookup_nb(pending->keys.data(), pending->info.data(), pending->info_count,
                        on_looked_up, pending) != PMIX_SUCCESS) {
-        delete pending;
+        std::unique_ptr<Request>(pending)->arrived({});
     }
 }
 
