@@ -58,6 +58,8 @@ libengine_la_SOURCES = \
 	btl_openib/engine/connection.h \
 	btl_openib/engine/datagram_traffic.cc \
 	btl_openib/engine/datagram_traffic.h \
+	btl_openib/engine/detours.cc \
+	btl_openib/engine/detours.h \
 	btl_openib/engine/dialling.cc \
 	btl_openib/engine/dialling.h \
 	btl_openib/engine/engine.cc \

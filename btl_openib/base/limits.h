@@ -16,8 +16,10 @@ inline constexpr size_t kMaxRails = 4;
 inline constexpr size_t kMaxQueuePairsPerRail = 8;
 
 // Messages with this tag or a higher one are delivered even while the application is outside MPI.
-inline constexpr uint8_t kFirstBackgroundTag = 0xfc;
+inline constexpr uint8_t kFirstBackgroundTag = 0xfb;
 constexpr bool is_background(uint32_t tag) { return tag >= kFirstBackgroundTag; }
+// The engine's own.
+inline constexpr uint8_t kDetourTag = 0xfe;
 
 // One link for a handshake of our own, and one that peers can always ask for.
 inline constexpr uint32_t kFewestLinks = 2;

@@ -84,7 +84,9 @@ void reopen(Worker& worker, Peer& peer) {
 // False until the links have gone.
 bool finish_closing(Worker& worker, Peer& peer) {
     const bool serves_atomic = peer.transfers && peer.transfers->software.serving();
-    if (!peer.links.empty() || (serves_atomic && !worker.closing)) return false;
+    const bool may_be_copying =
+        worker.in_background_call && peer.transfers && peer.transfers->has_diverted();
+    if (!peer.links.empty() || may_be_copying || (serves_atomic && !worker.closing)) return false;
     if (peer.has_transfers() && !worker.closing)
         worker.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
     if (peer.transfers) peer.transfers->close();

@@ -82,6 +82,7 @@ struct Connection {
     uint32_t done_when_served = 0;
     uint32_t done_when_watched = 0;
     uint64_t links_to_replace = 0;
+    bool takes_detours = false;  // until its next link
     bool links_at_rest = false;
     bool dormant = false;  // it stopped answering while there was nothing to send
 

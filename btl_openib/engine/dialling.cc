@@ -272,8 +272,11 @@ void seek_path_for_transfer(Worker& worker, Peer& peer, Time now, bool first_in_
         connection.waits_for_slot || !has_card(worker, peer, now))
         return;
     const auto serves = [&](const Path& path) {
-        return transfer->can_go_between(worker.ports[path.local_port].card.device,
-                                        peer.contact.host_card().ports[path.remote_port].device);
+        // A link from a port that came up late can precede the notice of that port.
+        const std::vector<CardPort>& theirs = peer.contact.host_card().ports;
+        return path.remote_port < theirs.size() &&
+               transfer->can_go_between(worker.ports[path.local_port].card.device,
+                                        theirs[path.remote_port].device);
     };
     const auto is_greeting = [&](const auto& link) {
         return link->alive() && serves(link->path());
@@ -456,7 +459,7 @@ void on_link_ready(Worker& worker, Link& link) {
     });
     connection.seeking_since = kNever;
     connection.dialling = connection.pinging = {};
-    connection.dormant = connection.other_path_answers = false;
+    connection.dormant = connection.other_path_answers = connection.takes_detours = false;
     if (connection.links_to_replace != 0) {
         --connection.links_to_replace;
         ++worker.counters.reconnections;

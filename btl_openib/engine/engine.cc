@@ -20,8 +20,8 @@ constexpr int kMostEventsPerCall = 256;
 Engine::Engine(const Config& config, Fabric fabric, Host host)
     : process_(config, std::move(fabric), std::move(host)), worker_(process_) {
     process_.host.directory.publish_card(encode_card(process_.card));
-    process_.control.start();
     try {
+        process_.control.start();
         service_ = std::make_unique<Service>(worker_);
     } catch (const std::exception&) {
         worker_.shut_down();
@@ -40,7 +40,19 @@ Peer& Engine::reach(ProcessName process) {
     std::unique_lock hold(worker_.lock);
     Peer& peer = worker_.peers.named(process);
     ++peer.users;
-    if (peer.is_self) return peer;
+    hold.unlock();
+    try {
+        if (!peer.is_self) check_reachable(peer);
+    } catch (const std::exception&) {
+        release(peer);
+        throw;
+    }
+    return peer;
+}
+
+void Engine::check_reachable(Peer& peer) {
+    const ProcessName process = peer.name;
+    std::unique_lock hold(worker_.lock);
     if (!peer.contact.has_card()) {
         hold.unlock();
         const auto bytes = process_.host.directory.fetch_card(process);
@@ -53,7 +65,7 @@ Peer& Engine::reach(ProcessName process) {
         hold.lock();
         learn_card(worker_, peer, std::move(card), false);
     }
-    if (!peer.links.empty() || !peer.contact.has_card()) return peer;
+    if (!peer.links.empty() || !peer.contact.has_card()) return;
     // By the published card: a port that is down just now is no reason to refuse a peer for good.
     const FabricConfig& config = process_.config.fabric;
     const Card& theirs = peer.contact.host_card();
@@ -61,7 +73,6 @@ Peer& Engine::reach(ProcessName process) {
         throw Error(fmt::format("no path joins {}: {}", worker_.name_both_ends(peer, nullptr),
                                 explain_no_path(process_.card, theirs, config)));
     }
-    return peer;
 }
 
 void Engine::retain(Peer& peer) {

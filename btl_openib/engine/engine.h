@@ -3,6 +3,7 @@
 // completion.
 #pragma once
 
+#include "btl_openib/engine/detours.h"
 #include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/engine/port_monitor.h"
 #include "btl_openib/engine/worker.h"
@@ -260,6 +261,7 @@ private:
         return true;
     }
 
+    void check_reachable(Peer& peer);
     void after_ring_message(Peer& peer, const SmallMessage& message);
     void attend_to_ring(Peer& peer);
     // Called with the lock. The first unlocks if it gives null, and the second always.
@@ -273,6 +275,7 @@ private:
     Process process_;
     Worker worker_;
     PortMonitor port_monitor_{worker_};
+    Detours detours_{*this, worker_};
     std::unique_ptr<Service> service_;
 };
 

@@ -36,7 +36,9 @@ health::Event event_between(const Worker& worker, health::Kind kind, const Peer&
 }
 
 void record(const Worker& worker, health::Event event) {
-    if (const auto& on_event = worker.process.host.on_event) on_event(std::move(event));
+    const Host& host = worker.process.host;
+    if (host.on_event) host.on_event(std::move(event));
+    if (host.after_event) worker.process.control.post(host.after_event);
 }
 
 void record_outage(const Worker& worker, const Peer& peer, const Link& link, Time now) {

@@ -26,6 +26,10 @@ struct Host {
     std::function<void(health::Event)> on_event{};
     // Whether the program has begun to finalize. Runs on the control thread.
     std::function<bool()> is_finalizing{};
+    // Follows each on_event, on the control thread, for what must not be done under that lock.
+    std::function<void()> after_event{};
+    // Copies to or from a GPU's memory, and may block. Runs in a background call.
+    std::function<void(void* to, const void* from, size_t size)> copy_with_gpu{};
 };
 
 struct Process {

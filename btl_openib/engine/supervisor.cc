@@ -4,6 +4,7 @@
 
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/closing.h"
+#include "btl_openib/engine/detours.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/recovery.h"
 #include "btl_openib/engine/stopped_peers.h"
@@ -149,17 +150,6 @@ bool account_trouble(Worker& worker, Peer& peer, Time now, bool moved) {
     return true;
 }
 
-// A link to another adapter than those that a transfer's memory is registered with is of no use.
-void mind_stranded_transfer(Worker& worker, Peer& peer, Time now) {
-    Time& since = peer.connection().stranded_since;
-    since = peer.transfers->stranded() ? std::min(since, now) : kNever;
-    if (since == kNever || now - since < worker.timeouts.reconnect) return;
-    worker.lose(peer,
-                fmt::format("None of the adapters that a transfer's memory is registered with "
-                            "has worked for {:g} s (btl_openib_reconnect_timeout)",
-                            seconds_of(worker.timeouts.reconnect)));
-}
-
 Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
     Sender& sender = peer.sender;
     if (sender.blocked() || worker.closing) worker.inbound.absorb_ring(peer);
@@ -171,9 +161,11 @@ Time serve_open(Worker& worker, Peer& peer, Time now, bool moved) {
         peer.notices.solicit(worker.closing);
     Time due = worker.datagrams.serve(peer, now);
     if (!peer.links.empty()) due = std::min(due, worker.parking.serve(peer, now));
-    if (peer.transfers && peer.attended) mind_stranded_transfer(worker, peer, now);
     if (account_trouble(worker, peer, now, moved)) due = std::min(due, now + worker.timeouts.watch);
-    return peer.open() ? std::min(due, mind_dials(worker, peer, now)) : due;
+    if (!peer.open()) return due;
+    due = std::min(due, mind_dials(worker, peer, now));
+    if (peer.transfers && peer.attended) Detours::take_stranded(worker, peer, now);
+    return due;
 }
 
 // With no link and none on the way, nothing can write to its ring or take a notice.

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 #include <syslog.h>
 
-#include <csignal>
 #include <filesystem>
 #include <utility>
 
 #include "btl_openib/base/text.h"
+#include "btl_openib/base/thread.h"
 
 namespace openib::health {
 namespace {
@@ -61,17 +61,22 @@ void Journal::record(Event event) {
     } else {
         ++dropped_;
     }
+}
+
+void Journal::flush(Log& log) {
+    const std::lock_guard lock(thread_mutex_);
     arrival_.notify_one();
-    if (thread_.joinable()) return;
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (thread_.joinable() || is_closed()) return;
     try {
-        thread_ = std::thread([this] { serve(); });
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): close() writes them out
+        thread_ = start_thread("openib-health", log, [this] { serve(); });
+    } catch (const std::system_error& error) {
+        log.trace(fmt::format("the account of link health has no thread yet: {}", error.what()));
     }
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+bool Journal::is_closed() {
+    const std::lock_guard lock(mutex_);
+    return closed_;
 }
 
 void Journal::show(const Event& event) {
@@ -86,7 +91,6 @@ void Journal::show(const Event& event) {
 }
 
 void Journal::serve() {
-    pthread_setname_np(pthread_self(), "openib-health");
     std::unique_lock lock(mutex_);
     while (!closed_) {
         const std::vector<Event> events = std::exchange(waiting_, {});
@@ -102,6 +106,7 @@ void Journal::close(bool aborting) {
         const std::lock_guard lock(mutex_);
         if (std::exchange(closed_, true)) return;
     }
+    const std::lock_guard lock(thread_mutex_);
     arrival_.notify_one();
     if (thread_.joinable()) thread_.join();
     if (!waiting_.empty()) write_out(waiting_);

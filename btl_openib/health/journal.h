@@ -5,13 +5,14 @@
 #include <mutex>
 #include <thread>
 
+#include "btl_openib/base/host.h"
 #include "btl_openib/health/journal_config.h"
 #include "btl_openib/health/tally.h"
 #include "btl_openib/status/board.h"
 
 namespace openib::health {
 
-// Thread safe. It has a thread from the first event on, because every destination can block.
+// Thread safe. It has a thread from the first flush() on, because every destination can block.
 class Journal {
 public:
     using Print = std::function<void(std::string_view)>;
@@ -23,8 +24,10 @@ public:
     Journal& operator=(const Journal&) = delete;
     ~Journal() { close(false); }
 
-    // Does not block.
+    // Does not block. The event is written out once flush() has been called.
     void record(Event event);
+    // May block, to make the thread. If that fails, a later call or close() sees to the events.
+    void flush(Log& log);
     // Writes out what is left. Later events reach only openib_top.
     void close(bool aborting);
 
@@ -41,6 +44,7 @@ private:
     };
 
     void show(const Event& event);
+    bool is_closed();
     void serve();
     Time write_out(const std::vector<Event>& events);
     void append_to_file(const std::vector<Event>& events);
@@ -57,6 +61,7 @@ private:
     std::vector<Event> waiting_;
     uint64_t dropped_ = 0;
     bool closed_ = false;
+    std::mutex thread_mutex_;  // record() never waits for it
     std::thread thread_;
 
     std::array<uint64_t, kKindNames.size()> counts_{};

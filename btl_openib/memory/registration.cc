@@ -12,6 +12,10 @@ Registration::Registration(Registrar& registrar, void* address, size_t size, Rig
 
 Registration::~Registration() {
     DataLock::forbid("ibv_dereg_mr");
+    if (rights_ & (kRemoteRead | kRemoteWrite)) {
+        const std::lock_guard hold(registrar_.exposed_mutex_);
+        registrar_.exposed_.erase(remote_keys);
+    }
     if (own_) {
         const std::lock_guard hold(registrar_.own_mutex_);
         registrar_.own_.erase(this);
@@ -46,7 +50,21 @@ std::unique_ptr<Registration> Registrar::pin(void* address, size_t size, Rights 
         }
         registration->remote_keys[device->index] = registration->regions_[device->index]->rkey;
     }
+    if (rights & (kRemoteRead | kRemoteWrite)) {
+        const std::lock_guard hold(exposed_mutex_);
+        exposed_[registration->remote_keys] = registration.get();
+    }
     return registration;
+}
+
+bool Registrar::grants(const KeyPerDevice& keys, uint64_t address, uint64_t size, Rights right) {
+    const std::lock_guard hold(exposed_mutex_);
+    const auto found = exposed_.find(keys);
+    if (found == exposed_.end()) return false;
+    const Registration& registration = *found->second;
+    const uint64_t offset = address - reinterpret_cast<uintptr_t>(registration.address_);
+    return (registration.rights_ & right) != 0 && offset <= registration.size_ &&
+           size <= registration.size_ - offset;
 }
 
 std::unique_ptr<Registration> Registrar::pin_own(void* address, size_t size, Rights rights) {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -90,6 +91,9 @@ public:
     // The same for the engine's own memory, which include() will extend.
     std::unique_ptr<Registration> pin_own(void* address, size_t size, Rights rights);
 
+    // Whether a registration with these remote keys lets a peer do that to those bytes.
+    bool grants(const KeyPerDevice& keys, uint64_t address, uint64_t size, Rights right);
+
 private:
     friend class Registration;
     bool pin_with(const Device& device, Registration& registration, const Dmabuf* dmabuf = nullptr);
@@ -102,6 +106,8 @@ private:
     Counters& counters_;
     std::mutex own_mutex_;
     std::unordered_set<Registration*> own_;
+    std::mutex exposed_mutex_;                             // never held across a verb
+    std::map<KeyPerDevice, const Registration*> exposed_;  // by their remote keys
 };
 
 size_t page_size();

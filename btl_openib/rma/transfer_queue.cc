@@ -116,6 +116,35 @@ const Transfer* TransferQueue::stranded() const {
     return next && !link_for(*next) && fastest_link(links_) ? next : nullptr;
 }
 
+void TransferQueue::divert_stranded() {
+    while (stranded()) {
+        if (withdrawn_.empty()) {
+            Transfer* whole = unplanned_.pop();
+            diverted_.push_back({whole, 0, whole->size});
+        } else {
+            diverted_.push_back(withdrawn_.front());
+            withdrawn_.erase(withdrawn_.begin());
+        }
+    }
+    pump();
+}
+
+std::optional<Piece> TransferQueue::ask_for_diverted(size_t largest, size_t most) {
+    if (diverted_.empty() || asked_.size() >= most) return std::nullopt;
+    Piece& rest = diverted_.front();
+    const Piece piece{rest.transfer, rest.offset, std::min(rest.size, largest)};
+    rest.offset += piece.size;
+    rest.size -= piece.size;
+    if (rest.size == 0) diverted_.pop_front();
+    return asked_.emplace_back(piece);
+}
+
+void TransferQueue::finish_oldest_asked() {
+    asked_.front().account(false, context_.mailbox);
+    asked_.pop_front();
+    ++pieces_finished_;
+}
+
 std::vector<Link*> TransferQueue::rails_for(const Transfer& transfer) {
     std::vector<Link*> rails = rails_of(links_);
     lacks_rails = lacks_rails || rails.size() < context_.most_rails;
@@ -206,6 +235,8 @@ std::string TransferQueue::describe(const Link& link, uint32_t number) const {
 }
 
 void TransferQueue::close() {
+    diverted_.splice(diverted_.end(), asked_);
+    for (const Piece& piece : std::exchange(diverted_, {})) piece.account(true, context_.mailbox);
     for (const Piece& piece : std::exchange(withdrawn_, {})) piece.account(true, context_.mailbox);
     while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, context_.mailbox);
     while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, context_.mailbox);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <list>
 #include <vector>
 
 #include "btl_openib/rma/lane.h"
@@ -26,7 +27,8 @@ public:
     void pump();
 
     bool idle() const {
-        return !blocked_ && !software.asking() && std::ranges::none_of(lanes_, &Lane::in_flight);
+        return !blocked_ && !has_diverted() && !software.asking() &&
+               std::ranges::none_of(lanes_, &Lane::in_flight);
     }
     // Something has yet to be posted.
     bool blocked() const { return blocked_; }
@@ -34,6 +36,14 @@ public:
     // The next transfer, if there are links and its memory has no keys for any of them.
     const Transfer* stranded() const;
     uint32_t pieces_finished() const { return pieces_finished_; }
+
+    // Transfers that are stranded go as messages; see engine/detours.h.
+    void divert_stranded();
+    bool has_diverted() const { return !diverted_.empty() || !asked_.empty(); }
+    // The next piece to ask the peer for, unless `most` await their answers.
+    std::optional<Piece> ask_for_diverted(size_t largest, size_t most);
+    const Piece* oldest_asked() const { return asked_.empty() ? nullptr : &asked_.front(); }
+    void finish_oldest_asked();
 
     // For a link whose queue pair is gone: why its pieces cannot be issued again, if they cannot.
     std::optional<std::string> beyond_recovery(const Link& link);
@@ -71,6 +81,8 @@ private:
     Queue<Transfer> unplanned_;
     Queue<Transfer> atomics_;
     std::vector<Piece> withdrawn_;
+    std::list<Piece> diverted_;
+    std::list<Piece> asked_;
     std::vector<Lane> lanes_;
     RailShares shares_;
 };

@@ -78,6 +78,23 @@ links_stops() {
 mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
     'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1
 
+# A message is registered with its rail and a standby. Both fail for good under the read of one.
+links_third_adapter() {
+    need_large_registrations
+    profile three.ini '[device soft0]' '[port 1]' 'wire = rail0' '[device soft1]' '[port 1]' 'wire = rail1' \
+        '[device soft2]' '[port 1]' 'wire = rail2'
+    local after # the read that is struck can also be a probe
+    for after in 30 35 40; do
+        SOFTHCA_FAULTS="port_down op=read after=$after ms=0 device=soft0 rank=1; port_down ms=0 device=soft1 rank=1" \
+            expect_success mpi_run --nodes na:1,nb:1 --profile "$PWD/three.ini" -n 2 "${links_hasty[@]}" \
+            --mca btl_openib_max_rails 1 --mca btl_openib_reconnect_timeout 10 --mca btl_base_verbose 30 \
+            "$BUILD/tests/mpi/mpi_tests" --effort light sizes.ping_pong
+        ! grep -q 'no working adapter has the key' stderr || return 0
+    done
+    fail "the faults caught no message"
+}
+mpi_case both links/third-adapter links_third_adapter
+
 mpi_case quick links/atomic-in-flight links_stops '.*--mca btl_openib_atomics software' \
     'lost_ack op=atomic after=5 rank=0' --mca btl_openib_atomics adapter
 

@@ -82,3 +82,14 @@ parameters_typed_file() {
     expect_count 0 'btl_openib_.* is "'
 }
 test_case quick parameters/typed-file parameters_typed_file
+
+# A slip that is added to the file between two windows shows whether the second has read it.
+parameters_file_is_read_once() {
+    echo 'osc_openib_prioritty = 1' >site.conf
+    OMPI_MCA_mca_base_param_files=$PWD/site.conf watched_start 2 --nodes na:1,nb:1 -- windows
+    echo 'btl_openib_max_linkss = 8' >>site.conf
+    watched_succeeds
+    expect_count 2 'osc_openib_prioritty.* is not a parameter'
+    expect_count 0 max_linkss
+}
+test_case quick parameters/file-is-read-once parameters_file_is_read_once

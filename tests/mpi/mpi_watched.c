@@ -2,7 +2,7 @@
 // is about to get stuck, or busy.
 //
 //     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | late-again |
-//         late-and-stay | setgid
+//         late-and-stay | setgid | windows
 //
 // The first three never end. The others go on until the file "go" exists.
 #include <mpi.h>
@@ -113,6 +113,19 @@ static void stream(void) {
     }
 }
 
+static void make_and_free_a_window(void) {
+    static int exposed;
+    MPI_Win window;
+    MPI_Win_create(&exposed, sizeof exposed, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+    MPI_Win_free(&window);
+}
+
+static void windows(void) {
+    make_and_free_a_window();
+    late();
+    make_and_free_a_window();
+}
+
 int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -133,6 +146,8 @@ int main(int argc, char** argv) {
     } else if (strcmp(mode, "setgid") == 0) {
         if (rank == 1 && setgid(getgid()) != 0) MPI_Abort(MPI_COMM_WORLD, 2);
         late();
+    } else if (strcmp(mode, "windows") == 0) {
+        windows();
     } else if (strcmp(mode, "late-again") == 0) {
         MPI_Barrier(MPI_COMM_WORLD);
         late();

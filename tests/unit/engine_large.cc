@@ -191,19 +191,94 @@ TEST(Registration, ALinkMakesWayForATransferThatNeedsAnotherAdapter) {
     owner.deregister_memory(region);
 }
 
-TEST(Registration, WithoutAnyOfItsAdaptersATransferEndsWithAMessage) {
+TEST(Registration, WithoutAnyOfItsAdaptersATransferGoesByAnother) {
+    const ByteView bytes = sample(1, (size_t{1} << 20) + 3);
+    for (const char* device : {"", kIwarp}) {
+        Layout layout{.rails = 3, .device = device};
+        layout.config.max_rails = 1;
+        layout.config.reconnect_timeout = 5s;
+        Cluster cluster(layout);
+        make_contact(cluster);
+        Node& owner = cluster[1];
+        owner.in_mpi = false;
+        Region* region =
+            owner.engine->register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(2));
+        owner.set_link(SOFTHCA_LINK_DOWN, 2);
+        cluster[0].arm("qp_error after=20");
+        for (unsigned count = 0; count < 3; ++count) start_reading(cluster, *region, bytes);
+        ASSERT_TRUE(cluster.settle());
+        EXPECT_EQ(cluster[0].failed_transfers, 0U);
+        EXPECT_EQ(cluster[0].reports("lost"), std::vector<std::string>{});
+        owner.engine->deregister_memory(region);
+    }
+}
+
+// As a window does whose adapters have all died, after another has come up.
+TEST(Registration, SoDoesAPutAndItFailsIfThePeerIsLost) {
+    const ByteView bytes = sample(1, (size_t{1} << 20) + 3);
+    std::vector<std::byte> target(bytes.size());
+    struct Put : Transfer {
+        bool ended = false;
+    };
+    for (const bool loses_peer : {false, true}) {
+        Put put;
+        Layout layout{.rails = 2};
+        if (loses_peer) layout.config.reconnect_timeout = 500ms;
+        Cluster cluster(layout);
+        make_contact(cluster);
+        Node& owner = cluster[1];
+        Region* region = owner.engine->register_memory(target.data(), target.size(), kRemoteWrite,
+                                                       device_bit(1));
+        owner.set_link(SOFTHCA_LINK_DOWN, 1);
+        if (loses_peer) {
+            cluster[0].set_link(SOFTHCA_LINK_DOWN, 1);
+            cluster[0].arm("port_silent ms=0 op=send after=20");
+        }
+        put.run = [](Completion& self) { static_cast<Put&>(self).ended = true; };
+        put.local = const_cast<std::byte*>(bytes.data());
+        put.size = bytes.size();
+        put.remote_address = reinterpret_cast<uintptr_t>(target.data());
+        put.key = region->remote;
+        cluster[0].engine->start(cluster[0].peer(1), put);
+        ASSERT_TRUE(cluster.run_until([&] { return put.ended; }));
+        EXPECT_EQ(put.failed, loses_peer);
+        EXPECT_TRUE(loses_peer || std::ranges::equal(target, bytes));
+        owner.engine->deregister_memory(region);
+    }
+}
+
+TEST(Registration, CopyingGivesNoMoreThanTheKeyAllows) {
     const ByteView bytes = sample(1, size_t{1} << 20);
-    Layout layout{.rails = 3};
-    layout.config.max_rails = 1;
-    layout.config.reconnect_timeout = 500ms;
-    Cluster cluster(layout);
+    const ByteView first = bytes.first(100'000);
+    Cluster cluster({.rails = 2});
     make_contact(cluster);
     Engine& owner = *cluster[1].engine;
-    Region* region = owner.register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(2));
-    cluster[1].set_link(SOFTHCA_LINK_DOWN, 2);
+    Region* region = owner.register_memory(first.data(), first.size(), kRemoteRead, device_bit(1));
+    cluster[1].set_link(SOFTHCA_LINK_DOWN, 1);
     start_reading(cluster, *region, bytes);
-    ASSERT_TRUE(cluster.run_until([&] { return cluster[0].failed_transfers == 1; }));
-    EXPECT_NE(cluster[0].reports("lost").at(0).find("is registered with"), std::string::npos);
+    ASSERT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].failed_transfers, 1U);
+    EXPECT_NE(cluster[0].reports("lost").at(0).find("refused a put or get"), std::string::npos);
+    owner.deregister_memory(region);
+}
+
+// For AddressSanitizer, too.
+TEST(Registration, TheOnlyLinkMayBeFromAPortThatIsNotOnTheCard) {
+    const ByteView bytes = sample(1, 100'000);
+    Cluster cluster({.rails = 2});
+    cluster.board.edit_card(1, [](Bytes& published) {
+        Card card = decode_card(published);
+        card.ports.pop_back();
+        published = encode_card(card);
+    });
+    Engine& owner = *cluster[1].engine;
+    Region* region = owner.register_memory(bytes.data(), bytes.size(), kRemoteRead, device_bit(0));
+    cluster[1].set_link(SOFTHCA_LINK_DOWN, 0);
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+    start_reading(cluster, *region, bytes);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].failed_transfers, 0U);
     owner.deregister_memory(region);
 }
 

@@ -144,6 +144,13 @@ TEST(Links, ARefusalNamesTheLimitAndNotThePeer) {
     EXPECT_FALSE(mentions(text, "Check that the peer"));
 }
 
+TEST(Links, APeerOfAnotherJobThatCannotBeReachedIsFreed) {
+    Cluster cluster({.job_per_node = true});
+    cluster.board.on_card_look_up = [](unsigned, unsigned) { return false; };
+    EXPECT_THROW(cluster[0].peer(1), std::runtime_error);
+    EXPECT_TRUE(cluster.run_until([&] { return cluster[0].counters().peers == 0; }));
+}
+
 TEST(Links, ThePeersOfAJobThatHasDisconnectedAreFreed) {
     for (const bool datagrams : {false, true}) {
         Layout layout{.job_per_node = true};

@@ -1,6 +1,12 @@
 // What reaches stderr, of the events of one host's ranks.
 #include <gtest/gtest.h>
 
+#include <filesystem>
+#include <future>
+
+#include "btl_openib/base/report_list.h"
+#include "btl_openib/health/journal.h"
+
 #include <nlohmann/json.hpp>
 
 #include "btl_openib/health/tally.h"
@@ -44,6 +50,25 @@ TEST(HostTally, NamesStayText) {
     const std::string json = to_json(events[0]);
     EXPECT_EQ(json.find('\n'), json.size() - 1);
     EXPECT_TRUE(nlohmann::json::parse(json)["remote"]["host"].get<std::string>().starts_with(name));
+}
+
+size_t count_threads() {
+    return std::ranges::distance(std::filesystem::directory_iterator("/proc/self/task"));
+}
+
+// The engine records under its data lock.
+TEST(Journal, RecordingMakesNoThread) {
+    ReportList log;
+    std::promise<void> printed;
+    std::once_flag once;
+    const std::string tally = testing::TempDir() + "journal" + std::to_string(getpid());
+    Journal journal({}, "alpha", tally,
+                    [&](std::string_view) { std::call_once(once, [&] { printed.set_value(); }); });
+    const size_t threads = count_threads();
+    journal.record(outage_towards("beta"));
+    EXPECT_LE(count_threads(), threads);
+    journal.flush(log);
+    EXPECT_EQ(printed.get_future().wait_for(std::chrono::seconds(30)), std::future_status::ready);
 }
 
 }  // namespace

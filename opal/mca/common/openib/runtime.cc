@@ -20,6 +20,7 @@ unsigned users = 0;
 pid_t owner = 0;
 bool wanted = false;
 bool exiting = false;
+int variables_checked = 0;
 
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
 // get no goodbye.
@@ -75,7 +76,10 @@ void register_shared_variables(const mca_base_component_t* component) {
 }
 
 Runtime* Runtime::acquire() {
-    report_misspellings();
+    // It reads the parameter files, and only a component that has registered since can add to it.
+    if (const int count = mca_base_var_get_count();
+        std::exchange(variables_checked, count) != count)
+        report_misspellings();
     if (users == 0) {
         wanted = true;
         take_windows_from_osc_rdma();  // even with no port: the ranks choose together
@@ -134,9 +138,14 @@ bool Runtime::start() {
             const auto on_event = [this](health::Event event) {
                 journal_->record(std::move(event));
             };
-            engine_.emplace(
-                settings.engine, std::move(fabric),
-                Host{directory_, hooks_, log, counters, on_peer_lost, on_event, mpi_is_finalized});
+            const auto after_event = [this] { journal_->flush(log); };
+            const auto copy_with_gpu = [this](void* to, const void* from, size_t size) {
+                accelerator_ ? accelerator_->copy(to, from, size)
+                             : void(std::memcpy(to, from, size));
+            };
+            engine_.emplace(settings.engine, std::move(fabric),
+                            Host{directory_, hooks_, log, counters, on_peer_lost, on_event,
+                                 mpi_is_finalized, after_event, copy_with_gpu});
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);

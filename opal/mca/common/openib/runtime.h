@@ -64,10 +64,10 @@ private:
     PmixDirectory directory_;
     MemoryHooks hooks_;
     std::optional<health::Journal> journal_;
+    std::unique_ptr<gpu::Accelerator> accelerator_;
     std::optional<Engine> engine_;
     std::optional<JobTotal> job_total_;
     std::optional<Monitor> monitor_;
-    std::unique_ptr<gpu::Accelerator> accelerator_;
     std::optional<gpu::GpuMemory> gpu_;
 };
 
