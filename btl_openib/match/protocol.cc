@@ -13,6 +13,19 @@ constexpr uint32_t kClosedContext = UINT32_MAX;
 
 std::byte* data_of(Message& message) { return reinterpret_cast<std::byte*>(&message + 1); }
 
+// The message whose sender waits under that id. A buffered one no longer depends on its receive.
+Message* find_awaited(UnexpectedMessages& messages, const Endpoint& from, uint64_t id) {
+    for (auto* entry = messages.first(); entry; entry = messages.after(*entry)) {
+        auto* message = static_cast<Message*>(entry);
+        if (message->endpoint != &from || message->opcode == Opcode::kEager) continue;
+        if (message->opcode == Opcode::kSynchronous
+                ? message->id == id
+                : message->rendezvous->id == id && !message->rendezvous->buffered)
+            return message;
+    }
+    return nullptr;
+}
+
 }  // namespace
 
 Protocol::Protocol(const Limits& limits, Packer packer, const bool& threaded)
@@ -157,6 +170,10 @@ bool Protocol::deliver_other(Endpoint& from, Opcode opcode, ByteView bytes) {
             return rendezvous_sender_.deliver_fin(from, bytes);
         case Opcode::kCredit:
             return UnexpectedBudget::deliver_credit(from, bytes);
+        case Opcode::kCancel:
+            return deliver_cancel(from, bytes);
+        case Opcode::kCancelled:
+            return rendezvous_sender_.deliver_cancelled(from, bytes);
         case Opcode::kAlias: {
             const auto alias = read_plain<Alias>(bytes);
             if (alias) named_contexts_.add_alias(from, alias->context, alias->name);
@@ -179,6 +196,8 @@ Protocol::Delivery Protocol::deliver_in_background(Endpoint& from, uint8_t opcod
         const auto ready = read_plain<ReadyToSend>(bytes);
         return ready && ready->flags != 0 ? Delivery::kHeld : as_usual();
     }
+    // It must not be passed by a later send with the same id.
+    if (kind == Opcode::kCancel) return Delivery::kHeld;
     if (kind != Opcode::kEager && kind != Opcode::kSynchronous) return Delivery::kLeft;
 
     const size_t header = kind == Opcode::kEager ? sizeof(Envelope) : sizeof(SynchronousHeader);
@@ -248,6 +267,26 @@ bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
         message.size = ready->size;
         message.rendezvous = rendezvous;
         if (may_buffer) rendezvous_receiver_.buffer(*rendezvous);
+    }
+    return true;
+}
+
+// A message that is nowhere has been dropped with its context, or has had its kFin.
+bool Protocol::deliver_cancel(Endpoint& from, ByteView bytes) {
+    const auto cancel = read_plain<Cancel>(bytes);
+    if (!cancel) return false;
+    if (find_awaited(claimed_, from, cancel->id) ||
+        rendezvous_receiver_.is_fetching(from, cancel->id))
+        return true;
+    from.send_control(Opcode::kCancelled, *cancel);
+    Message* message = find_awaited(unexpected_, from, cancel->id);
+    if (!message) return true;
+    if (message->opcode == Opcode::kSynchronous) {
+        discard(*message);
+    } else {
+        unexpected_.remove(*message);
+        rendezvous_receiver_.withdraw(*message->rendezvous);
+        ::operator delete(message);
     }
     return true;
 }

@@ -55,6 +55,8 @@ public:
     }
     // Does nothing if the receive has been matched.
     void cancel(Receive& receive);
+    // The send ends as cancelled once its receiver has dropped it, and otherwise as usual.
+    void cancel(const Send& send) { rendezvous_sender_.cancel(send); }
 
     Message* probe(const Envelope& pattern) {
         return static_cast<Message*>(unexpected_.find(pattern));
@@ -144,6 +146,7 @@ private:
     bool deliver_unmatched(Endpoint& from, ByteView bytes);
     bool deliver_synchronous(Endpoint& from, ByteView bytes);
     bool deliver_ready_to_send(Endpoint& from, ByteView bytes);
+    bool deliver_cancel(Endpoint& from, ByteView bytes);
     bool translate(const Endpoint& from, Envelope& envelope) const;
     Message& keep(Endpoint& from, Opcode opcode, const Envelope& envelope, ByteView data);
     void discard(Message& message);

@@ -56,6 +56,19 @@ void RendezvousReceiver::abandon(RendezvousReceive& rendezvous) {
     }
 }
 
+void RendezvousReceiver::withdraw(RendezvousReceive& rendezvous) {
+    if (rendezvous.blocked) unblock(rendezvous);
+    abandon(rendezvous);
+    buffer_blocked();
+}
+
+bool RendezvousReceiver::is_fetching(const Endpoint& from, uint64_t id) const {
+    return std::ranges::any_of(active_, [&](const RendezvousReceive& rendezvous) {
+        return rendezvous.endpoint == &from && rendezvous.id == id && rendezvous.receive &&
+               !(rendezvous.buffered && rendezvous.buffered->whole);
+    });
+}
+
 void RendezvousReceiver::buffer(RendezvousReceive& rendezvous) {
     rendezvous.blocked = true;
     blocked_.splice(blocked_.end(), active_, rendezvous.place);

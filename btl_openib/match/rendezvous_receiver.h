@@ -76,6 +76,11 @@ public:
     // Keeps the lock.
     void abandon(RendezvousReceive& rendezvous);
 
+    // For an unmatched message that its sender has cancelled, and that is not buffered.
+    void withdraw(RendezvousReceive& rendezvous);
+    // Whether that send's data is being fetched, so that a kFin will follow.
+    bool is_fetching(const Endpoint& from, uint64_t id) const;
+
     // For an unmatched message with kMayBuffer: fetches it as soon as the budget has room.
     void buffer(RendezvousReceive& rendezvous);
     // For when the budget may have gained room.

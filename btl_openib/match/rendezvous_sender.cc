@@ -104,6 +104,27 @@ bool RendezvousSender::deliver_fin(Endpoint& from, ByteView bytes) {
     return true;
 }
 
+void RendezvousSender::cancel(const Send& send) {
+    const auto found = std::ranges::find_if(pending_, [&](const Pending& pending) {
+        return pending.state != State::kFree && pending.send == &send;
+    });
+    if (found == pending_.end() || found->ticket != 0) return;
+    found->ticket = ++last_ticket_;
+    const auto id = static_cast<uint64_t>(found - pending_.begin());
+    found->endpoint->send_control(Opcode::kCancel, Cancel{id, found->ticket});
+}
+
+// If the message had been received, its kFin came first.
+bool RendezvousSender::deliver_cancelled(Endpoint& from, ByteView bytes) {
+    const auto cancel = read_plain<Cancel>(bytes);
+    if (!cancel || cancel->ticket == 0) return false;
+    const Pending* pending = find(from, cancel->id);
+    if (!pending || pending->ticket != cancel->ticket) return true;
+    pending->send->outcome = Outcome::kCancelled;
+    finished_.push(&remove(cancel->id));
+    return true;
+}
+
 void RendezvousSender::add_endpoints_in_use(EndpointSet& in_use) const {
     for (const Pending& pending : pending_) {
         if (pending.endpoint) in_use.insert(pending.endpoint);
@@ -142,6 +163,7 @@ Send& RendezvousSender::remove(SendId id) {
         pending_[id].exposed = std::move(exposed);  // spares the next send an allocation
     }
     pending_[id].endpoint = nullptr;
+    pending_[id].ticket = 0;
     free_ids_.push_back(id);
     return *pending_[id].send;
 }

@@ -21,7 +21,11 @@ public:
     bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous, bool wakes);
     bool start_eager_synchronous(Endpoint& to, const Envelope& envelope, Send& send);
 
-    // Both are false if the message is malformed.
+    // Asks the receiver, if the send is waiting for it.
+    void cancel(const Send& send);
+
+    // Each is false if the message is malformed.
+    bool deliver_cancelled(Endpoint& from, ByteView bytes);
     bool deliver_clear_to_send(Endpoint& from, ByteView bytes);
     bool deliver_fin(Endpoint& from, ByteView bytes);
 
@@ -36,6 +40,7 @@ private:
         Send* send = nullptr;
         Endpoint* endpoint = nullptr;
         std::vector<void*> exposed;
+        uint64_t ticket = 0;  // of its Cancel
     };
 
     SendId add(State state, Endpoint& to, Send& send);
@@ -48,6 +53,7 @@ private:
     Queue<Request>& finished_;
     std::vector<Pending> pending_;  // by id; it may move while the lock is released
     std::vector<SendId> free_ids_;
+    uint64_t last_ticket_ = 0;
 };
 
 }  // namespace openib::match

@@ -20,9 +20,11 @@ enum class Opcode : uint8_t {
     kFin,           // SendId
     kCredit,        // a count of bytes, in 64 bits
     kAlias,         // Alias
+    kCancel,        // Cancel
+    kCancelled,     // the Cancel that it answers
 };
 inline constexpr auto kFirstOpcode = static_cast<uint8_t>(Opcode::kEager);
-inline constexpr auto kLastOpcode = static_cast<uint8_t>(Opcode::kAlias);
+inline constexpr auto kLastOpcode = static_cast<uint8_t>(Opcode::kCancelled);
 
 inline constexpr int32_t kAnySource = -1;
 inline constexpr int32_t kAnyTag = -1;  // matches no negative tag
@@ -103,6 +105,11 @@ struct ClearToSend {
     uint64_t id;
     uint64_t from;
     uint64_t until;
+};
+
+struct Cancel {
+    uint64_t id;
+    uint64_t ticket;  // tells the send from a later one with the same id
 };
 
 // What an eager message counts against the sender's credit, beyond its data.

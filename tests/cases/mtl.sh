@@ -3,12 +3,12 @@
 source "$SRC/tests/lib/mpi_tests.sh"
 
 mtl_semantics=(buffers datatypes modes matching matching.rendezvous_truncation collectives
-    mtl.freed_context)
+    mtl.cancelled_sends mtl.freed_context)
 mtl_messages=ring_messages,send_messages
 mtl_adapter_paths=$mtl_messages,get_bytes
 
 test_case quick mtl/own mpi_tests --mtl -n 2 --mca mtl_openib_unexpected_limit 4m -- \
-    mtl.budget mtl.freed_context
+    mtl.budget mtl.cancelled_sends mtl.freed_context
 # 3.2 MB go ahead of the receives, on 2.1 MB of credit.
 test_case quick mtl/send-ahead mpi_tests --mtl -n 4 --mca mtl_openib_unexpected_limit 5600k -- \
     mtl.send_ahead mtl.freed_at_finalize

@@ -41,6 +41,51 @@ static void unexpected_data_is_bounded(void) {
     }
 }
 
+static bool was_cancelled(MPI_Request* request) {
+    MPI_Status status;
+    int cancelled = 0;
+    MPI_Cancel(request);
+    MPI_Wait(request, &status);
+    MPI_Test_cancelled(&status, &cancelled);
+    return cancelled;
+}
+
+// No receive is posted for the first two sends. The third is the same request again, and its
+// cancelling races with the match.
+static void cancel_sends(char* buffer, int bytes, int round) {
+    MPI_Request request;
+    fill_payload(buffer, bytes, key_of(round, 0, 0));
+    if (bytes == kLargestProtocolSize) {
+        MPI_Isend(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &request);
+        CHECK(was_cancelled(&request), "a standard send of %d bytes was not cancelled", bytes);
+    }
+    MPI_Ssend_init(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &request);
+    MPI_Start(&request);
+    CHECK(was_cancelled(&request), "a synchronous send of %d bytes was not cancelled", bytes);
+    MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
+    fill_payload(buffer, bytes, key_of(round, 1, 0));
+    MPI_Start(&request);
+    if (was_cancelled(&request))
+        MPI_Send(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD);
+    MPI_Request_free(&request);
+    MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void cancelled_sends(void) {
+    char* buffer = allocate(kLargestProtocolSize);
+    for (int round = 0; round < 4 * kProtocolSizeCount; ++round) {
+        const int bytes = kProtocolSizes[round % kProtocolSizeCount];
+        if (leads_pair()) {
+            cancel_sends(buffer, bytes, round);
+            continue;
+        }
+        MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        receive_payload(bytes, key_of(round, 1, 0), partner(), kData, MPI_COMM_WORLD);
+        MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
+    }
+    free(buffer);
+}
+
 // The next communicator gets the same context, and must not see what the last one left behind.
 static void freed_context(void) {
     for (int round = 0; round < 2; ++round) {
@@ -88,6 +133,7 @@ static void freed_at_finalize(void) {
 
 const Test kMtlTests[] = {
     {"mtl.budget", unexpected_data_is_bounded, kPairs | kByName},
+    {"mtl.cancelled_sends", cancelled_sends, kPairs | kByName},
     {"mtl.freed_context", freed_context, kByName},
     {"mtl.send_ahead", send_ahead, kByName},
     {"mtl.freed_at_finalize", freed_at_finalize, kPairs | kByName | kEndsJob},

@@ -261,6 +261,72 @@ TEST(Protocol, RefusesMalformedMessages) {
     }
 }
 
+// A message is either cancelled or received, whatever state it is in, and ids are used again.
+void cancel_at_random(uint32_t seed, size_t budget) {
+    std::minstd_rand random(seed);
+    Limits limits = kSmallLimits;
+    limits.unexpected_bytes = budget;
+    Pair pair(limits);
+    if (seed % 2 == 0) pair.a.endpoint.credit = -(int64_t{1} << 20);
+    const auto receive = [&](Message* claimed) {
+        TestReceive& next = pair.b.prepare(kEnvelope, 3000, random() % 3 == 0);
+        claimed ? pair.b.locked()->receive_claimed(*claimed, next) : pair.b.locked()->receive(next);
+    };
+    Message* claimed = nullptr;
+    for (int step = 0; step < 200; ++step) {
+        auto& sends = pair.a.sends;
+        const auto action = random() % 10;
+        if (action == 0) {
+            const size_t size = random() % 2 == 0 ? 100 : 3000;
+            pair.a.send(kEnvelope, pattern(size, sends.size()), random() % 2 == 0);
+        } else if (action == 1 && !sends.empty()) {
+            pair.a.locked()->cancel(sends[sends.size() - 1 - random() % 2 % sends.size()]);
+        } else if (action == 2 && claimed) {
+            receive(std::exchange(claimed, nullptr));
+        } else if (action == 2 && pair.b.locked()->probe(kEnvelope)) {
+            claimed = pair.b.locked()->probe(kEnvelope);
+            pair.b.locked()->claim(*claimed);
+        } else {
+            (random() % 2 == 0 ? pair.a : pair.b).step();
+        }
+    }
+    if (claimed) receive(claimed);
+    for (pair.settle(); pair.b.locked()->probe(kEnvelope); pair.settle()) receive(nullptr);
+    pair.b.collect();
+
+    auto next = pair.b.receives.begin();
+    for (const TestSend& send : pair.a.sends) {
+        ASSERT_TRUE(send.over);
+        if (send.outcome == Outcome::kCancelled) continue;
+        ASSERT_TRUE(next != pair.b.receives.end() && next->over);
+        next->bytes.resize(next->data.size);
+        ASSERT_EQ(next++->bytes, send.bytes);
+    }
+    EXPECT_TRUE(next == pair.b.receives.end());
+    EXPECT_TRUE(pair.a.endpoint.exposed.empty());
+    EXPECT_TRUE(pair.b.locked()->endpoints_in_use().empty());
+}
+
+TEST(Protocol, ASendIsCancelledOrReceived) {
+    for (uint32_t seed = 1; seed <= 300 && !HasFailure(); ++seed) {
+        SCOPED_TRACE(seed);
+        cancel_at_random(seed, seed % 4 < 2 ? 0 : 4000);
+    }
+}
+
+TEST(Protocol, CancelsASendWhoseContextHasBeenClosed) {
+    for (const size_t size : {8, 3000}) {
+        Pair pair;
+        const TestSend& send = pair.a.send(kEnvelope, Bytes(size), true);
+        pair.settle();
+        pair.b.locked()->close_context(kEnvelope.context);
+        pair.a.locked()->cancel(send);
+        pair.settle();
+        EXPECT_TRUE(send.over);
+        EXPECT_EQ(send.outcome, Outcome::kCancelled);
+    }
+}
+
 // The service thread has seen that receive, and then a thread of the application collects it.
 TEST(Protocol, FinishesNothingInTheBackgroundAfterItsLastReceive) {
     Pair pair;

@@ -64,14 +64,17 @@ inline void describe(ompi_status_public_t& status, const match::Envelope& envelo
     upper->completion_callback(upper);
 }
 
-inline void complete_send(mca_mtl_request_t* upper, int error) {
-    if (upper->ompi_req) upper->ompi_req->req_status.MPI_ERROR = error;
+inline void complete_send(mca_mtl_request_t* upper, match::Outcome outcome) {
+    if (ompi_request_t* request = upper->ompi_req) {
+        request->req_status.MPI_ERROR = error_of(outcome);
+        request->req_status._cancelled = outcome == match::Outcome::kCancelled;
+    }
     hand_back(upper);
 }
 
 [[gnu::always_inline]] inline void complete(match::Request& request) {
     auto* upper = reinterpret_cast<mca_mtl_request_t*>(&request) - 1;
-    if (!request.is_receive) return complete_send(upper, error_of(request.outcome));
+    if (!request.is_receive) return complete_send(upper, request.outcome);
     const auto& receive = static_cast<match::Receive&>(request);
     ompi_status_public_t& status = upper->ompi_req->req_status;
     describe(status, receive.envelope, receive.data.size);

@@ -88,7 +88,6 @@ int imrecv(mca_mtl_base_module_t* /*module*/, opal_convertor_t* convertor, ompi_
     return OMPI_SUCCESS;
 }
 
-// As in pml/ob1, a send is never cancelled.
 int cancel(mca_mtl_base_module_t* /*module*/, mca_mtl_request_t* upper, int /*flag*/) noexcept {
     // Our part of a request that is not under way may never have been set.
     ompi_request_t* request = upper->ompi_req;
@@ -97,7 +96,8 @@ int cancel(mca_mtl_base_module_t* /*module*/, mca_mtl_request_t* upper, int /*fl
     {
         const auto guard = mtl.protocol.guard();
         auto& ours = request_in<match::Request>(upper);
-        if (ours.is_receive) mtl.protocol.cancel(static_cast<match::Receive&>(ours));
+        ours.is_receive ? mtl.protocol.cancel(static_cast<match::Receive&>(ours))
+                        : mtl.protocol.cancel(static_cast<match::Send&>(ours));
     }
     mtl.complete_finished();
     return OMPI_SUCCESS;

@@ -39,7 +39,7 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
         return send_at_once(communicator, peer, tag, data.bytes, data.size);
     };
     if (mode == MCA_PML_BASE_SEND_STANDARD && !data.layout && sent_at_once()) {
-        complete_send(upper, MPI_SUCCESS);
+        complete_send(upper, match::Outcome::kDone);
         return OMPI_SUCCESS;
     }
     if (calls_can_overlap()) {
@@ -47,8 +47,7 @@ int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, 
         // pml/cm would do it on our return, when another thread may be doing the same.
         if (mode == MCA_PML_BASE_SEND_BUFFERED) mark_complete(*upper->ompi_req);
     }
-    if (start_send(communicator, peer, tag, mode, send))
-        complete_send(upper, error_of(send.outcome));
+    if (start_send(communicator, peer, tag, mode, send)) complete_send(upper, send.outcome);
     return OMPI_SUCCESS;
 }
 

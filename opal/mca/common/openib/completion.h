@@ -36,14 +36,17 @@ namespace openib {
     if (request.req_complete_cb && std::exchange(request.req_complete_cb, nullptr)(&request) != 0)
         [[unlikely]]
         return;
-    const int error = request.req_status.MPI_ERROR;
     if (!opal_using_threads()) {
-        void* waiter = const_cast<void*>(std::exchange(request.req_complete, REQUEST_COMPLETED));
-        if (waiter) wait_sync_update(static_cast<ompi_wait_sync_t*>(waiter), 1, error);
-    } else if (void* waiter =
-                   completion_of(request).exchange(REQUEST_COMPLETED, std::memory_order_acq_rel)) {
-        wake_waiter(*static_cast<ompi_wait_sync_t*>(waiter), error);
+        if (auto* waiter =
+                const_cast<void*>(std::exchange(request.req_complete, REQUEST_COMPLETED)))
+            wait_sync_update(static_cast<ompi_wait_sync_t*>(waiter), 1,
+                             request.req_status.MPI_ERROR);
+        return;
     }
+    const int error = request.req_status.MPI_ERROR;
+    if (void* waiter =
+            completion_of(request).exchange(REQUEST_COMPLETED, std::memory_order_acq_rel))
+        wake_waiter(*static_cast<ompi_wait_sync_t*>(waiter), error);
 }
 
 // Of the threads that wait in Open MPI, one polls and the rest sleep.
