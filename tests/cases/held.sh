@@ -10,6 +10,13 @@ test_case full held/lap-mtl mpi_tests --mtl -n 2 -- held.in_send held.in_isend h
 test_case full held/lap-mtl-shared-memory mpi_tests --mtl --shared-memory -n 2 -- \
     held.in_delivery held.in_send
 
+held_in_completion() {
+    need_series 4.1
+    [[ $(uname -m) == x86_64 ]] || skip "steps through instructions only on x86-64"
+    mpi_tests --mtl -n 2 -- held.in_completion
+}
+test_case full held/in-completion-mtl held_in_completion
+
 mpi_case both held/at-random mpi_tests "${held_apart[@]}" -- held.at_random
 for seed in 2 3 4; do
     mpi_case full held/at-random-$seed mpi_tests "${held_apart[@]}" -- --seed $seed --seconds 15 \

@@ -169,6 +169,81 @@ static void in_delivery(void) {
     MPI_Win_free(&window);
 }
 
+#ifdef __x86_64__
+
+enum { kTrapFlag = 0x100 };
+
+static void* cm_library;
+static atomic_bool restarted;
+
+// Runs after each instruction, and lingers after those of pml/cm.
+static void linger_in_cm(int number, siginfo_t* details, void* context) {
+    (void)number;
+    Dl_info place;
+    if (restarted) {
+        ((ucontext_t*)context)->uc_mcontext.gregs[REG_EFL] &= ~kTrapFlag;
+    } else if (dladdr(details->si_addr, &place) != 0 && place.dli_fbase == cm_library) {
+        holding = true;
+        sleep_seconds(0.005);
+    }
+}
+
+static void start_stepping(int number, siginfo_t* details, void* context) {
+    (void)number, (void)details;
+    ((ucontext_t*)context)->uc_mcontext.gregs[REG_EFL] |= kTrapFlag;
+}
+
+static void* poll_by_steps(void* request) {
+    raise(SIGUSR2);
+    for (int done = 0; !done;) MPI_Test(request, &done, MPI_STATUS_IGNORE);
+    return NULL;
+}
+
+// One thread completes a persistent send of pml/cm's, and the other restarts it as soon as it may.
+static void in_completion(void) {
+    int numbers[64] = {0};
+    Dl_info place;
+    void* library = dlopen("mca_pml_cm.so", RTLD_NOLOAD | RTLD_LAZY);
+    if (library == NULL || dladdr(dlsym(library, "mca_pml_cm_component"), &place) == 0) {
+        job.skipped = "pml/cm is not a library of its own";
+        return;
+    }
+    cm_library = place.dli_fbase;
+    exchange_payloads(8, 0, partner(), MPI_COMM_WORLD);
+    if (!leads_pair()) {
+        for (int start = 0; start < 2; ++start) {
+            MPI_Status status;
+            MPI_Recv(numbers, 64, MPI_INT, partner(), kStreamTag, MPI_COMM_WORLD, &status);
+            check_status(&status, partner(), kStreamTag, 2 * sizeof(int));
+        }
+        MPI_Send(NULL, 0, MPI_BYTE, partner(), kOtherTag, MPI_COMM_WORLD);
+        return;
+    }
+    sigaction(SIGTRAP, &(struct sigaction){.sa_sigaction = linger_in_cm, .sa_flags = SA_SIGINFO},
+              NULL);
+    sigaction(SIGUSR2, &(struct sigaction){.sa_sigaction = start_stepping, .sa_flags = SA_SIGINFO},
+              NULL);
+    MPI_Request send, last;
+    holding = restarted = false;
+    MPI_Irecv(NULL, 0, MPI_BYTE, partner(), kOtherTag, MPI_COMM_WORLD, &last);
+    MPI_Ssend_init(numbers, 2, MPI_INT, partner(), kStreamTag, MPI_COMM_WORLD, &send);
+    MPI_Start(&send);
+    const pthread_t poller = start_thread(poll_by_steps, (intptr_t)&last);
+    while (!holding) sleep_seconds(0.001);
+    for (int done = 0; !done;) MPI_Test(&send, &done, MPI_STATUS_IGNORE);
+    MPI_Start(&send);
+    restarted = true;
+    MPI_Wait(&send, MPI_STATUS_IGNORE);
+    MPI_Request_free(&send);
+    pthread_join(poller, NULL);
+}
+
+#else
+
+static void in_completion(void) { job.skipped = "it steps through instructions only on x86-64"; }
+
+#endif
+
 // From here on, a timer holds each thread wherever it happens to be.
 
 enum { kStreams = 2, kRoom = 400000, kAttachedBytes = 64 * kMiB };
@@ -369,6 +444,7 @@ const Test kHeldTests[] = {
     {"held.in_isend", in_isend, kPairs | kThreads | kByName},
     {"held.in_start", in_start, kPairs | kThreads | kByName},
     {"held.in_delivery", in_delivery, kThreads | kByName},
+    {"held.in_completion", in_completion, kPairs | kThreads | kByName},
     {"held.at_random", at_random, kThreads | kByName},
     {0},
 };
