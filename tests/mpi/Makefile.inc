@@ -26,6 +26,8 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/fork.c \
     tests/mpi/gpu.c \
     tests/mpi/held.c \
+    tests/mpi/held.h \
+    tests/mpi/held_at_random.c \
     tests/mpi/matching.c \
     tests/mpi/modes.c \
     tests/mpi/mtl.c \
