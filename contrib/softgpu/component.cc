@@ -20,7 +20,9 @@ Copies::Stream& stream_in(opal_accelerator_stream_t* stream) {
 int check_address(const void* address, int* device, uint64_t* flags) {
     const auto allocation = Gpu::get().find(address);
     *device = allocation ? 0 : MCA_ACCELERATOR_NO_DEVICE_ID;
-    *flags = allocation && allocation->managed ? MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY : 0;
+    *flags = allocation && allocation->kind == Memory::Kind::kManaged
+                 ? MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY
+                 : 0;
     return allocation.has_value();
 }
 
@@ -97,7 +99,7 @@ opal_accelerator_base_module_t make_module() {
     module.mem_copy_async = start_copy;
     module.mem_copy = module.mem_move = copy_now;
     module.mem_alloc = [](int, void** address, size_t size) {
-        return status_of((*address = Gpu::get().allocate(size, false)) != nullptr);
+        return status_of((*address = Gpu::get().allocate(size, Memory::Kind::kPlain)) != nullptr);
     };
     module.mem_release = [](int, void* address) { return status_of(Gpu::get().release(address)); };
     module.get_address_range = address_range;

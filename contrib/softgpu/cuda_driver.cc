@@ -12,6 +12,7 @@
 namespace {
 
 using softgpu::Gpu;
+using Kind = softgpu::Memory::Kind;
 using Stream = softgpu::Copies::Stream;
 using Event = Gpu::Mark;
 
@@ -73,7 +74,7 @@ Result describe(void* value, Attribute attribute, const void* address) {
             *static_cast<uint64_t*>(value) = found ? found->id : 0;
             return kSuccess;
         case kIsManaged:
-            *static_cast<unsigned*>(value) = found && found->managed;
+            *static_cast<unsigned*>(value) = found && found->kind == Kind::kManaged;
             return kSuccess;
         case kOrdinal:
             *static_cast<int*>(value) = 0;
@@ -95,7 +96,6 @@ extern "C" {
 
 Result cuInit(unsigned /*flags*/) { return kSuccess; }
 Result cuDeviceGetCount(int* count) { return give(count, 1); }
-Result cuDeviceGet(int* device, int index) { return give(device, index); }
 Result cuDeviceCanAccessPeer(int* can, int /*one*/, int /*other*/) { return give(can, 0); }
 Result cuDeviceGetPCIBusId() { return kNotSupported; }
 Result cuDevicePrimaryCtxRetain(void** result, int /*device*/) { return give(result, context()); }
@@ -138,7 +138,7 @@ Result cuPointerSetAttribute(const void* /*value*/, int /*attribute*/, const voi
 
 Result cuMemAlloc_v2(void** address, size_t size) {
     if (!Gpu::is_current) return kInvalidContext;
-    return (*address = Gpu::get().allocate(size, false)) ? kSuccess : kOutOfMemory;
+    return (*address = Gpu::get().allocate(size, Kind::kPlain)) ? kSuccess : kOutOfMemory;
 }
 
 Result cuMemAllocAsync(void** address, size_t size, Stream* /*stream*/) {

@@ -15,24 +15,26 @@ std::string variable(const char* name) {
     return text ? text : "";
 }
 
-double read_rate() {
-    const std::string text = variable("SOFTGPU_BYTES_PER_SECOND");
+// 0 if the variable is unset.
+double read_amount(const char* name) {
+    const std::string text = variable(name);
     char* end = nullptr;
     const double number = strtod(text.c_str(), &end);
     const size_t power =
         *end ? std::string_view("kmg").find(static_cast<char>(tolower(*end))) + 1 : 0;
     if (!(number == 0 || (number >= 1 && number < 1e18)) ||
         (*end && (power == 0 || end[1] || end == text.c_str())))
-        throw std::runtime_error("SOFTGPU_BYTES_PER_SECOND must be a number, such as 500M");
+        throw std::runtime_error(std::string(name) + " must be a number, such as 500M");
     return number * static_cast<double>(uint64_t{1} << 10 * power);
 }
 
-// Empty if the variable is unset.
-std::string read_choice(const char* name, std::initializer_list<std::string_view> choices) {
+std::string read_choice(const char* name, std::initializer_list<std::string_view> choices,
+                        const char* if_unset = "") {
     std::string text = variable(name);
+    if (text.empty()) return if_unset;
     std::string all;
     for (const std::string_view choice : choices) {
-        if (text.empty() || text == choice) return text;
+        if (text == choice) return text;
         (all += all.empty() ? "" : ", ") += choice;
     }
     throw std::runtime_error(std::string(name) + " must be one of " + all);
@@ -42,8 +44,10 @@ std::string read_choice(const char* name, std::initializer_list<std::string_view
 
 Gpu::Gpu()
     : failing_(read_choice("SOFTGPU_FAIL", {"copy", "stream", "pin"})),
-      exporter_(read_choice("SOFTGPU_DMABUF", {"hsa", "cuda", "none"})),
-      copies_(memory_, read_rate()) {}
+      vendor_(read_choice("SOFTGPU_DMABUF", {"cuda", "hsa", "none"}, "cuda")),
+      link_(read_choice("SOFTGPU_LINK", {"coherent", "pcie"})),
+      memory_(static_cast<size_t>(read_amount("SOFTGPU_BYTES"))),
+      copies_(memory_, read_amount("SOFTGPU_BYTES_PER_SECOND")) {}
 
 Gpu& Gpu::get() try {
     static Gpu* const gpu = new Gpu;  // never destroyed: a program's allocations outlive MPI
@@ -60,22 +64,39 @@ std::optional<Memory::Allocation> Gpu::find(const void* address) {
     return allocation ? std::optional(*allocation) : std::nullopt;
 }
 
-void* Gpu::allocate(size_t size, bool managed) {
+void* Gpu::allocate(size_t size, Memory::Kind kind) {
     is_current = true;
     const std::lock_guard hold(mutex_);
-    return memory_.allocate(size, managed);
+    return memory_.allocate(size, kind);
 }
 
 bool Gpu::release(const void* address) {
-    const std::lock_guard hold(mutex_);
+    std::unique_lock hold(mutex_);
+    while (const auto watcher = watchers_.extract(reinterpret_cast<uintptr_t>(address))) {
+        hold.unlock();
+        watcher.mapped()();
+        hold.lock();
+    }
     return !address || memory_.release(address);
+}
+
+bool Gpu::remap(const void* address) {
+    const std::lock_guard hold(mutex_);
+    return memory_.remap(address);
+}
+
+bool Gpu::watch(const void* address, std::function<void()> before_free) {
+    const auto allocation = find(address);
+    if (!allocation || allocation->kind != Memory::Kind::kPlain) return false;
+    const std::lock_guard hold(mutex_);
+    watchers_.emplace(allocation->begin, std::move(before_free));
+    return true;
 }
 
 int Gpu::export_pages(std::string_view exporter, const void* address, size_t size,
                       uint64_t& offset) {
     const auto allocation = find(address);
-    if (exporter != (exporter_.empty() ? "hsa" : exporter_) || !allocation || allocation->managed)
-        return -1;
+    if (!is_of(exporter) || !allocation || allocation->kind == Memory::Kind::kManaged) return -1;
     offset = reinterpret_cast<uintptr_t>(address) - allocation->begin;
     if (offset != Memory::whole_pages(offset) || size != Memory::whole_pages(size) ||
         size > Memory::whole_pages(allocation->size) - offset)

@@ -1,6 +1,7 @@
 // The pretend GPU of this process, as the interfaces that Open MPI uses see it. Thread safe.
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -24,8 +25,14 @@ public:
 
     bool in_range(const void* address) const { return memory_.in_range(address); }
     std::optional<Memory::Allocation> find(const void* address);
-    void* allocate(size_t size, bool managed);
+    void* allocate(size_t size, Memory::Kind kind);
     bool release(const void* address);
+    bool remap(const void* address);
+    // Whether it passes for that vendor's GPU.
+    bool is_of(std::string_view vendor) const { return vendor == vendor_; }
+    bool is_coherent() const { return link_ != "pcie"; }
+    // Calls `before_free` once, when the plain allocation with this address is about to be freed.
+    bool watch(const void* address, std::function<void()> before_free);
     // A descriptor for whole pages of one allocation, or -1. `exporter` is the vendor that asks.
     int export_pages(std::string_view exporter, const void* address, size_t size, uint64_t& offset);
 
@@ -52,11 +59,13 @@ private:
     bool is_pinned(const void* address, size_t size) const;
 
     const std::string failing_;
-    const std::string exporter_;
+    const std::string vendor_;
+    const std::string link_;
     std::mutex mutex_;
     Memory memory_;
     Copies copies_;
     std::map<uintptr_t, size_t> pinned_;
+    std::multimap<uintptr_t, std::function<void()>> watchers_;  // by allocation
     std::deque<Copies::Stream> streams_;
 };
 

@@ -241,7 +241,11 @@ void read_features(Section& section, DeviceProfile& device) {
     if (device.srq == Feature::kAbsent) attr.max_srq = attr.max_srq_wr = attr.max_srq_sge = 0;
     attr.atomic_cap = device.atomics == Feature::kAbsent ? IBV_ATOMIC_NONE : IBV_ATOMIC_HCA;
     section.take_flag("in_order", device.in_order);
-    section.take_flag("dmabuf", device.dmabuf);
+    section.take("dmabuf", [&](Text text) {
+        device.dmabuf = text == "fails"    ? Feature::kFails
+                        : parse_flag(text) ? Feature::kWorks
+                                           : Feature::kAbsent;
+    });
     section.take("inline", [&](Text text) {
         device.ignores_inline = parse_choice<bool>(text, {{"granted", false}, {"ignored", true}});
     });

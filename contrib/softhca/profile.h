@@ -33,7 +33,7 @@ struct DeviceProfile {
     uint32_t adapter_qps = UINT32_MAX;
     QueueMemory queue_memory;
     int comp_vectors = 1;
-    bool dmabuf = false;
+    Feature dmabuf = Feature::kAbsent;
     uint64_t max_registered_bytes = UINT64_MAX;
     bool memlock_binds_root = false;
     bool memlock_per_context = false;

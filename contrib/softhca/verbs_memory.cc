@@ -148,15 +148,17 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t i
                           int access) {
     return object_or_null([&] {
         const Context& owner = Context::of(pd->context);
-        require(owner.profile().dmabuf, EOPNOTSUPP);
+        require(owner.profile().dmabuf != Feature::kAbsent, EOPNOTSUPP);
         check_access(access);
         require(length <= owner.limits().max_mr_size);
         auto mr = std::make_unique<MemoryRegion>();
         mr->view = map_dmabuf(fd, offset, length, iova);
         mr->addr = reinterpret_cast<void*>(offset);  // NOLINT(performance-no-int-to-ptr)
         const uint64_t address = mr->view.start + offset % getpagesize();
+        // As behind an IOMMU that stops traffic between devices, every access then fails.
+        const uint64_t reachable = owner.profile().dmabuf == Feature::kFails ? 0 : length;
         return add_region(std::move(mr), pd,
-                          {0, 0, static_cast<uint32_t>(access), address, iova, length}, 0);
+                          {0, 0, static_cast<uint32_t>(access), address, iova, reachable}, 0);
     });
 }
 
