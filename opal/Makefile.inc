@@ -32,7 +32,11 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
 	opal/mca/common/openib/completion.h \
+	opal/mca/common/openib/convertor.h \
+	opal/mca/common/openib/driver_call.h \
 	opal/mca/common/openib/entry_points.h \
+	opal/mca/common/openib/gpu_vendors.cc \
+	opal/mca/common/openib/gpu_vendors.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \
 	opal/mca/common/openib/job_total.cc \

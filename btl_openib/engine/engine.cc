@@ -8,6 +8,7 @@
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/service.h"
+#include "btl_openib/fabric/backend_choice.h"
 
 namespace openib {
 namespace {
@@ -29,9 +30,12 @@ Engine::Engine(const Config& config, Fabric fabric, Host host)
     }
 }
 
+Engine::~Engine() { close(); }
+
 // The order of shutdown: the service thread parts from the peers and ends; the control plane ends;
 // the queue pairs go; then the memory that they reach, the adapters' queues, and the devices.
-Engine::~Engine() {
+void Engine::close() {
+    if (!service_) return;
     service_.reset();
     worker_.shut_down();
 }
@@ -151,6 +155,16 @@ DeviceSet Engine::adapters_for(const Peer& peer) {
     if (std::has_single_bit(process_.registrar.in_use())) return kAllDevices;
     const std::lock_guard hold(worker_.lock);
     return openib::adapters_for(worker_, peer);
+}
+
+std::optional<Engine::Loop> Engine::loop_through(uint8_t device) {
+    const std::lock_guard hold(worker_.lock);
+    for (const Port& port : process_.fabric.ports) {
+        if (port.device->index == device && port.active && !port.card.addresses.empty() &&
+            !port.pkey_indices.empty())
+            return Loop{port.device, loopback_route(port, process_.config.queue_pair)};
+    }
+    return std::nullopt;
 }
 
 std::byte* Engine::reserve(Peer& peer, size_t size) {

@@ -7,6 +7,7 @@
 #include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/engine/port_monitor.h"
 #include "btl_openib/engine/worker.h"
+#include "btl_openib/verbs/loopback.h"
 
 namespace openib {
 
@@ -24,8 +25,12 @@ public:
     Engine(const Config& config, Fabric fabric, Host host);
     Engine(const Engine&) = delete;
     Engine& operator=(const Engine&) = delete;
-    // Gives what has been sent up to Config::close_timeout to arrive. Runs no completion.
     ~Engine();
+
+    // Gives what has been sent up to Config::close_timeout to arrive. Meanwhile background
+    // completions and handlers still run; the others never do. Afterwards the engine touches no
+    // transfer, and may only be told to deregister memory.
+    void close();
 
     // Looks the process up; nothing is connected until there is traffic. May block in the
     // directory. Throws Error, with the reason and the remedy, if no path can exist.
@@ -119,6 +124,13 @@ public:
 
     // For memory that the cache must not hold, because no hook sees it go.
     Registrar& registrar() { return process_.registrar; }
+
+    // How one of an adapter's active ports reaches itself. Not for iWARP.
+    struct Loop {
+        Device* device;
+        LoopbackRoute route;
+    };
+    std::optional<Loop> loop_through(uint8_t device);
 
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);

@@ -1,5 +1,6 @@
 #include "btl_openib/fabric/locality.h"
 
+#include <fnmatch.h>
 #include <hwloc.h>
 
 #include <algorithm>
@@ -53,6 +54,19 @@ std::optional<unsigned> numa_node_in(const std::string& pci_folder) {
     return node;
 }
 
+constexpr const char* kPciRootName = "pci*:??";
+constexpr const char* kPciDeviceName = "*:??:??.?";
+
+// A device's real path names all that is above it, as in pci0000:3a/0000:3a:00.0/0000:3b:00.0.
+unsigned count_shared_parents(const std::string& one, const std::string& other,
+                              const char* pattern) {
+    std::error_code unknown;
+    const auto ours = std::filesystem::canonical(one, unknown).parent_path();
+    const auto theirs = std::filesystem::canonical(other, unknown).parent_path();
+    return std::count_if(ours.begin(), std::ranges::mismatch(ours, theirs).in1,
+                         [&](const auto& name) { return fnmatch(pattern, name.c_str(), 0) == 0; });
+}
+
 }  // namespace
 
 std::string pci_folder_of(const Device& device) {
@@ -63,18 +77,16 @@ std::optional<unsigned> numa_node_of(const Device& device) {
     return numa_node_in(pci_folder_of(device));
 }
 
-// A device's real path names each bridge above it, as in pci0000:3a/0000:3a:00.0/0000:3b:00.0.
 unsigned pci_nearness(const std::string& one, const std::string& other) {
     const auto our_node = numa_node_in(one);
     const auto their_node = numa_node_in(other);
     if (our_node && their_node && our_node != their_node) return 0;
-    std::error_code unknown;
-    const auto ours = std::filesystem::canonical(one, unknown);
-    const auto theirs = std::filesystem::canonical(other, unknown);
-    const auto is_bridge = [](const auto& name) {
-        return name.native().find(':') != std::string::npos;
-    };
-    return 1 + std::count_if(ours.begin(), std::ranges::mismatch(ours, theirs).in1, is_bridge);
+    return 1 + count_shared_parents(one, other, kPciRootName) +
+           count_shared_parents(one, other, kPciDeviceName);
+}
+
+bool share_a_pci_bridge(const std::string& one, const std::string& other) {
+    return count_shared_parents(one, other, kPciDeviceName) != 0;
 }
 
 std::vector<uint64_t> distances_to(const std::vector<std::optional<unsigned>>& nodes) {

@@ -3,10 +3,16 @@ libengine_la_SOURCES += \
 	btl_openib/gpu/config.h \
 	btl_openib/gpu/direct_cache.cc \
 	btl_openib/gpu/direct_cache.h \
+	btl_openib/gpu/direct_paths.cc \
+	btl_openib/gpu/direct_paths.h \
 	btl_openib/gpu/gpu_memory.cc \
 	btl_openib/gpu/gpu_memory.h \
+	btl_openib/gpu/kernel_support.cc \
+	btl_openib/gpu/kernel_support.h \
 	btl_openib/gpu/lender.cc \
 	btl_openib/gpu/lender.h \
+	btl_openib/gpu/loopback_reader.cc \
+	btl_openib/gpu/loopback_reader.h \
 	btl_openib/gpu/pipeline.cc \
 	btl_openib/gpu/pipeline.h \
 	btl_openib/gpu/staging_pool.cc \

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,10 @@ public:
         int gpu = 0;
     };
 
+    // Gets the start of an allocation that is about to be freed, on the thread that frees it. It
+    // must not call the accelerator, or wait for a thread that does.
+    using FreeListener = std::function<void(uintptr_t begin)>;
+
     // A copy under way.
     struct Event;
 
@@ -34,10 +39,22 @@ public:
     virtual bool holds(const void* address) = 0;
     // Nothing for host memory, for memory that migrates, and if the driver cannot identify it.
     virtual std::optional<Allocation> allocation_of(const void* address) = 0;
+    // False once it has been freed. For a thread that does nothing else with the GPU.
+    virtual bool is_live(const Allocation& allocation) {
+        const auto now = allocation_of(reinterpret_cast<void*>(allocation.begin));
+        return now && now->id == allocation.id;
+    }
+    // True if the listener will hear of this allocation's end.
+    virtual bool watch(const Allocation& /*allocation*/) { return false; }
+    // Waits for a call of the previous one that is under way.
+    virtual void set_free_listener(const FreeListener& /*listener*/) {}
+
     // For whole pages. Nothing if the driver cannot. The caller closes the descriptor.
     virtual std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) = 0;
     // The GPU's PCI device in sysfs; empty if unknown.
     virtual std::string pci_folder(int gpu) = 0;
+    // Whether a coherent link joins it to the processor, in place of PCIe.
+    virtual bool is_coherent(int /*gpu*/) { return false; }
 
     // Between any two kinds of memory. It returns when the bytes have arrived.
     virtual void copy(void* to, const void* from, size_t size) = 0;

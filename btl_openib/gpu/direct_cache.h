@@ -1,31 +1,36 @@
-// Registrations of GPU memory with the adapters (GPUDirect), kept for reuse. No hook sees a GPU's
-// memory being freed, so every look-up asks the driver which allocation the address is in now.
+// Registrations of GPU memory with the adapters (GPUDirect), kept for reuse. Every look-up asks the
+// driver which allocation the address is in now.
+//
+// A registration of any part keeps a whole allocation from being reused after it is freed. So an
+// idle one goes when the driver announces the free. Where no driver does, the whole allocation
+// counts against the cap, and a thread looks for those that have been freed.
 #pragma once
 
+#include <condition_variable>
 #include <list>
-#include <map>
 #include <mutex>
+#include <thread>
 
 #include "btl_openib/base/clock.h"
-#include "btl_openib/gpu/accelerator.h"
-#include "btl_openib/gpu/config.h"
-#include "btl_openib/memory/registration_cache.h"
+#include "btl_openib/gpu/direct_paths.h"
 
 namespace openib::gpu {
 
 // Thread safe.
 class DirectCache {
 public:
-    DirectCache(Registrar& registrar, Accelerator& accelerator, const Config& config,
-                Counters& counters, Log& log)
-        : registrar_(registrar),
-          accelerator_(accelerator),
-          config_(config),
-          counters_(counters),
-          log_(log) {}
+    // What becomes of memory that is not registered.
+    enum class Fallback : uint8_t { kStaging, kMessages };
+
+    DirectCache(Engine& engine, Accelerator& accelerator, const Config& config, Counters& counters,
+                Log& log);
+    DirectCache(const DirectCache&) = delete;
+    DirectCache& operator=(const DirectCache&) = delete;
+    ~DirectCache();
 
     // Null unless all of these adapters take it. A transfer must be able to move between them.
-    Region* acquire(const void* address, size_t size, Rights rights, DeviceSet devices);
+    Region* acquire(const void* address, size_t size, Rights rights, DeviceSet devices,
+                    Fallback fallback);
     void release(Region* region);
 
 private:
@@ -41,9 +46,16 @@ private:
         bool covers(const Terms& wanted) const;
     };
 
+    // An allocation, as all its entries share it.
+    struct Source : Allocation {
+        bool watched = false;
+        bool freed = false;
+        unsigned idle_entries = 0;
+    };
+
     struct Entry : Region {
         Terms terms;
-        uintptr_t witness;  // an address in the allocation
+        std::shared_ptr<Source> source;
         std::unique_ptr<Registration> registration;
         unsigned users = 0;
     };
@@ -53,24 +65,42 @@ private:
         Time until;
     };
 
-    Entry* add(const Terms& wanted, const Allocation& allocation);
-    std::unique_ptr<Registration> pin(const Terms& terms);
-    // Nothing if no adapter is near enough.
-    std::optional<DeviceSet> far_devices(int gpu, DeviceSet devices);
+    // These need neither lock.
+    Entry* use(const Terms& wanted);
     void drop_freed();
-    bool evict_oldest();
+    void forget(const std::function<bool(const Source&)>& is_freed);
+    void sweep();
+    bool fits_cap(const Allocation& allocation) const;
+
+    // These need adding_.
+    Entry* add(const Terms& wanted, const Allocation& allocation, Fallback fallback);
+    std::unique_ptr<Registration> pin_around(Terms& terms, const Allocation& allocation);
+    std::unique_ptr<Registration> pin(const Terms& terms);
+    bool is_refused(const Terms& wanted);
     void refuse(const Terms& terms, int cause);
+    void start_sweeper();
+
+    // These need mutex_.
+    void count_as_idle(const Entry& entry, bool idle);
+    bool evict_oldest();
 
     Registrar& registrar_;
     Accelerator& accelerator_;
     const Config config_;
     Counters& counters_;
     Log& log_;
+
+    std::mutex adding_;  // taken before mutex_
+    DirectPaths paths_;
+    std::list<Refusal> refusals_;  // the newest first
+    std::thread sweeper_;
+
+    // Never held across a call of the accelerator, whose free listener takes it.
     std::mutex mutex_;
     std::list<Entry> entries_;  // the last used first
     size_t idle_bytes_ = 0;
-    std::list<Refusal> refusals_;                            // the newest first
-    std::map<std::pair<int, unsigned>, unsigned> nearness_;  // by GPU and adapter
+    bool sweeping_ = false;
+    std::condition_variable wake_sweeper_;
 };
 
 }  // namespace openib::gpu

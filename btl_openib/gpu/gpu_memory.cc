@@ -3,6 +3,8 @@
 namespace openib::gpu {
 namespace {
 
+using Fallback = DirectCache::Fallback;
+
 // Half of the staging memory is lent to peers, and half serves our own transfers.
 size_t chunk_size_of(const Config& config) {
     return std::max(config.staging_bytes / 2 / kPipelineDepth & ~(page_size() - 1), page_size());
@@ -22,7 +24,7 @@ GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& con
       accelerator_(accelerator),
       pipeline_(engine, accelerator, chunk_size_of(config), counters, on_piece, this) {
     if (accelerator) {
-        direct_.emplace(engine.registrar(), *accelerator, config, counters, log);
+        direct_.emplace(engine, *accelerator, config, counters, log);
         lender_.emplace(engine, *accelerator, chunk_size_of(config), counters);
     }
     const auto deliver = [](void* self, Peer& peer, uint8_t /*tag*/, ByteView bytes) {
@@ -31,20 +33,26 @@ GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& con
     engine.set_handler(kStagingTag, kStagingTag, {deliver, this});
 }
 
-GpuMemory::~GpuMemory() { engine_.set_handler(kStagingTag, kStagingTag, {}); }
+GpuMemory::~GpuMemory() {
+    engine_.set_handler(kStagingTag, kStagingTag, {});
+    engine_.close();
+}
 
 Region* GpuMemory::register_memory(const void* address, size_t size, Rights rights,
                                    DeviceSet devices) {
     if (rights & kRemoteAtomic) return nullptr;
-    Region* direct = direct_->acquire(address, size, rights, devices);
-    if (direct || (rights & kRemoteWrite)) return direct;
+    if (rights & kRemoteWrite)
+        return direct_->acquire(address, size, rights, devices, Fallback::kMessages);
+    if (Region* direct = direct_->acquire(address, size, rights, devices, Fallback::kStaging))
+        return direct;
     const std::lock_guard hold(mutex_);
     return rights & kRemoteRead ? lender_->expose(address, size) : &unregistered_;
 }
 
 Region* GpuMemory::register_unstaged(const void* address, size_t size, Rights rights) {
     if (!holds(address)) return engine_.register_memory(address, size, rights);
-    return rights & kRemoteAtomic ? nullptr : direct_->acquire(address, size, rights, kAllDevices);
+    if (rights & kRemoteAtomic) return nullptr;
+    return direct_->acquire(address, size, rights, kAllDevices, Fallback::kMessages);
 }
 
 void GpuMemory::deregister_memory(Region* region) {
@@ -85,6 +93,15 @@ void GpuMemory::on_message(Peer& peer, ByteView bytes) {
         } else if (lender_ && message->kind == Message::Kind::kReturn) {
             lender_->on_return(peer, message->ticket);
         }
+    }
+    advance();
+}
+
+void GpuMemory::on_peer_lost(const Peer& peer) {
+    {
+        const std::lock_guard hold(mutex_);
+        pipeline_.on_peer_lost(peer);
+        if (lender_) lender_->on_peer_lost(peer);
     }
     advance();
 }

@@ -18,6 +18,7 @@ public:
               Log& log);
     GpuMemory(const GpuMemory&) = delete;
     GpuMemory& operator=(const GpuMemory&) = delete;
+    // Closes the engine first, whose transfers may still use the pieces, buffers and regions here.
     ~GpuMemory();
 
     Engine& engine() const { return engine_; }
@@ -35,6 +36,9 @@ public:
     // As Engine::start, for a put or get of any memory. The completion runs from
     // the engine's progress() or from ours, and on the service thread only if it is `background`.
     void start(Peer& peer, Transfer& transfer);
+
+    // For Host::on_peer_lost. The staged transfers that wait for that peer fail.
+    void on_peer_lost(const Peer& peer);
 
     // Looks for copies that have ended. Needed only with an accelerator.
     int progress() { return busy_.load(std::memory_order_relaxed) ? advance() : 0; }

@@ -46,6 +46,13 @@ void Lender::on_return(const Peer& peer, uint32_t loan) {
     lent_.erase(found);
 }
 
+// Its adapter may still be reading what it was lent, and must not find another peer's data there.
+void Lender::on_peer_lost(const Peer& peer) {
+    std::erase_if(waiting_, [&](const Loan& loan) { return loan.peer == &peer; });
+    pool_.write_off(
+        std::erase_if(lent_, [&](const auto& one) { return one.second.peer == &peer; }));
+}
+
 int Lender::advance() {
     for (; !waiting_.empty(); waiting_.pop_front()) {
         StagingPool::Chunk* chunk = pool_.take(waiting_.front().source());
@@ -74,7 +81,8 @@ void Lender::fill(Loan loan, StagingPool::Chunk& chunk) {
     const Message& request = loan.request;
     if (!is_exposed(request)) {
         pool_.give_back(&chunk);
-        return send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
+        send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
+        return;
     }
     loan.chunk = &chunk;
     loan.copy = accelerator_.start_copy(chunk.bytes(), loan.source(), request.size,
@@ -86,11 +94,11 @@ void Lender::fill(Loan loan, StagingPool::Chunk& chunk) {
 
 void Lender::announce(const Loan& loan) {
     const uint32_t ticket = unused_ticket(last_ticket_, lent_);
+    const Message offer{Message::Kind::kLoan, ticket,
+                        loan.request.piece,   reinterpret_cast<uintptr_t>(loan.chunk->bytes()),
+                        loan.request.size,    loan.chunk->region()->remote.keys};
+    if (!send(engine_, *loan.peer, offer)) return pool_.give_back(loan.chunk);
     lent_.emplace(ticket, loan);
-    send(engine_, *loan.peer,
-         {Message::Kind::kLoan, ticket, loan.request.piece,
-          reinterpret_cast<uintptr_t>(loan.chunk->bytes()), loan.request.size,
-          loan.chunk->region()->remote.keys});
 }
 
 // A reader that has left MPI keeps its loans. That must not stop the other readers for good, so one

@@ -21,6 +21,7 @@ public:
 
     void on_request(Peer& peer, const Message& request);
     void on_return(const Peer& peer, uint32_t loan);
+    void on_peer_lost(const Peer& peer);
 
     // Gives how many loans it has announced.
     int advance();

@@ -50,12 +50,14 @@ void Pipeline::issue(Job& job) {
         piece.awaits_loan = whole.key.staging_ticket != 0;
         job.issued += piece.size;
         ++job.pieces;
-        if (piece.awaits_loan) {
-            send(engine_, *job.peer,
-                 {Message::Kind::kRequest, whole.key.staging_ticket, piece.name,
-                  piece.remote_address, piece.size});
-        } else {
+        if (!piece.awaits_loan) {
             make_ready(piece);
+        } else if (!send(engine_, *job.peer,
+                         {Message::Kind::kRequest, whole.key.staging_ticket, piece.name,
+                          piece.remote_address, piece.size})) {
+            whole.failed = true;
+            --job.pieces;
+            pieces_.erase(last_name_);
         }
     }
     if (job.pieces != 0) return;
@@ -68,14 +70,25 @@ void Pipeline::on_answer(const Peer& peer, const Message& answer) {
     if (found == pieces_.end()) return;
     Piece& piece = found->second;
     if (piece.job->peer != &peer || !std::exchange(piece.awaits_loan, false)) return;
-    if (answer.kind != Message::Kind::kLoan || answer.size != piece.size) {
-        piece.failed = true;
-        return retire(piece);
-    }
+    if (answer.kind != Message::Kind::kLoan || answer.size != piece.size) return give_up(piece);
     piece.loan = answer.ticket;
     piece.remote_address = answer.address;
     piece.key = {.keys = answer.keys};
     make_ready(piece);
+}
+
+// The engine fails the pieces that it has.
+void Pipeline::on_peer_lost(const Peer& peer) {
+    std::vector<Piece*> unanswered;
+    for (auto& [name, piece] : pieces_) {
+        if (piece.awaits_loan && piece.job->peer == &peer) unanswered.push_back(&piece);
+    }
+    for (Piece* piece : unanswered) give_up(*piece);
+}
+
+void Pipeline::give_up(Piece& piece) {
+    piece.failed = true;
+    retire(piece);
 }
 
 // A chunk is taken only once nothing more is needed of the peer's processor, so none is held for as

@@ -47,6 +47,7 @@ public:
     void start(Peer& peer, Transfer& transfer, bool stages_here);
     // For kLoan and kRefusal.
     void on_answer(const Peer& peer, const Message& answer);
+    void on_peer_lost(const Peer& peer);
     void on_transferred(Piece& piece);
 
     // Gives how many copies have ended.
@@ -58,6 +59,7 @@ public:
 
 private:
     void issue(Job& job);
+    void give_up(Piece& piece);
     void make_ready(Piece& piece);
     void begin(Piece& piece, StagingPool::Chunk& chunk);
     void copy(Piece& piece, void* to, const void* from, Accelerator::Direction direction);

@@ -48,6 +48,8 @@ public:
     // One more than that, which goes when it is given back. Null if it cannot be registered.
     Chunk* take_extra(const void* gpu_bytes);
     void give_back(Chunk* chunk);
+    // So many will never be given back, and others may be made in their place.
+    void write_off(size_t chunks) { most_ += chunks; }
     // False if there is no chunk and none can be made.
     bool usable(const void* gpu_bytes);
 

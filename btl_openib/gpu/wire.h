@@ -26,10 +26,11 @@ struct Message {
     KeyPerDevice keys{};
 };
 
-inline void send(Engine& engine, Peer& peer, const Message& message) {
+// False if the peer is lost.
+inline bool send(Engine& engine, Peer& peer, const Message& message) {
     Buffer* buffer = engine.allocate(peer, sizeof message);
     copy_bytes(bytes_of(message), payload_of(*buffer));
-    engine.send(peer, buffer, kStagingTag, sizeof message, nullptr);
+    return engine.send(peer, buffer, kStagingTag, sizeof message, nullptr) != Engine::Sent::kLost;
 }
 
 }  // namespace openib::gpu

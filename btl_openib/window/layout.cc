@@ -12,6 +12,24 @@ void for_each_block(Cursor& cursor, size_t size, Copy copy) {
     }
 }
 
+// Only from MPI_BOTTOM may one datatype span several variables, and so both kinds of memory.
+bool has_bytes_on(gpu::Accelerator& gpu, const Span& buffer) {
+    const auto holds = [&](uint64_t address) {
+        return gpu.holds(reinterpret_cast<void*>(address));
+    };
+    if (buffer.address != 0 || !buffer.layout)
+        return holds(buffer.address + static_cast<uint64_t>(buffer.bounds().lowest));
+    uint64_t host_page = UINT64_MAX;
+    for (const Run& run : buffer.layout->runs) {
+        for (uint64_t index = 0; index < run.count; ++index) {
+            const uint64_t block = run.address + index * run.stride;
+            const uint64_t page = block / page_size();
+            if (std::exchange(host_page, page) != page && holds(block)) return true;
+        }
+    }
+    return false;
+}
+
 }  // namespace
 
 void Layout::append(int64_t offset, uint64_t length) {
@@ -44,9 +62,7 @@ Span::Bounds Span::bounds() const {
 }
 
 std::shared_ptr<const Layout> mark_if_on_gpu(Span& buffer, gpu::Accelerator& gpu) {
-    if (buffer.size == 0) return nullptr;
-    const uint64_t lowest = buffer.address + static_cast<uint64_t>(buffer.bounds().lowest);
-    if (!gpu.holds(reinterpret_cast<void*>(lowest))) return nullptr;
+    if (buffer.size == 0 || !has_bytes_on(gpu, buffer)) return nullptr;
     const auto layout = std::make_shared<Layout>(buffer.layout ? *buffer.layout : Layout());
     if (!buffer.layout) {
         layout->append(0, buffer.size);

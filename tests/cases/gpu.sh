@@ -41,6 +41,18 @@ mpi_case both gpu/absent-reader gpu_tests -n 3 --mca btl_openib_gpu_staging_byte
 mpi_case full gpu/shared-memory gpu_tests --shared-memory -n 2 -- --effort light --gpu leaders \
     sizes.ping_pong "${gpu_semantics[@]}"
 
+gpu_displaced=(gpu.displaced_messages gpu.displaced_copies gpu.displaced_windows)
+mpi_case both gpu/displaced gpu_tests --nodes na:1,nb:1 -n 2 -- --gpu all "${gpu_displaced[@]}"
+mpi_case full gpu/displaced-shared-memory gpu_tests --shared-memory -n 2 -- --gpu leaders \
+    "${gpu_displaced[@]}"
+
+gpu_displaced_switch() {
+    gpu_need
+    capture gpu_run --mca btl_openib_gpu_locate_data false -- --gpu all gpu.displaced_copies
+    expect_equal 139 "$STATUS"
+}
+test_case full gpu/displaced-without-patch gpu_displaced_switch
+
 # gpu_direct_profile [DEVICE-KEY]: writes direct.ini, with two adapters that take a dma-buf.
 gpu_direct_profile() {
     profile direct.ini '[device soft0]' 'dmabuf = yes' "$@" '[port 1]' 'wire = first' \
@@ -63,11 +75,43 @@ done
 test_case full gpu/direct-in-background gpu_direct --mtl -n 2 -- --effort light --gpu all \
     background.receiver_absent
 
-gpu_direct_by_cuda() {
-    SOFTGPU_DMABUF=cuda gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 0 -- --effort light \
-        --gpu all gpu gpu.copies_nothing
+mpi_case full gpu/direct-uncached gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 0 \
+    --mca btl_openib_gpu_direct 1 -- --effort light --gpu all gpu gpu.copies_nothing
+
+# gpu_use_rocm KERNEL-OPTION...
+gpu_use_rocm() {
+    printf 'CONFIG_%s=y\n' "$@" >kernel-config
+    export SOFTGPU_DMABUF=hsa OMPI_MCA_btl_openib_gpu_kernel_config=$SCRATCH/kernel-config
 }
-mpi_case full gpu/direct-uncached gpu_direct_by_cuda
+
+gpu_freed_memory() {
+    export SOFTGPU_BYTES=3G
+    gpu_direct -n 2 -- --gpu all gpu.freed_at_once
+    gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 4g -- --gpu all gpu.freed_soon
+}
+mpi_case quick gpu/freed-memory gpu_freed_memory
+
+gpu_rocm() {
+    gpu_use_rocm PCI_P2PDMA DMABUF_MOVE_NOTIFY
+    SOFTGPU_BYTES=3G gpu_direct -n 2 -- --effort light --gpu all gpu.registered_once \
+        gpu.freed_at_once gpu.reused_address
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all gpu.remapped
+    gpu_use_rocm PCI_P2PDMA
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all --expect-zero gpu_registrations \
+        gpu.copies_once
+}
+mpi_case quick gpu/rocm gpu_rocm
+
+gpu_direct_is_tried() {
+    profile broken.ini '[device soft0]' 'dmabuf = yes' '[device soft1]' 'dmabuf = fails'
+    local staged=(--effort light --gpu all --expect-zero 'gpu_registrations,failovers'
+        gpu.reused_address gpu.copies_once)
+    gpu_tests --profile "$SCRATCH/broken.ini" -n 2 -- "${staged[@]}" gpu.windows
+    expect_success gpu_run --profile "$SCRATCH/broken.ini" --mca btl_openib_gpu_direct 1 -- \
+        "${staged[@]}"
+    expect_count 1 '^openib: .*soft1 is not given GPU memory \(a trial read failed'
+}
+mpi_case quick gpu/direct-is-tried gpu_direct_is_tried
 
 # Each of these stages all the same.
 gpu_direct_falls_back() {
@@ -77,6 +121,9 @@ gpu_direct_falls_back() {
     gpu_tests --profile "$SCRATCH/direct.ini" -n 2 --mca btl_openib_gpu_direct 0 -- --gpu all \
         "${staged[@]}"
     SOFTGPU_DMABUF=none gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all "${staged[@]}"
+    SOFTGPU_LINK=pcie gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all "${staged[@]}"
+    gpu_direct_profile 'transport = iwarp'
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --gpu all "${staged[@]}"
     profile half.ini '[device soft0]' 'dmabuf = yes' '[device soft1]'
     expect_success gpu_run --profile "$SCRATCH/half.ini" --mca btl_openib_gpu_direct 1 -- \
         --gpu all "${staged[@]}"
@@ -145,6 +192,7 @@ gpu_staged_under_faults() {
 # gpu_direct_under_faults TRANSPORT SEED TEST...
 gpu_direct_under_faults() {
     gpu_direct_profile "transport = $1"
+    [[ $1 != iwarp ]] || export OMPI_MCA_btl_openib_gpu_direct=1
     gpu_under_faults "$SCRATCH/direct.ini" gpu_registrations "${@:2}"
 }
 
@@ -159,6 +207,16 @@ mpi_case full gpu/staged-faults-iwarp --timeout 400 gpu_staged_under_faults iwar
     "${gpu_slow_tests[@]}"
 mpi_case full gpu/direct-faults-iwarp --timeout 400 gpu_direct_under_faults iwarp 5 \
     "${gpu_slow_tests[@]}"
+
+# The launcher's fence in MPI_Finalize sometimes waits for the dead rank, over any transport.
+gpu_peer_survived() {
+    need_series 5.0 6.0
+    TEST_FLAGS=$SCRATCH expect_success mpi_run --soft-gpu --with-ft ulfm -n 3 \
+        --mca async_mpi_finalize 1 --mca btl_openib_reconnect_timeout 2 \
+        "$BUILD/tests/mpi/mpi_tests" --gpu all survive.being_read
+    expect_count 1 '^ok survive'
+}
+test_case full gpu/peer-survived gpu_peer_survived
 
 gpu_cannot_copy() {
     SOFTGPU_FAIL=copy expect_failure_once '^openib: .*the GPU could not copy [0-9]+ bytes at 0x' \
@@ -187,6 +245,7 @@ gpu_cuda_on_host() {
 mpi_case full gpu/cuda-messages gpu_cuda --hostile 7 -n 2 -- --gpu all sizes "${gpu_semantics[@]}" \
     gpu.reductions gpu.reset
 mpi_case full gpu/cuda-one-end gpu_cuda -n 2 -- --gpu leaders sizes.ping_pong modes gpu
+mpi_case full gpu/cuda-displaced gpu_cuda --nodes na:1,nb:1 -n 2 -- --gpu all "${gpu_displaced[@]}"
 mpi_case full gpu/cuda-threads gpu_cuda -n 2 -- --gpu all --threads threads gpu gpu.other_thread
 mpi_case full gpu/cuda-pooled gpu_cuda -n 2 -- --gpu pooled --threads sizes.ping_pong modes gpu \
     gpu.other_thread gpu.reductions
@@ -221,6 +280,42 @@ gpu_is_strict() {
     grep -q '^softgpu: SOFTGPU_BYTES_PER_SECOND must be a number' stderr || fail "no reason given"
 }
 test_case quick gpu/pretend-gpu-is-strict gpu_is_strict
+
+# gpu_with_modules "MODULE..." COMMAND...: as if only these modules of the kernel were loaded.
+gpu_with_modules() {
+    # shellcheck disable=SC2016 # for the inner shell
+    unshare --map-root-user --mount bash -ec '
+        for folder in /sys/module /sys/kernel/mm /proc/driver; do mount -t tmpfs none $folder; done
+        for module in $1; do mkdir "/sys/module/$module"; done
+        exec "${@:2}"' bash "$@"
+}
+
+# gpu_expect_constant "MODULE..." NAME VALUE
+gpu_expect_constant() {
+    OMPI_MCA_btl=openib expect_output ":btl_openib_$2:value:$3\$" gpu_with_modules "$1" \
+        ompi_info --parsable --param btl openib --level 9
+}
+
+gpu_constants() {
+    gpu_with_modules '' true || skip "needs root or user namespaces"
+    export_component_path
+    local cuda=false
+    [[ $OMPI_SERIES == 4.1 || ! -v TEST_CUDA ]] || cuda=true
+    gpu_expect_constant '' have_cuda_gdr $cuda
+    gpu_expect_constant nvidia have_driver_gdr false
+    gpu_expect_constant 'nvidia nvidia_peermem' have_driver_gdr true
+    gpu_use_rocm PCI_P2PDMA
+    gpu_expect_constant amdgpu have_driver_gdr false
+    gpu_use_rocm PCI_P2PDMA DMABUF_MOVE_NOTIFY
+    gpu_expect_constant amdgpu have_driver_gdr true
+}
+test_case quick gpu/constants gpu_constants
+
+gpu_cuda_constants() {
+    gpu_need_cuda
+    gpu_constants
+}
+test_case full gpu/cuda-constants gpu_cuda_constants
 
 gpu_needs_series_5() {
     need_series 4.1

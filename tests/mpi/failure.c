@@ -57,7 +57,7 @@ static int talk_to_victim(Moment moment, char* buffer) {
 
 // Returns rank 0's error, and MPI_SUCCESS on the bystanders. The buffer may still be in use.
 static int lose_last_rank(Moment moment) {
-    char* buffer = map_pages(kBytes);
+    char* buffer = buffers_are_on_gpu() ? allocate_buffer(kBytes) : map_pages(kBytes);
     if (job.rank == victim()) die_at(moment, buffer);
     return job.rank == 0 ? talk_to_victim(moment, buffer) : MPI_SUCCESS;
 }

@@ -179,6 +179,193 @@ static void reset(void) {
     CHECK(reset_gpu != NULL && reset_gpu(0) == 0, "cannot reset the GPU");
 }
 
+// For a GPU that holds one such allocation, but not two. Between the two, MPI is not called.
+static void reallocate_within(double seconds) {
+    const size_t bytes = (size_t)2048 * kMiB;
+    char* buffer = allocate_buffer(bytes);
+    bounce_through(buffer, kLarge, 0);
+    free_buffer(buffer);
+    void* (*try_allocate)(size_t) = dlsym(RTLD_DEFAULT, "softgpu_malloc");
+    for (const double end = now() + seconds; (buffer = try_allocate(bytes)) == NULL;) {
+        CHECK(now() < end, "the memory that was freed is still in use");
+        sleep_seconds(0.005);
+    }
+    bounce_through(buffer, kLarge, 1);
+    free_buffer(buffer);
+}
+
+static void freed_at_once(void) { reallocate_within(0); }
+static void freed_soon(void) { reallocate_within(20); }
+
+// One registration serves many messages, however large their allocation.
+static void registered_once(void) {
+    char* buffer = allocate_buffer((size_t)2048 * kMiB);
+    const unsigned long long before = read_counter("gpu_registrations");
+    for (int round = 0; round < 3; ++round) bounce_through(buffer, kMiB, round);
+    const unsigned long long made = read_counter("gpu_registrations") - before;
+    CHECK(made == 1, "%llu registrations were made", made);
+    free_buffer(buffer);
+}
+
+static void remapped(void) {
+    void* (*allocate_mapped)(size_t) = dlsym(RTLD_DEFAULT, "softgpu_malloc_mapped");
+    int (*remap)(void*) = dlsym(RTLD_DEFAULT, "softgpu_remap");
+    char* buffer = allocate_mapped(kMiB);
+    for (int round = 0; round < 3; ++round) {
+        bounce_through(buffer, kMiB, round);
+        CHECK(remap(buffer) == 0, "cannot remap the buffer");
+    }
+    free_buffer(buffer);
+}
+
+// Data that is passed with an address outside its allocation.
+typedef enum { kWhole, kWithGaps, kWholeFromHost, kGapsFromHost, kPartlyOnHost, kShapes } Shape;
+enum { kBlocks = 3, kGap = 64 };
+
+typedef struct {
+    char* base;
+    MPI_Datatype type;
+    int block_bytes;
+    char* blocks[kBlocks];
+    char* buffer;
+    char* on_host;
+} Displaced;
+
+static Displaced displace(Shape shape, int block_bytes) {
+    static char anchor;
+    const size_t stride = block_bytes + (shape == kWhole || shape == kWholeFromHost ? 0 : kGap);
+    Displaced data = {
+        .base = shape == kWholeFromHost || shape == kGapsFromHost ? &anchor : MPI_BOTTOM,
+        .block_bytes = block_bytes,
+        .buffer = allocate_buffer(kBlocks * stride),
+        .on_host = allocate(kBlocks * stride)};
+    MPI_Aint displacements[kBlocks];
+    for (int i = 0; i < kBlocks; ++i) {
+        data.blocks[i] =
+            (shape == kPartlyOnHost && i != 1 ? data.on_host : data.buffer) + i * stride;
+        displacements[i] = (MPI_Aint)data.blocks[i] - (MPI_Aint)data.base;
+    }
+    MPI_Type_create_hindexed_block(kBlocks, block_bytes, displacements, MPI_BYTE, &data.type);
+    MPI_Type_commit(&data.type);
+    return data;
+}
+
+static void fill_displaced(const Displaced* data, int rank, int step) {
+    for (int i = 0; i < kBlocks; ++i)
+        fill_payload(data->blocks[i], data->block_bytes, key_of(rank, step, i));
+}
+
+static void check_displaced(const Displaced* data, int rank, int step) {
+    for (int i = 0; i < kBlocks; ++i)
+        check_payload(data->blocks[i], data->block_bytes, key_of(rank, step, i));
+}
+
+static void for_each_displaced(void (*run)(const Displaced* out, const Displaced* in)) {
+    const int sizes[] = {8, 3000, 200000};
+    for (Shape shape = 0; shape < kShapes; ++shape) {
+        for (int i = 0; i < COUNT_OF(sizes); ++i) {
+            Displaced both[] = {displace(shape, sizes[i]), displace(shape, sizes[i])};
+            run(&both[0], &both[1]);
+            for (Displaced* data = both; data != both + 2; ++data) {
+                MPI_Type_free(&data->type);
+                free_buffer(data->buffer);
+                free(data->on_host);
+            }
+        }
+    }
+}
+
+static void send_displaced(const Displaced* out, const Displaced* in) {
+    int (*const sends[])(const void*, int, MPI_Datatype, int, int, MPI_Comm) = {MPI_Send, MPI_Ssend,
+                                                                                MPI_Bsend};
+    const int next = rank_after(1);
+    int attached_bytes = kBlocks * out->block_bytes + MPI_BSEND_OVERHEAD + kPage;
+    void* attached = allocate(attached_bytes);
+    MPI_Buffer_attach(attached, attached_bytes);
+    MPI_Request requests[2];
+    int step = 0;
+    for (; step < COUNT_OF(sends); ++step) {
+        fill_displaced(out, job.rank, step);
+        MPI_Irecv(in->base, 1, in->type, MPI_ANY_SOURCE, step, MPI_COMM_WORLD, &requests[0]);
+        sends[step](out->base, 1, out->type, next, step, MPI_COMM_WORLD);
+        MPI_Wait(&requests[0], MPI_STATUS_IGNORE);
+        check_displaced(in, rank_after(-1), step);
+    }
+    MPI_Buffer_detach(&attached, &attached_bytes);
+    free(attached);
+
+    MPI_Recv_init(in->base, 1, in->type, rank_after(-1), step, MPI_COMM_WORLD, &requests[0]);
+    MPI_Send_init(out->base, 1, out->type, next, step, MPI_COMM_WORLD, &requests[1]);
+    for (const int end = step + 2; step < end; ++step) {
+        fill_displaced(out, job.rank, step);
+        MPI_Startall(2, requests);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        check_displaced(in, rank_after(-1), step);
+    }
+    MPI_Request_free(&requests[0]);
+    MPI_Request_free(&requests[1]);
+
+    fill_displaced(out, job.rank, step);
+    MPI_Bcast(out->base, 1, out->type, 0, MPI_COMM_WORLD);
+    check_displaced(out, 0, step);
+}
+
+// None of these passes through a transport.
+static void copy_displaced(const Displaced* out, const Displaced* in) {
+    const int bytes = kBlocks * out->block_bytes;
+    char* packed = allocate(bytes);
+    int packed_to = 0;
+    int unpacked_to = 0;
+    fill_displaced(out, job.rank, 0);
+    MPI_Pack(out->base, 1, out->type, packed, bytes, &packed_to, MPI_COMM_SELF);
+    MPI_Unpack(packed, bytes, &unpacked_to, in->base, 1, in->type, MPI_COMM_SELF);
+    check_displaced(in, job.rank, 0);
+    free(packed);
+
+    fill_displaced(out, job.rank, 1);
+    MPI_Sendrecv(out->base, 1, out->type, 0, 0, in->base, 1, in->type, 0, 0, MPI_COMM_SELF,
+                 MPI_STATUS_IGNORE);
+    check_displaced(in, job.rank, 1);
+
+    fill_displaced(out, job.rank, 2);
+    MPI_Gather(out->base, 1, out->type, in->base, 1, in->type, 0, MPI_COMM_SELF);
+    check_displaced(in, job.rank, 2);
+
+    // Open MPI has another way for one datatype at both ends.
+    if (out->blocks[0] != out->buffer) return;
+    const MPI_Aint shift = (MPI_Aint)in->buffer - (MPI_Aint)out->buffer;
+    fill_displaced(out, job.rank, 3);
+    MPI_Gather(out->base, 1, out->type, (void*)((MPI_Aint)out->base + shift), 1, out->type, 0,
+               MPI_COMM_SELF);
+    check_displaced(in, job.rank, 3);
+}
+
+static void put_displaced(const Displaced* out, const Displaced* in) {
+    const int bytes = kBlocks * out->block_bytes;
+    const int target = rank_after(1);
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
+        TestWindow window = open_test_window(kind, bytes);
+        const MPI_Aint start = window.starts[target];
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, target, 0, window.handle);
+        fill_displaced(out, kind, 0);
+        MPI_Put(out->base, 1, out->type, target, start, bytes, MPI_BYTE, window.handle);
+        MPI_Win_flush(target, window.handle);
+        fill_displaced(out, kind, 1);
+        MPI_Get_accumulate(out->base, 1, out->type, in->base, 1, in->type, target, start, bytes,
+                           MPI_BYTE, MPI_REPLACE, window.handle);
+        MPI_Win_flush(target, window.handle);
+        check_displaced(in, kind, 0);
+        MPI_Get(in->base, 1, in->type, target, start, bytes, MPI_BYTE, window.handle);
+        MPI_Win_unlock(target, window.handle);
+        check_displaced(in, kind, 1);
+        close_test_window(&window);
+    }
+}
+
+static void displaced_messages(void) { for_each_displaced(send_displaced); }
+static void displaced_copies(void) { for_each_displaced(copy_displaced); }
+static void displaced_windows(void) { for_each_displaced(put_displaced); }
+
 // The job must end with a message.
 static void overrun(void) {
     char* buffer = allocate_buffer(leads_pair() ? kMiB : kLarge);
@@ -208,6 +395,13 @@ const Test kGpuTests[] = {
     {"gpu.reductions", reductions, kByName},
     {"gpu.other_thread", other_thread, kPairs | kByName},
     {"gpu.reset", reset, kPairs | kByName},
+    {"gpu.freed_at_once", freed_at_once, kPairs | kByName},
+    {"gpu.freed_soon", freed_soon, kPairs | kByName},
+    {"gpu.registered_once", registered_once, kPairs | kByName},
+    {"gpu.remapped", remapped, kPairs | kByName},
+    {"gpu.displaced_messages", displaced_messages, kByName},
+    {"gpu.displaced_copies", displaced_copies, kByName},
+    {"gpu.displaced_windows", displaced_windows, kByName},
     {"gpu.overrun", overrun, kPairs | kByName},
     {"gpu.touch", touch, kByName},
     {0},

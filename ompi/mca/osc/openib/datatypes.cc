@@ -4,6 +4,8 @@
 #include <mutex>
 #include <vector>
 
+#include "opal/mca/common/openib/convertor.h"
+
 namespace openib::osc {
 namespace {
 
@@ -13,20 +15,10 @@ using window::Op;
 LayoutHandle flatten(ompi_datatype_t* type) {
     auto layout = std::make_shared<window::Layout>();
     layout->extent = type->super.ub - type->super.lb;
-    // At address 0, the blocks' addresses are their offsets. Nothing is read.
-    opal_convertor_t convertor;
-    OBJ_CONSTRUCT(&convertor, opal_convertor_t);
-    opal_convertor_copy_and_prepare_for_send(ompi_mpi_local_convertor, &type->super, 1, nullptr, 0,
-                                             &convertor);
-    for (bool done = false; !done;) {
-        std::array<iovec, 128> blocks;
-        uint32_t count = blocks.size();
-        size_t bytes = 0;
-        done = opal_convertor_raw(&convertor, blocks.data(), &count, &bytes) != 0;
-        for (const iovec& block : std::span(blocks).first(count))
-            layout->append(reinterpret_cast<intptr_t>(block.iov_base), block.iov_len);
-    }
-    OBJ_DESTRUCT(&convertor);
+    for_each_block(type->super, [&](int64_t offset, size_t length) {
+        layout->append(offset, length);
+        return true;
+    });
     return layout;
 }
 

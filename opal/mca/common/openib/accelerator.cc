@@ -5,17 +5,10 @@
 
 #include <map>
 
+#include "opal/mca/common/openib/gpu_vendors.h"
+#include "opal/mca/common/openib/patches/buffer_place.h"
 #include "opal/mca/common/openib/patches/cuda_context.h"
 #include "opal/mca/common/openib/runtime.h"
-
-namespace {
-
-template <class Function>
-Function* find_loaded(const char* name) {
-    return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
-
-}  // namespace
 
 #if OMPI_MAJOR_VERSION == 4
 
@@ -28,13 +21,15 @@ extern "C" {
 namespace openib {
 namespace {
 
+bool is_gpu_address(const void* address) {
+    auto* bytes = static_cast<char*>(const_cast<void*>(address));
+    return address && opal_cuda_check_bufs(bytes, bytes);
+}
+
 // 4.1 has blocking copies and nothing more.
 class BlockingCuda final : public gpu::Accelerator {
 public:
-    bool holds(const void* address) override {
-        auto* bytes = static_cast<char*>(const_cast<void*>(address));
-        return address && opal_cuda_check_bufs(bytes, bytes);
-    }
+    bool holds(const void* address) override { return is_gpu_address(address); }
     std::optional<Allocation> allocation_of(const void* /*address*/) override { return {}; }
     std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
         return {};
@@ -61,7 +56,7 @@ void load_cuda(Log& log) {
     const std::string library =
         fmt::format("{}/libmca_common_cuda.so.40", opal_install_dirs.libdir);
     dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL);
-    if (auto* load = find_loaded<int()>("mca_common_cuda_stage_one_init")) {
+    if (const DriverCall<> load("mca_common_cuda_stage_one_init"); load.function) {
         load();
     } else {
         log.report("gpu-cuda",
@@ -69,14 +64,13 @@ void load_cuda(Log& log) {
     }
 }
 
-}  // namespace
-
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool /*keep_cuda_context*/) {
+std::unique_ptr<gpu::Accelerator> find_accelerator(HostLog& log, const Settings& /*settings*/) {
     if (buffers_may_be_on_devices()) load_cuda(log);
     if (!buffers_may_be_on_devices()) return nullptr;
     return std::make_unique<BlockingCuda>();
 }
 
+}  // namespace
 }  // namespace openib
 
 #else
@@ -98,10 +92,24 @@ static_assert(kAnyGpu == gpu::Accelerator::kCurrentGpu);
 // With more copies than this under way in one direction, the rest block.
 constexpr size_t kEventsPerStream = 24;
 
-// Open MPI has no call that gives a dma-buf. The vendor's library is loaded if its GPUs are in use.
-using CudaExport = int(void* fd, uintptr_t begin, size_t size, int type, unsigned long long flags);
-using HsaExport = int(const void* begin, size_t size, int* fd, uint64_t* offset);
-constexpr int kCudaDmabufHandle = 1;
+struct GpuPlace {
+    int gpu;
+    bool migrates;
+};
+
+// With CUDA, this also gives a thread that has no context the buffer's.
+std::optional<GpuPlace> place_of(const void* address) {
+    int gpu = kAnyGpu;
+    uint64_t flags = 0;
+    if (opal_accelerator.check_addr(address, &gpu, &flags) <= 0) return std::nullopt;
+    return GpuPlace{gpu, (flags & MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY) != 0};
+}
+
+bool is_gpu_address(const void* address) { return place_of(address).has_value(); }
+
+const char* accelerator_name() {
+    return opal_accelerator_base_selected_component.base_version.mca_component_name;
+}
 
 // From 6.0 on, there is a further argument.
 int create_accelerator_event(int gpu, opal_accelerator_event_t** event) {
@@ -133,15 +141,16 @@ public:
 
 class FrameworkAccelerator final : public gpu::Accelerator {
 public:
-    explicit FrameworkAccelerator(HostLog& log) : log_(log) {}
+    FrameworkAccelerator(HostLog& log, const gpu::Config& config)
+        : log_(log), vendors_(accelerator_name(), config.kernel_config) {}
 
-    bool holds(const void* address) override { return place_of(address).has_value(); }
+    bool holds(const void* address) override { return is_gpu_address(address); }
 
     std::optional<Allocation> allocation_of(const void* address) override {
         const auto place = place_of(address);
         if (!place || place->migrates) return std::nullopt;
-        // Such memory can be remapped at one address, and a stale registration would lose data.
-        if (patches::belongs_to_no_cuda_context(address)) return std::nullopt;
+        // A stale registration would lose data.
+        if (vendors_.is_remappable(address)) return std::nullopt;
         void* base = nullptr;
         size_t size = 0;
         opal_accelerator_buffer_id_t id = 0;
@@ -153,15 +162,19 @@ public:
         return Allocation{begin, begin + size, id, place->gpu};
     }
 
-    std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) override {
-        Dmabuf result{-1, 0};
-        auto* cuda = find_loaded<CudaExport>("cuMemGetHandleForAddressRange");
-        if (cuda && cuda(&result.fd, begin, size, kCudaDmabufHandle, 0) == 0) return result;
-        auto* hsa = find_loaded<HsaExport>("hsa_amd_portable_export_dmabuf");
-        if (hsa && hsa(reinterpret_cast<void*>(begin), size, &result.fd, &result.offset) == 0)
-            return result;
-        return std::nullopt;
+    bool is_live(const Allocation& allocation) override {
+        const auto known = vendors_.is_live(allocation);
+        return known ? *known : Accelerator::is_live(allocation);
     }
+    bool watch(const Allocation& allocation) override { return vendors_.watch(allocation); }
+    void set_free_listener(const FreeListener& listener) override {
+        GpuVendors::set_free_listener(listener);
+    }
+
+    std::optional<Dmabuf> export_dmabuf(uintptr_t begin, size_t size) override {
+        return vendors_.export_dmabuf(begin, size);
+    }
+    bool is_coherent(int gpu) override { return vendors_.is_coherent(gpu); }
 
     std::string pci_folder(int gpu) override {
         if (gpu == kCurrentGpu && opal_accelerator.get_device(&gpu) != OPAL_SUCCESS) return {};
@@ -188,7 +201,13 @@ public:
         const bool to_gpu = direction == Direction::kToGpu;
         const void* on_gpu = to_gpu ? to : from;
         const auto place = place_of(on_gpu);
-        if (!place) check(OPAL_ERR_BAD_PARAM, on_gpu, size);
+        // A datatype can have blocks in the host's memory too. The GPU checks that this is one.
+        if (!place) {
+            check(opal_accelerator.mem_copy(kAnyGpu, kAnyGpu, to, from, size,
+                                            MCA_ACCELERATOR_TRANSFER_UNSPEC),
+                  on_gpu, size);
+            return nullptr;
+        }
         const int gpu = place->gpu;
 
         std::unique_lock hold(mutex_);
@@ -222,47 +241,48 @@ public:
     void unpin(void* address) override { opal_accelerator.host_unregister(kAnyGpu, address); }
 
 private:
-    struct Place {
-        int gpu;
-        bool migrates;
-    };
-
-    // With CUDA, this also gives a thread that has no context the buffer's.
-    static std::optional<Place> place_of(const void* address) {
-        int gpu = kAnyGpu;
-        uint64_t flags = 0;
-        if (opal_accelerator.check_addr(address, &gpu, &flags) <= 0) return std::nullopt;
-        return Place{gpu, (flags & MCA_ACCELERATOR_FLAGS_UNIFIED_MEMORY) != 0};
-    }
-
     void check(int status, const void* address, size_t size) {
         if (status != OPAL_SUCCESS) fail(fmt::format("{} bytes at {}", size, address), status);
     }
 
     [[noreturn]] void fail(std::string_view what, int status) {
-        log_.report(
-            "gpu-copy",
-            fmt::format("the GPU could not copy {} (error {} from accelerator/{}). Check "
-                        "that the buffer is as long as its message and is not freed while "
-                        "in use, and that no kernel has failed.",
-                        what, status,
-                        opal_accelerator_base_selected_component.base_version.mca_component_name));
+        log_.report("gpu-copy",
+                    fmt::format("the GPU could not copy {} (error {} from accelerator/{}). Check "
+                                "that the buffer is as long as its message and is not freed while "
+                                "in use, and that no kernel has failed.",
+                                what, status, accelerator_name()));
         Runtime::abort_job();
     }
 
     HostLog& log_;
+    const GpuVendors vendors_;
     std::mutex mutex_;
     std::map<std::pair<int, Direction>, CopyStream> streams_;
 };
 
-}  // namespace
-
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool keep_cuda_context) {
+std::unique_ptr<gpu::Accelerator> find_accelerator(HostLog& log, const Settings& settings) {
     if (!buffers_may_be_on_devices()) return nullptr;
-    if (keep_cuda_context) patches::keep_cuda_context();
-    return std::make_unique<FrameworkAccelerator>(log);
+    if (settings.keep_cuda_context) patches::keep_cuda_context();
+    return std::make_unique<FrameworkAccelerator>(log, settings.gpu);
 }
 
+}  // namespace
 }  // namespace openib
 
 #endif
+
+namespace openib {
+
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, const Settings& settings) {
+    auto accelerator = find_accelerator(log, settings);
+    if (accelerator && settings.locate_gpu_data &&
+        !patches::judge_buffers_by_their_data(is_gpu_address)) {
+        log.report("gpu-datatypes",
+                   "this Open MPI cannot be patched to find GPU data that is passed as MPI_BOTTOM, "
+                   "or with an address outside its allocation, and such a call may crash. Set "
+                   "btl_openib_gpu_locate_data to false to go without the patch.");
+    }
+    return accelerator;
+}
+
+}  // namespace openib

@@ -6,10 +6,11 @@
 
 #include "btl_openib/gpu/accelerator.h"
 #include "opal/mca/common/openib/host_log.h"
+#include "opal/mca/common/openib/settings.h"
 
 namespace openib {
 
 // Null if this process's buffers are all in host memory.
-std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, bool keep_cuda_context);
+std::unique_ptr<gpu::Accelerator> open_accelerator(HostLog& log, const Settings& settings);
 
 }  // namespace openib

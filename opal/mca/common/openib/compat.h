@@ -123,6 +123,7 @@ inline void signal_waiter(ompi_wait_sync_t& sync) {
 
 inline constexpr std::string_view kSharedMemoryBtl = "vader";
 inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_CUDA;
+inline constexpr uint32_t kConvertorAsksNoDevice = CONVERTOR_SKIP_CUDA_INIT;
 inline constexpr uint32_t kMtlExtendedContextFlag = 0;
 
 inline bool buffers_may_be_on_devices() { return kBuiltWithCuda && opal_cuda_support; }
@@ -183,6 +184,7 @@ inline void signal_waiter(ompi_wait_sync_t& sync) {
 
 inline constexpr std::string_view kSharedMemoryBtl = "sm";
 inline constexpr uint32_t kConvertorOnDevice = CONVERTOR_ACCELERATOR;
+inline constexpr uint32_t kConvertorAsksNoDevice = CONVERTOR_SKIP_ACCELERATOR_INIT;
 inline constexpr uint32_t kMtlExtendedContextFlag = MCA_MTL_BASE_FLAG_SUPPORTS_EXT_CID;
 
 inline bool buffers_may_be_on_devices() {

@@ -210,16 +210,23 @@ void add_gpus(ParameterBuilder& add) {
     add.topic("GPUs");
     add.converted(
         "gpu_direct", SETTING(gpu.direct), read_optional_flag, "-1",
-        "Let the adapters reach GPU memory if they can; -1 does unless all of them are on "
-        "another NUMA node than the GPU, and 1 also reports a refusal");
-    add.number("gpu_cached_bytes", SETTING(gpu.cached_bytes), 0, INT64_MAX,
-               "Most bytes of GPU memory kept registered for reuse");
+        "Let the adapters reach GPU memory if they can; -1 does if one shares a PCI bridge with "
+        "the GPU or the GPU's link is coherent, and 1 also reports a refusal");
+    add.number(
+        "gpu_cached_bytes", SETTING(gpu.cached_bytes), 0, INT64_MAX,
+        "Most bytes of GPU memory kept registered for reuse; with CUDA, whole allocations count");
+    add.text("gpu_kernel_config", SETTING(gpu.kernel_config),
+             "The kernel's build configuration, which decides on ROCm's dma-buf; by default it is "
+             "sought in /boot and /lib/modules");
     add.number("gpu_staging_bytes", SETTING(gpu.staging_bytes), int64_t{64} << 10,
                int64_t{512} << 20,
                "Host memory through which a process moves GPU buffers, from 64k to 512m");
     add.flag("gpu_keep_context", SETTING(keep_cuda_context),
              "Give a thread back the CUDA context that Open MPI takes from it for pooled or "
              "mapped memory");
+    add.flag("gpu_locate_data", SETTING(locate_gpu_data),
+             "Have Open MPI tell a GPU's buffer by where the datatype puts its data, and not by "
+             "the address passed");
 }
 
 void add_rails(ParameterBuilder& add) {

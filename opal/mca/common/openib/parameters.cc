@@ -6,6 +6,7 @@
 #include <map>
 
 #include "btl_openib/base/text.h"
+#include "btl_openib/gpu/kernel_support.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/misspellings.h"
 #include "opal/mca/common/openib/parameter_table.h"
@@ -118,10 +119,13 @@ void register_parameters(const mca_base_component_t* /*component*/) {
         }
     }
     static bool yes = true;
-    static bool no = false;
+    static bool cuda_gdr = kBuiltWithCuda && OMPI_MAJOR_VERSION > 4;
+    static bool driver_gdr =
+        gpu::has_gpudirect_driver(std::string(bare_value(text_of("gpu_kernel_config"))));
     register_constant("have_fork_support", "Read-only: a process may fork", &yes);
-    register_constant("have_cuda_gdr", "Read-only: built with GPUDirect support", &no);
-    register_constant("have_driver_gdr", "Read-only: a GPUDirect driver is in use", &no);
+    register_constant("have_cuda_gdr", "Read-only: built with GPUDirect for CUDA", &cuda_gdr);
+    register_constant("have_driver_gdr", "Read-only: a driver for GPUDirect is loaded",
+                      &driver_gdr);
 }
 
 Settings read_settings() {

@@ -118,7 +118,7 @@ bool Runtime::start() {
     Fabric fabric;
     try {
         settings = read_settings();
-        accelerator_ = open_accelerator(log, settings.keep_cuda_context);
+        accelerator_ = open_accelerator(log, settings);
         if (accelerator_)
             settings.engine.fabric.gpu_folder =
                 accelerator_->pci_folder(gpu::Accelerator::kCurrentGpu);
@@ -132,6 +132,7 @@ bool Runtime::start() {
         if (!fabric.ports.empty()) {
             const auto on_peer_lost = [this](Peer& peer) {
                 if (!survive_loss || !survive_loss(peer)) abort_job();
+                gpu_->on_peer_lost(peer);
             };
             journal_.emplace(settings.health, log.host(), log.shared_file("-health"),
                              [this](std::string_view text) { log.announce(text); });

@@ -66,9 +66,9 @@ private:
     std::optional<health::Journal> journal_;
     std::unique_ptr<gpu::Accelerator> accelerator_;
     std::optional<Engine> engine_;
+    std::optional<gpu::GpuMemory> gpu_;  // its end closes the engine, so the others go before
     std::optional<JobTotal> job_total_;
     std::optional<Monitor> monitor_;
-    std::optional<gpu::GpuMemory> gpu_;
 };
 
 }  // namespace openib

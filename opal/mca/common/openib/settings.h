@@ -21,6 +21,7 @@ struct Settings {
     bool verbose = false;
     AtomicsMode atomics = AtomicsMode::kAuto;
     bool keep_cuda_context = true;
+    bool locate_gpu_data = true;
     // Microseconds and Mb/s from latency_X and bandwidth_X; see read_port_ratings.
     std::optional<uint32_t> latency;
     std::optional<uint32_t> bandwidth;

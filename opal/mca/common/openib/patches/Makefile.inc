@@ -1,10 +1,14 @@
 libopenib_la_SOURCES += \
+	opal/mca/common/openib/patches/buffer_place.cc \
+	opal/mca/common/openib/patches/buffer_place.h \
 	opal/mca/common/openib/patches/c_library.cc \
 	opal/mca/common/openib/patches/c_library.h \
 	opal/mca/common/openib/patches/cm_threads.cc \
 	opal/mca/common/openib/patches/cm_threads.h \
 	opal/mca/common/openib/patches/cuda_context.cc \
 	opal/mca/common/openib/patches/cuda_context.h \
+	opal/mca/common/openib/patches/imports.cc \
+	opal/mca/common/openib/patches/imports.h \
 	opal/mca/common/openib/patches/ob1_threads.cc \
 	opal/mca/common/openib/patches/ob1_threads.h \
 	opal/mca/common/openib/patches/ompi_headers.h \

@@ -4,25 +4,12 @@
 
 #if OMPI_MAJOR_VERSION > 4
 
-#include <dlfcn.h>
-
 #include <array>
+
+#include "opal/mca/common/openib/driver_call.h"
 
 namespace openib::patches {
 namespace {
-
-template <class... Arguments>
-struct DriverCall {
-    explicit DriverCall(const char* name)
-        : function(reinterpret_cast<int (*)(Arguments...)>(dlsym(RTLD_DEFAULT, name))) {}
-
-    // False if it fails or is missing.
-    bool operator()(Arguments... arguments) const {
-        return function && function(arguments...) == 0;
-    }
-
-    int (*function)(Arguments...);
-};
 
 struct Driver {
     DriverCall<void**> get_current{"cuCtxGetCurrent"};
