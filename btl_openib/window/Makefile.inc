@@ -1,6 +1,8 @@
 libengine_la_SOURCES += \
 	btl_openib/window/direct.cc \
 	btl_openib/window/direct.h \
+	btl_openib/window/direct_locks.cc \
+	btl_openib/window/direct_locks.h \
 	btl_openib/window/dispatcher.cc \
 	btl_openib/window/dispatcher.h \
 	btl_openib/window/epochs.cc \
@@ -14,6 +16,10 @@ libengine_la_SOURCES += \
 	btl_openib/window/leases.cc \
 	btl_openib/window/leases.h \
 	btl_openib/window/messages.h \
+	btl_openib/window/pass_keeper.cc \
+	btl_openib/window/pass_keeper.h \
+	btl_openib/window/passes.cc \
+	btl_openib/window/passes.h \
 	btl_openib/window/rank_state.h \
 	btl_openib/window/reduce.cc \
 	btl_openib/window/reduce.h \

@@ -129,6 +129,7 @@ Status Epochs::lock(uint32_t rank, bool exclusive, bool checked) {
     obtain_deferred_lock_unless(rank);
     const std::lock_guard hold(targets_.lock);
     Target& target = targets_.get(rank);
+    if (exclusive && checked && !setup_.is_all_mapped()) passes_.reach_keeper();
     if (!may_open() || target.lock != LockState::kNone) return Status::kSync;
     if (target.lost) return Status::kLost;
     ++locks_;
@@ -158,50 +159,11 @@ void Epochs::advance_deferred_lock() {
 
 void Epochs::await_lock(Target& target) {
     if (target.lock == LockState::kDeferred && target.direct) {
-        lock_directly(target);
+        direct_locks_.lock(target);
     } else if (target.lock == LockState::kDeferred) {
         requester_.ask(target);
     }
     requester_.await_grant(target);
-}
-
-void Epochs::lock_directly(Target& target) {
-    target.lock = LockState::kRequested;
-    const bool exclusive = target.lock_mode == kLockExclusive;
-    TicketLock& lock = target.direct->state.lock;
-    const uint32_t ticket = lock.take_ticket();
-    bool overtook = false;
-    if (!lock.try_enter(ticket, exclusive)) {
-        const Time overdue = exclusive ? Time::max() : Clock::now() + kReaderPatience;
-        requester_.wait([&] {
-            if (lock.try_enter(ticket, exclusive)) return true;
-            overtook = Clock::now() >= overdue && lock.try_overtake();
-            return overtook;
-        });
-    }
-    target.lock = LockState::kGranted;
-    if (overtook) {
-        tell_owner(target, ticket);
-    } else if (!exclusive) {
-        tell_owner(target);
-    }
-}
-
-// We have moved a lock on with the processor, and a remote origin may be next. The owner also takes
-// over a ticket that we no longer need, as we may be outside MPI when its turn comes.
-void Epochs::tell_owner(Target& target, std::optional<uint32_t> spare_ticket) {
-    if (target.direct->state.queued == 0 && !spare_ticket) return;
-    if (!target.neighbour) {
-        targets_.lock.unlock();
-        if (spare_ticket) responder_.take_spare_ticket(*spare_ticket);
-        responder_.admit_queued();
-        targets_.lock.lock();
-        return;
-    }
-    targets_.reach(target);
-    if (spare_ticket) requester_.notify(target, Notice::kSpareTicket, *spare_ticket);
-    requester_.ask(target);
-    requester_.await_reply(target, target.asked);
 }
 
 void Epochs::begin_unlock(Target& target) {
@@ -211,8 +173,7 @@ void Epochs::begin_unlock(Target& target) {
             std::atomic_thread_fence(std::memory_order_seq_cst);
             return;
         }
-        target.direct->state.lock.leave(target.lock_mode == kLockExclusive);
-        tell_owner(target);
+        direct_locks_.unlock(target);
     } else if (target.lock_mode == 0) {
         requester_.confirm(target);
     } else {
@@ -224,6 +185,7 @@ void Epochs::begin_unlock(Target& target) {
 Status Epochs::end_unlock(Target& target) {
     requester_.await_reply(target, target.asked);
     target.lock = LockState::kNone;
+    passes_.end_use(target);
     return take_status(target);
 }
 
@@ -246,11 +208,23 @@ Status Epochs::lock_all(bool checked) {
     if (!may_open() || locks_ != 0) return Status::kSync;
     locked_all_ = true;
     all_checked_ = checked;
-    // The program may load from its own part, and store to it, without telling us.
     Target& self = targets_.get(setup_.rank);
+    if (checked) exclude_writers(self);
+    // The program may load from its own part, and store to it, without telling us.
     admit(self);
     acquire(self);
     return Status::kOk;
+}
+
+void Epochs::exclude_writers(Target& self) {
+    if (!setup_.is_all_mapped()) {
+        passes_.reach_keeper();
+        passes_.use(self, Pass::kAll);
+        requester_.wait([&] { return self.pass != PassState::kAwaited; });
+    } else if (!direct_locks_.begin_lazy_lock_all()) {
+        for (uint32_t rank = 0; rank < setup_.ranks; ++rank) admit(targets_.get(rank));
+        direct_locks_.lock_all(touched_);
+    }
 }
 
 Status Epochs::unlock_all() {
@@ -268,6 +242,7 @@ Status Epochs::unlock_touched() {
     for (size_t index = 0; index < touched_.size(); ++index)
         keep_first(status, end_unlock(*touched_[index]));
     touched_.clear();
+    direct_locks_.end_lazy_lock_all();
     locked_all_ = false;
     return status;
 }

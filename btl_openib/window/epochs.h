@@ -4,7 +4,7 @@
 #include <span>
 #include <unordered_set>
 
-#include "btl_openib/window/responder.h"
+#include "btl_openib/window/direct_locks.h"
 #include "btl_openib/window/transfers.h"
 
 namespace openib::window {
@@ -24,13 +24,14 @@ public:
     static constexpr uint32_t kNoRank = UINT32_MAX;
 
     Epochs(const Setup& setup, RankState& own, Targets& targets, Requester& requester,
-           Transfers& transfers, Responder& responder, DeferredLock& deferred)
+           Transfers& transfers, Responder& responder, Passes& passes, DeferredLock& deferred)
         : setup_(setup),
           own_(own),
           targets_(targets),
           requester_(requester),
           transfers_(transfers),
-          responder_(responder),
+          passes_(passes),
+          direct_locks_(setup, own, targets, requester, responder, passes),
           deferred_(deferred) {}
 
     // A barrier must follow, unless the result is kSync.
@@ -88,8 +89,7 @@ private:
 
     void obtain_deferred_lock();
     void await_lock(Target& target);
-    void lock_directly(Target& target);
-    void tell_owner(Target& target, std::optional<uint32_t> spare_ticket = std::nullopt);
+    void exclude_writers(Target& self);
     void begin_unlock(Target& target);
     Status end_unlock(Target& target);
     Status unlock_touched();
@@ -111,7 +111,8 @@ private:
     Targets& targets_;
     Requester& requester_;
     Transfers& transfers_;
-    Responder& responder_;
+    Passes& passes_;
+    DirectLocks direct_locks_;
     DeferredLock& deferred_;
 
     bool fenced_ = false;

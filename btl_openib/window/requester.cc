@@ -15,26 +15,32 @@ constexpr Duration kFirstWake = 8us;
 constexpr Duration kFirstWakePerTarget = 500ns;
 constexpr Duration kFirstWakePerByte = 1ns;
 constexpr int kWakeBackOff = 4;
-constexpr Duration kLongestWake = kReaderPatience;
+constexpr Duration kLongestWake = kLockPatience;
 
 }  // namespace
 
-Requester::Requester(const Messenger& messenger, Runner& runner, Targets& targets)
+Requester::Requester(const Messenger& messenger, Runner& runner, Targets& targets, Passes& passes)
     : messenger_(messenger),
       runner_(runner),
       targets_(targets),
+      passes_(passes),
       room_((std::min(messenger.engine.largest_whole_message(), kMostAccessBytes) - sizeof(Header) -
              sizeof(AccessHeader)) &
             ~size_t{7}) {}
+
+uint32_t Requester::with_lock(Target& target, uint32_t flags) {
+    target.lock = LockState::kRequested;
+    const bool needs_pass = target.lock_mode == kLockExclusive && !(flags & kUnlock);
+    if (needs_pass && !passes_.use(target, Pass::kWriter)) flags |= kParked;
+    return flags | target.lock_mode | kWantsReply;
+}
 
 // If the request fetches, the last of the target's expected parts is its last.
 template <class Fill>
 [[gnu::always_inline]] inline void Requester::transmit(Target& target, uint32_t flags, size_t size,
                                                        size_t fetched, Fill&& fill) {
-    if (target.lock == LockState::kDeferred && !(flags & kQuery) && !target.direct) {
-        flags |= target.lock_mode | kWantsReply;
-        target.lock = LockState::kRequested;
-    }
+    if (target.lock == LockState::kDeferred && !(flags & kQuery) && !target.direct) [[unlikely]]
+        flags = with_lock(target, flags);
     const size_t cost = kCostOfMessage + size + fetched;
     in_flight_ += cost;
     target.unconfirmed += cost;
@@ -223,6 +229,7 @@ bool Requester::on_reply(Target& target, uint32_t refused, ByteView body) {
 void Requester::wake_late_targets() {
     targets_.forget_idle();
     const Time now = Clock::now();
+    passes_.remind_keeper(now);
     for (Target* target : targets_.active) {
         if (!target->awaits_reply()) continue;
         if (target->wake_delay == Duration{}) {

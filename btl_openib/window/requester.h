@@ -1,8 +1,7 @@
 // The origin's messages: sends requests, takes their replies, and waits.
 #pragma once
 
-#include "btl_openib/window/messages.h"
-#include "btl_openib/window/targets.h"
+#include "btl_openib/window/passes.h"
 
 namespace openib::window {
 
@@ -21,7 +20,7 @@ struct Expected {
 // Every function is called with the targets' lock, and those that wait drop it meanwhile.
 class Requester {
 public:
-    Requester(const Messenger& messenger, Runner& runner, Targets& targets);
+    Requester(const Messenger& messenger, Runner& runner, Targets& targets, Passes& passes);
 
     // The most bytes of one access.
     size_t room() const { return room_; }
@@ -97,6 +96,7 @@ private:
     void make_way(Target& target);
     void expect(Target& target, const Part& part, size_t index);
     Expected& expect_nothing(Target& target);
+    uint32_t with_lock(Target& target, uint32_t flags);
     template <class Fill>
     void transmit(Target& target, uint32_t flags, size_t size, size_t fetched, Fill&& fill);
     void retire(Target& target, Expected& part, Status status);
@@ -105,6 +105,7 @@ private:
     const Messenger& messenger_;
     Runner& runner_;
     Targets& targets_;
+    Passes& passes_;
     const size_t room_;
     Pool<Expected> pool_;
     size_t in_flight_ = 0;  // the cost of all requests that are not known to have been served

@@ -6,6 +6,7 @@ Responder::~Responder() {
     for (const Queued& request : queue_) {
         if (request.origin) messenger_.engine.release(*request.origin);
     }
+    for (const auto& [rank, request] : parked_) messenger_.engine.release(*request.origin);
 }
 
 bool Responder::on_request(Peer& origin, const Header& header, ByteView body) {
@@ -36,20 +37,36 @@ bool Responder::on_locking_request(Peer& origin, const Header& header, ByteView 
                                    const AccessList& list) {
     const uint32_t flags = header.word;
     const uint32_t mode = flags & kLockFlags;
-    if ((flags & ~(kLockFlags | kUnlock)) != kWantsReply || mode == kLockFlags) return false;
+    if ((flags & ~(kLockFlags | kUnlock | kParked)) != kWantsReply || mode == kLockFlags)
+        return false;
     const std::lock_guard hold(lock_);
-    if (mode == 0 && holders_ == 0) return false;
-    const uint32_t ticket = mode == 0 ? 0 : memory_.state.lock.take_ticket();
-    if (mode == 0 || try_enter(header, ticket)) {
-        serve(origin, flags, list);
-    } else {
+    TicketLock& lock = memory_.state.lock;
+    const auto kept = [&](uint32_t ticket) {
         messenger_.engine.retain(origin);
-        queue_.push_back({&origin, header, ticket, {body.begin(), body.end()}});
-        // Before the next look at the lock: a neighbour that leaves it later sees this.
-        ++memory_.state.queued;
+        return Queued{&origin, header, ticket, {body.begin(), body.end()}};
+    };
+    if (flags & kParked) {
+        if (mode != kLockExclusive || parked_.contains(header.rank)) return false;
+        parked_.emplace(header.rank, kept(0));
+    } else if (mode == 0) {
+        const auto holder = holders_.extract(header.rank);
+        if (!holder) return false;
+        serve_holder(origin, header, list, holder.mapped());
+    } else {
+        Hold entered = mode == kLockShared ? lock.try_overtake(0) : Hold::kNone;
+        const uint32_t ticket = entered == Hold::kNone ? lock.take_ticket() : 0;
+        if (entered == Hold::kNone) entered = lock.try_enter(ticket, mode == kLockExclusive);
+        entered == Hold::kNone ? enqueue(kept(ticket))
+                               : serve_holder(origin, header, list, entered);
     }
     admit_under_lock();
     return true;
+}
+
+// The count rises before the next look at the lock: a neighbour that leaves it later sees that.
+void Responder::enqueue(Queued request) {
+    queue_.push_back(std::move(request));
+    ++memory_.state.queued;
 }
 
 void Responder::admit_queued() {
@@ -61,32 +78,54 @@ void Responder::admit_under_lock() {
     TicketLock& lock = memory_.state.lock;
     for (; !queue_.empty(); queue_.pop_front(), --memory_.state.queued) {
         Queued& next = queue_.front();
-        if (next.origin) {
-            if (!try_enter(next.header, next.ticket)) return;
-            serve_queued(next);
-        } else {
-            if (!lock.try_enter(next.ticket, false)) return;
-            lock.leave(false);
-        }
+        const Hold hold = lock.try_enter(next.ticket, next.wants(kLockExclusive));
+        if (hold == Hold::kNone) return;
+        next.origin ? serve_queued(next, hold) : lock.leave(hold);
     }
 }
 
-void Responder::serve_queued(Queued& request) {
+// Its ticket stays in the queue as a spare.
+void Responder::overtake(Queued& reader) {
+    const Hold hold = memory_.state.lock.try_overtake(reader.periods);
+    if (hold != Hold::kNone) serve_queued(reader, hold);
+}
+
+void Responder::admit_readers() {
+    for (Queued& each : queue_) {
+        if (each.wants(kLockShared)) overtake(each);
+    }
+}
+
+void Responder::serve_queued(Queued& request, Hold hold) {
     AccessList list;
     decode_accesses(request.body, list);
-    serve(*request.origin, request.header.word, list);
+    serve_holder(*request.origin, request.header, list, hold);
     messenger_.engine.release(*std::exchange(request.origin, nullptr));
+}
+
+void Responder::serve_holder(Peer& origin, const Header& header, const AccessList& list,
+                             Hold hold) {
+    serve(origin, header.word, list);
+    if (header.word & kUnlock) {
+        memory_.state.lock.leave(hold);
+    } else {
+        holders_[header.rank] = hold;
+    }
+}
+
+Responder::Queued* Responder::queued_by(uint32_t rank, uint32_t mode) {
+    const auto found = std::ranges::find_if(
+        queue_, [=](const Queued& each) { return each.wants(mode) && each.header.rank == rank; });
+    return found == queue_.end() ? nullptr : &*found;
 }
 
 void Responder::let_overtake(uint32_t rank) {
     const std::lock_guard hold(lock_);
-    const auto reader = std::ranges::find_if(queue_, [rank](const Queued& each) {
-        return each.origin && each.header.rank == rank && (each.header.word & kLockShared);
-    });
-    if (reader == queue_.end() || !memory_.state.lock.try_overtake()) return;
-    ++holders_;
-    held_exclusively_ = false;
-    serve_queued(*reader);
+    Queued* reader = queued_by(rank, kLockShared);
+    if (!reader) return;
+    ++reader->periods;
+    overtake(*reader);
+    admit_readers();
     admit_under_lock();
 }
 
@@ -98,15 +137,28 @@ bool Responder::take_spare_ticket(uint32_t ticket) {
     });
     queue_.insert(later, {nullptr, {}, ticket, {}});
     ++memory_.state.queued;
+    admit_readers();
     admit_under_lock();
     return true;
 }
 
-bool Responder::try_enter(const Header& header, uint32_t ticket) {
-    const bool exclusive = header.word & kLockExclusive;
-    if (!memory_.state.lock.try_enter(ticket, exclusive)) return false;
-    ++holders_;
-    held_exclusively_ = exclusive;
+void Responder::park(uint32_t rank, uint64_t periods) {
+    const std::lock_guard hold(lock_);
+    Queued* writer = queued_by(rank, kLockExclusive);
+    if (!writer || parked_.contains(rank) || !memory_.state.lock.must_step_aside(periods)) return;
+    messenger_.notify(*writer->origin, Notice::kSteppedAside);
+    messenger_.engine.wake_behind_messages(*writer->origin);
+    parked_.emplace(rank, std::exchange(*writer, {nullptr, {}, writer->ticket, {}}));
+    admit_under_lock();
+}
+
+bool Responder::resume(uint32_t rank) {
+    const std::lock_guard hold(lock_);
+    const auto parked = parked_.extract(rank);
+    if (!parked) return false;
+    parked.mapped().ticket = memory_.state.lock.take_ticket();
+    enqueue(std::move(parked.mapped()));
+    admit_under_lock();
     return true;
 }
 
@@ -116,14 +168,14 @@ void Responder::serve(Peer& origin, uint32_t flags, const AccessList& list) {
         Engine& engine = messenger_.engine;
         Buffer* reply = engine.allocate(origin, sizeof(Header) + size);
         std::byte* message = payload_of(*reply);
-        const Header header = messenger_.header(carry_out(flags, list, message + sizeof(Header)));
+        const Header header = messenger_.header(carry_out(list, message + sizeof(Header)));
         std::memcpy(message, &header, sizeof header);
         engine.send(origin, reply, kReplyTag, sizeof header + size, nullptr);
         return;
     }
     // Not straight into the ring: an update can wait for a neighbour, and the engine must not.
     std::array<std::byte, kRingPayload> fetched;
-    const uint32_t refused = carry_out(flags, list, fetched.data());
+    const uint32_t refused = carry_out(list, fetched.data());
     if (flags & kWantsReply) {
         messenger_.send(origin, kReplyTag, refused, size,
                         [&](std::byte* to) { copy_short(to, fetched.data(), size); });
@@ -133,7 +185,7 @@ void Responder::serve(Peer& origin, uint32_t flags, const AccessList& list) {
 }
 
 // Returns the mask of the accesses that were out of range.
-uint32_t Responder::carry_out(uint32_t flags, const AccessList& list, std::byte* fetched) {
+uint32_t Responder::carry_out(const AccessList& list, std::byte* fetched) {
     uint32_t refused = 0;
     for (size_t index = 0; index < list.count; ++index) {
         const Access& access = list.accesses[index];
@@ -143,10 +195,6 @@ uint32_t Responder::carry_out(uint32_t flags, const AccessList& list, std::byte*
             std::memset(fetched, 0, size);
         }
         fetched += size;
-    }
-    if (flags & kUnlock) {
-        --holders_;
-        memory_.state.lock.leave(held_exclusively_);
     }
     return refused;
 }

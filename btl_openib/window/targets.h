@@ -54,6 +54,13 @@ enum class LockState : uint8_t {
     kGranted,
 };
 
+enum class PassState : uint8_t {
+    kNone,
+    kAwaited,
+    kInUse,
+    kInTheWay,  // in use, by a direct lock that must step aside unless its turn has come
+};
+
 struct Target {
     bool awaits_reply() const { return answered != asked; }
     bool has_open_requests() const { return last_access > answered; }
@@ -71,7 +78,9 @@ struct Target {
     bool described = false;
 
     LockState lock = LockState::kNone;
-    uint8_t lock_mode = 0;  // a request's flag; 0 under MPI_MODE_NOCHECK
+    uint8_t lock_mode = 0;    // a request's flag; 0 under MPI_MODE_NOCHECK
+    Hold hold = Hold::kNone;  // of a direct target
+    PassState pass = PassState::kNone;
     bool in_access_group = false;
     bool active = false;  // it is in Targets::active
     bool lost = false;
@@ -112,6 +121,7 @@ public:
     Target* find(uint32_t rank) const { return by_rank_[rank]; }
     // May drop the lock for a while. A target that cannot be reached is `lost`.
     Target& get(uint32_t rank) { return by_rank_[rank] ? *by_rank_[rank] : add(rank); }
+    const std::vector<std::unique_ptr<Target>>& all() const { return all_; }
     // Gives a direct target its peer, in the same way.
     void reach(Target& target);
 

@@ -64,6 +64,8 @@ struct Pinner {
 };
 
 struct Setup {
+    bool is_all_mapped() const { return neighbours.size() + 1 == ranks; }
+
     uint64_t id = 0;  // the same on all ranks, and no other window's
     uint32_t rank = 0;
     uint32_t ranks = 1;

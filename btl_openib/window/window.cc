@@ -43,9 +43,10 @@ Window::Window(Dispatcher& dispatcher, Runner& runner, Setup setup)
       leases_(pinner_, memory_, setup_.rdma),
       responder_(messenger_, memory_, leases_, descriptor_),
       targets_(engine_, runner, setup_, memory_),
-      requester_(messenger_, runner, targets_),
+      passes_(setup_, messenger_, targets_),
+      requester_(messenger_, runner, targets_, passes_),
       transfers_(pinner_, targets_, requester_),
-      epochs_(setup_, memory_.state, targets_, requester_, transfers_, responder_,
+      epochs_(setup_, memory_.state, targets_, requester_, transfers_, responder_, passes_,
               dispatcher.deferred_lock) {
     descriptor_.address = reinterpret_cast<uintptr_t>(setup_.base);
     descriptor_.size = setup_.size;
@@ -67,8 +68,7 @@ void Window::note_place_of(const void* memory, uint64_t size) {
 
 // Read-only memory can still be read by RDMA.
 void Window::register_memory() {
-    const bool all_mapped = setup_.neighbours.size() + 1 == setup_.ranks;
-    if (setup_.size == 0 || (all_mapped && !setup_.adapter_atomics)) return;
+    if (setup_.size == 0 || (setup_.is_all_mapped() && !setup_.adapter_atomics)) return;
     const Rights wanted =
         setup_.rdma | (setup_.adapter_atomics && !memory_.uses_gpu() ? kRemoteAtomic : 0);
     for (const Rights rights : {wanted, static_cast<Rights>(wanted & kRemoteRead)}) {
@@ -302,8 +302,10 @@ bool Window::on_notice(Peer& peer, const Header& header, uint64_t value) {
     const auto notice = static_cast<Notice>(header.word);
     if (notice == Notice::kEndLease) return leases_.end(value);
     if (notice == Notice::kSpareTicket) return responder_.take_spare_ticket(value);
-    if (notice == Notice::kOverdue) {
-        responder_.let_overtake(header.rank);
+    if (notice == Notice::kResume) return responder_.resume(header.rank);
+    if (notice == Notice::kOverdue || notice == Notice::kStepAside) {
+        notice == Notice::kOverdue ? responder_.let_overtake(header.rank)
+                                   : responder_.park(header.rank, value);
         return true;
     }
     const std::lock_guard hold(targets_.lock);
@@ -314,8 +316,10 @@ bool Window::on_notice(Peer& peer, const Header& header, uint64_t value) {
         ++memory_.state.completions;
     } else if (notice == Notice::kRefusal && target) {
         target->status = Status::kRange;
+    } else if (notice == Notice::kSteppedAside && target) {
+        if (target->pass == PassState::kInUse && !target->direct) passes_.step_aside(*target);
     } else {
-        return false;
+        return passes_.on_notice(peer, header.rank, notice, value);
     }
     return true;
 }

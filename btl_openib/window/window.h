@@ -70,6 +70,7 @@ private:
     Responder responder_;
 
     Targets targets_;
+    Passes passes_;
     Requester requester_;
     Transfers transfers_;
     Epochs epochs_;

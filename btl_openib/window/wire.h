@@ -24,15 +24,16 @@ struct Header {
 };
 
 // A reader that has waited this long overtakes the writers that wait for other readers, because
-// those readers may be waiting for it.
-inline constexpr Duration kReaderPatience = std::chrono::milliseconds(128);
+// those readers may be waiting for it. The same goes for a rank that wants a pass.
+inline constexpr Duration kLockPatience = std::chrono::milliseconds(128);
 
-// A request's steps happen in this order: lock, accesses or query, unlock, reply.
+// A request's steps happen in this order: lock, accesses or query, reply, unlock.
 inline constexpr uint32_t kLockShared = 1;
 inline constexpr uint32_t kLockExclusive = 2;
 inline constexpr uint32_t kUnlock = 4;
 inline constexpr uint32_t kWantsReply = 8;
 inline constexpr uint32_t kQuery = 16;
+inline constexpr uint32_t kParked = 32;  // it does not queue for its lock until Notice::kResume
 inline constexpr uint32_t kLockFlags = kLockShared | kLockExclusive;
 
 // Each is followed by a 64-bit value, and has no reply.
@@ -42,7 +43,21 @@ enum class Notice : uint32_t {
     kEndLease,     // the value is the lease
     kRefusal,      // an access of a request that wanted no reply was out of range
     kOverdue,      // a reply is very late; the attempt to send this shows whether the peer is lost
-    kSpareTicket,  // the value is the ticket of a neighbour that has overtaken
+    kSpareTicket,  // the value is the ticket of a neighbour that has overtaken or stepped aside
+    kAskPass,      // the value of this and the next three is a Pass
+    kGrantPass,
+    kReturnPass,
+    kPassOverdue,
+    kRecallPass,    // with the next, it says how often a rank has been overdue
+    kStepAside,     // park my request, if it still waits for the lock
+    kSteppedAside,  // it did
+    kResume,
+};
+
+enum class Pass : uint64_t {
+    kNone,
+    kWriter,  // for exclusive locks
+    kAll,     // for MPI_Win_lock_all
 };
 
 // Asks for a Descriptor: of a dynamic window's range, or of the whole of another window.

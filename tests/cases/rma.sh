@@ -45,6 +45,12 @@ mpi_case quick rma/datagrams rma_few_links datagram_messages
 mpi_case quick rma/parking rma_few_links parkings --mca btl_openib_use_datagrams 0
 mpi_case full rma/few-links-everything --timeout 900 rma_few_links_everything
 
+mpi_case quick rma/locks mpi_tests --nodes na:2,nb:1 -n 3 -- --effort light locks
+mpi_case quick rma/locks-one-node mpi_tests -n 3 -- --effort light locks
+mpi_case full rma/locks-hostile mpi_tests --hostile 8 --nodes na:1,nb:2,nc:1 -n 4 \
+    --mca osc_openib_defer_locks 0 -- locks locks.writer_outlasts_readers
+
+
 mpi_case quick rma/bad-option expect_failure_once "osc_openib_gather_limit is .4x." \
     mpi_run -n 2 --mca osc_openib_gather_limit 4x "$BUILD/examples/pingpong"
 

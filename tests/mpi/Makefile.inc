@@ -38,6 +38,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/threads.c \
     tests/mpi/traffic.c \
     tests/mpi/window_edges.c \
+    tests/mpi/window_locks.c \
     tests/mpi/window_model.c \
     tests/mpi/window_types.c \
     tests/mpi/window_types.h \

@@ -28,7 +28,7 @@ static const Test* const kTables[] = {
     kFlowTests,       kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
     kWindowTests,     kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
     kMtlTests,        kCrowdTests,      kWindowEdgeTests, kWindowModelTests, kGpuTests,
-    kBackgroundTests, kHeldTests,
+    kBackgroundTests, kWindowLockTests, kHeldTests,
 };
 
 enum { kMostTests = 512 };

@@ -1,0 +1,41 @@
+// Locks on the parts of a window that are mapped in this process.
+#pragma once
+
+#include <functional>
+
+#include "btl_openib/window/requester.h"
+#include "btl_openib/window/responder.h"
+
+namespace openib::window {
+
+// Every function is called with the targets' lock, and drops it while it waits.
+//
+// If all parts are mapped, it does the job of Passes with no message: MPI_Win_lock_all locks each
+// rank at its first use only until the window sees an exclusive lock, and from then on all at once.
+class DirectLocks {
+public:
+    DirectLocks(const Setup& setup, RankState& own, Targets& targets, Requester& requester,
+                Responder& responder, Passes& passes);
+
+    // In the target's `lock_mode`.
+    void lock(Target& target);
+    void unlock(Target& target);
+
+    // These are for a window that is all mapped. If the first gives false, call lock_all().
+    bool begin_lazy_lock_all();
+    void end_lazy_lock_all();
+    void lock_all(const std::vector<Target*>& all);
+
+private:
+    bool take_turn(Target& target, const std::function<bool()>& gives_up);
+    void tell_owner(Target& target, std::optional<uint32_t> spare_ticket = std::nullopt);
+
+    Targets& targets_;
+    Requester& requester_;
+    Responder& responder_;
+    Passes& passes_;
+    RankState* first_;  // rank 0's, if all are mapped
+    bool is_lazy_ = false;
+};
+
+}  // namespace openib::window
