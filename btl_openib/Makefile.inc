@@ -66,13 +66,18 @@ libengine_la_SOURCES = \
 	btl_openib/engine/engine.h \
 	btl_openib/engine/events.cc \
 	btl_openib/engine/events.h \
+	btl_openib/engine/farewells.cc \
+	btl_openib/engine/farewells.h \
 	btl_openib/engine/handlers.h \
+	btl_openib/engine/heartbeats.cc \
+	btl_openib/engine/heartbeats.h \
 	btl_openib/engine/inbound.cc \
 	btl_openib/engine/inbound.h \
 	btl_openib/engine/link_fragments.cc \
 	btl_openib/engine/link_fragments.h \
 	btl_openib/engine/link_slots.cc \
 	btl_openib/engine/link_slots.h \
+	btl_openib/engine/other_jobs.cc \
 	btl_openib/engine/parking.cc \
 	btl_openib/engine/parking.h \
 	btl_openib/engine/path_choice.h \

@@ -31,6 +31,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/accelerator.h \
 	opal/mca/common/openib/compat.cc \
 	opal/mca/common/openib/compat.h \
+	opal/mca/common/openib/connected_jobs.cc \
+	opal/mca/common/openib/connected_jobs.h \
 	opal/mca/common/openib/completion.h \
 	opal/mca/common/openib/convertor.h \
 	opal/mca/common/openib/driver_call.h \

@@ -119,11 +119,14 @@ void Sender::release_acknowledged() {
     if (kept_.empty()) kept_since_asking_ = 0;
 }
 
-bool Sender::keeps_background() const {
+// Counts only fragments that are unacknowledged.
+uint32_t Sender::kept_in_background() const {
+    uint32_t count = 0;
     for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
-        if (is_background(header_of(*fragment).tag)) return true;
+        const FragmentHeader& header = header_of(*fragment);
+        count += is_background(header.tag) && reached(header.sequence, acknowledged_);
     }
-    return false;
+    return count;
 }
 
 // The line whose oldest message may have a number now, or null.

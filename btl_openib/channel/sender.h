@@ -103,7 +103,11 @@ public:
     }
     bool paused() const { return paused_; }
     // Paused, with no background message to get through.
-    bool held() const { return paused_ && !backlog_.has_background() && !keeps_background(); }
+    bool held() const { return paused_ && !backlog_.has_background() && kept_in_background() == 0; }
+    // A foreground message, or one in the ring, has yet to be acknowledged.
+    bool has_foreground() const {
+        return backlog_.has_foreground() || next_ - acknowledged_ > kept_in_background();
+    }
     // An acknowledgement would free buffers or let messages go, so it is worth a pump().
     bool eager_for_acks() const { return eager_for_acks_; }
 
@@ -202,7 +206,7 @@ private:
     }
     void send_at_once(Buffer* message);
     bool post_from(Buffer& source, bool signal);
-    bool keeps_background() const;
+    uint32_t kept_in_background() const;
     Backlog::Line* admissible(bool foreground_may_go);
     bool admit_to_link();
     bool admit_to_ring(Backlog::Line& line);

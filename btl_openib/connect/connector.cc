@@ -86,12 +86,9 @@ void Connector::forget(uint64_t id, bool initiator) {
     });
 }
 
-void Connector::reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
-                      bool goodbye) {
-    context_.control.post([=, this] {
-        const Step step = goodbye ? Step::kGoodbye : Step::kReset;
-        courier_.send(courier_.compose(step, peer, secret, path, id), path);
-    });
+void Connector::tell(Step step, ProcessName peer, uint64_t secret, const Path& path, uint64_t id) {
+    context_.control.post(
+        [=, this] { courier_.send(courier_.compose(step, peer, secret, path, id), path); });
 }
 
 void Connector::call_roll(ProcessName peer, uint64_t secret) {
@@ -328,6 +325,8 @@ void Connector::on_message(const Handshake& message, CarrierKind carrier,
     const Path& path = *way_back;
     if (message.step == Step::kRequest) return on_request(message, path, std::move(id));
     if (id) return;
+    if (message.step == Step::kGoodbye) owner_.on_liveness(message, path);
+    if (message.step >= Step::kHeartbeat) return owner_.on_liveness(message, path);
     if (message.step == Step::kRollCall) return courier_.answer(message, path, Step::kPresent);
     if (message.step != Step::kPresent) return on_answer(message, path);
     const bool is_echo = message.from == self_;

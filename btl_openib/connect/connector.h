@@ -21,7 +21,12 @@ public:
     // Ends the handshake with this id, because its link is ready or is no longer wanted.
     void forget(uint64_t id, bool initiator);
     // Tells the peer, as far as the path's carrier can, that our end of a link has gone.
-    void reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id, bool goodbye);
+    void reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id, bool goodbye) {
+        tell(goodbye ? Handshake::Step::kGoodbye : Handshake::Step::kReset, peer, secret, path, id);
+    }
+    // The same for any step that needs no queue pair.
+    void tell(Handshake::Step step, ProcessName peer, uint64_t secret, const Path& path,
+              uint64_t id);
     // Asks through the name service whether the peer runs, and sends ourselves an echo.
     void call_roll(ProcessName peer, uint64_t secret);
     void receive(const Handshake& message, CarrierKind carrier);

@@ -101,7 +101,7 @@ void Courier::answer(const Handshake& message, const Path& path, Step step) {
 }
 
 void Courier::call_roll(ProcessName peer, uint64_t secret) {
-    const Path path{.mtu = IBV_MTU_256, .carrier = CarrierKind::kNameService};
+    const Path path = name_service_path();
     send(compose(Step::kRollCall, peer, secret, path, 0), path);
     send(compose(Step::kPresent, self_, secret_, path, peer.key()), path);
 }

@@ -13,7 +13,7 @@ std::optional<Handshake> decode_handshake(ByteView bytes, size_t size) {
     std::memcpy(static_cast<void*>(&message), bytes.data(), size);
     const bool valid = message.magic == Handshake::kMagic && message.version == kWireVersion &&
                        message.step >= Handshake::Step::kRequest &&
-                       message.step <= Handshake::Step::kPresent &&
+                       message.step <= Handshake::Step::kDetach &&
                        message.kind <= AddressKind::kIwarp && message.from_port < kMaxPorts &&
                        message.to_port < kMaxPorts && message.mtu >= IBV_MTU_256 &&
                        message.mtu <= IBV_MTU_4096 && message.reads_in_flight != 0 &&

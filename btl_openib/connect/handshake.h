@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "btl_openib/base/host.h"
-#include "btl_openib/fabric/card.h"
+#include "btl_openib/fabric/paths.h"
 
 namespace openib {
 
@@ -13,13 +13,16 @@ struct Handshake {
     enum class Step : uint8_t {
         kRequest = 1,
         kReply,
-        kBusy,      // the request is queued
-        kNoRoom,    // for an optional request
-        kLimit,     // the host refuses a queue pair
-        kReset,     // our end of this link, or of this handshake, has gone
-        kGoodbye,   // and so has our engine
-        kRollCall,  // through the name service: does the process run?
-        kPresent,   // from ourselves, it is the echo of a call to the process in `link_id`
+        kBusy,       // the request is queued
+        kNoRoom,     // for an optional request
+        kLimit,      // the host refuses a queue pair
+        kReset,      // our end of this link, or of this handshake, has gone
+        kGoodbye,    // and so has our engine
+        kRollCall,   // through the name service: does the process run?
+        kPresent,    // from ourselves, it is the echo of a call to the process in `link_id`
+        kHeartbeat,  // from another job: answer, and say goodbye in the end
+        kAlive,      // `link_id` is 1 if the sender's job outlives its ranks
+        kDetach,     // the sender needs no goodbye, or has had it
     };
     static constexpr uint32_t kMagic = 0x6862696f;  // "oibh"
 
@@ -52,6 +55,11 @@ struct Handshake {
 
 inline constexpr size_t kShortHandshakeSize = 56;
 static_assert(offsetof(Handshake, from_gid) == kShortHandshakeSize && sizeof(Handshake) == 104);
+
+// For a message that needs no address.
+inline Path name_service_path() {
+    return {.mtu = IBV_MTU_256, .carrier = CarrierKind::kNameService};
+}
 
 // Reads the first `size` bytes of a handshake. Nothing if it is malformed or of another version.
 std::optional<Handshake> decode_handshake(ByteView bytes, size_t size = sizeof(Handshake));

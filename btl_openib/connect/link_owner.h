@@ -46,6 +46,8 @@ public:
     // The kernel has refused a verb for this peer's link, as it will refuse all others.
     virtual void on_forbidden(ProcessName peer) = 0;
     virtual void on_present(ProcessName peer, bool is_echo) = 0;
+    // For a goodbye, and the steps from kHeartbeat on. `path` leads back.
+    virtual void on_liveness(const Handshake& message, const Path& path) = 0;
 
     virtual void send_datagram(const Path& path, ByteView bytes) = 0;
 };

@@ -123,6 +123,18 @@ void Admission::on_present(ProcessName name, bool is_echo) {
     if (Peer* peer = worker_.peers.find(name)) on_roll_call_answer(*peer, is_echo);
 }
 
+void Admission::on_liveness(const Handshake& message, const Path& path) {
+    using Step = Handshake::Step;
+    const std::lock_guard hold(worker_.lock);
+    if (message.step == Step::kAlive) return worker_.heartbeats.on_answer(message);
+    if (message.step == Step::kDetach)
+        return worker_.farewells.forget(message.from, message.reply_secret);
+    const bool is_heartbeat = message.step == Step::kHeartbeat;
+    if (is_heartbeat) worker_.farewells.owe(message.from, message.reply_secret, path);
+    worker_.connector.tell(is_heartbeat ? Step::kAlive : Step::kDetach, message.from,
+                           message.reply_secret, path, worker_.config.wait_for_stopped ? 0 : 1);
+}
+
 void Admission::send_datagram(const Path& path, ByteView bytes) {
     const std::lock_guard hold(worker_.lock);
     worker_.datagrams.send_handshake(path, bytes);

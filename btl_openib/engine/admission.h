@@ -23,6 +23,7 @@ public:
     void on_limit() override;
     void on_forbidden(ProcessName name) override;
     void on_present(ProcessName name, bool is_echo) override;
+    void on_liveness(const Handshake& message, const Path& path) override;
     void send_datagram(const Path& path, ByteView bytes) override;
 
 private:

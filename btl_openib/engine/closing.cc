@@ -4,8 +4,8 @@
 
 #include "btl_openib/engine/cards.h"
 #include "btl_openib/engine/dialling.h"
+#include "btl_openib/engine/path_choice.h"
 #include "btl_openib/engine/recovery.h"
-#include "btl_openib/engine/stopped_peers.h"
 
 namespace openib {
 namespace {
@@ -19,6 +19,22 @@ bool has_waited(Peer& peer, Time now, Duration long_enough) {
     Time& since = peer.connection().parting_since;
     since = std::min(since, now);
     return now - since >= long_enough;
+}
+
+// Under mpirun, every rank of a job has had what it needs before any starts to close. Under srun,
+// MPI_Finalize may wait only for the ranks of one host.
+bool shares_a_fence(const Worker& worker, const Peer& peer) {
+    return peer.name.job == worker.process.name.job && worker.config.carriers.has_name_service;
+}
+
+// A peer whose link was parked may yet answer what we have sent, and must not count that as lost.
+void plan_farewell(Worker& worker, const Peer& peer) {
+    if (peer.connected() || peer.datagrams.has_address() || peer.traffic() == 0 || peer.is_self ||
+        shares_a_fence(worker, peer) || !peer.contact.has_card())
+        return;
+    const std::optional<Path> path = best_datagram_path(worker, peer);
+    if (path || worker.config.carriers.has_name_service)
+        worker.farewells.owe(peer.name, peer.contact.secret, path.value_or(name_service_path()));
 }
 
 void start_leaving(Worker& worker, Peer& peer) {
@@ -127,9 +143,9 @@ Time await_return(Worker& worker, Peer& peer, Time now) {
 
 Time part(Worker& worker, Peer& peer, Time now) {
     if (peer.open()) {
-        if (peer.has_work()) ask_neighbours_while_closing(worker, peer, now);
         if (!may_say_goodbye(worker, peer, now))
             return now + (peer.has_work() ? worker.timeouts.ping : kNextLook);
+        plan_farewell(worker, peer);
         start_leaving(worker, peer);
     }
     hang_up(worker, peer);
@@ -145,17 +161,9 @@ Time part(Worker& worker, Peer& peer, Time now) {
     return peer.open() ? kNever : await_return(worker, peer, now);
 }
 
-// Under mpirun, every rank of a job has had what it needs before any starts to close.
-void report_unacknowledged(Worker& worker) {
-    if (worker.config.carriers.has_name_service) return;
-    for (auto& [key, peer] : worker.peers.all()) {
-        if (!peer.open() || peer.lost || peer.sender.idle()) continue;
-        worker.process.host.log.report(
-            "unacknowledged",
-            fmt::format("the last messages between {} were not acknowledged within "
-                        "btl_openib_close_timeout. If the job now hangs, they never arrived.",
-                        worker.name_both_ends(peer, nullptr)));
-    }
+// Windows are freed collectively, so nobody waits for a background message.
+bool lacks_last_messages(const Worker& worker, const Peer& peer) {
+    return !shares_a_fence(worker, peer) && peer.sender.has_foreground();
 }
 
 void on_peer_closing(Peer& peer) {

@@ -10,8 +10,8 @@ namespace openib {
 // call.
 Time part(Worker& worker, Peer& peer, Time now);
 
-// For a worker that stops waiting to close: warns of the messages that it gives up.
-void report_unacknowledged(Worker& worker);
+// Something that the peer may be waiting for has not been acknowledged.
+bool lacks_last_messages(const Worker& worker, const Peer& peer);
 
 // It waits for our acknowledgements in order to finalize.
 void on_peer_closing(Peer& peer);

@@ -89,8 +89,6 @@ struct Connection {
     // A peer that may be stopped.
     RollCall roll_call;
     Duration unacknowledged_for{};
-    Time ask_neighbours_at{};
-    Time vouched_at{};  // by a neighbour that is not closing
     bool wait_was_told = false;
 
     // Parking.

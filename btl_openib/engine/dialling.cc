@@ -305,7 +305,8 @@ void accept_invitation(Worker& worker, Peer& peer, Time now) {
 
 bool needs_a_link(const Worker& worker, const Peer& peer) {
     const Connection* connection = peer.attended.get();
-    if (peer.has_transfers() || (connection && !connection->dormant && peer.awaits_fence()))
+    if (peer.has_transfers() || peer.is_suspected ||
+        (connection && !connection->dormant && peer.awaits_fence()))
         return true;
     // Datagrams take over from a link that has been parked, but a fabric may pass none.
     const Link* bound = peer.sender.link();

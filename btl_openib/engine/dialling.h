@@ -6,7 +6,7 @@
 
 namespace openib {
 
-// It has work that datagrams cannot carry, or a failed link to settle.
+// It has work that datagrams cannot carry or a failed link to settle, or it may be dead.
 bool needs_a_link(const Worker& worker, const Peer& peer);
 bool should_start_dialling(const Worker& worker, const Peer& peer);
 // The delay is ours, or the peer has said that it is busy.

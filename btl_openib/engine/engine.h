@@ -27,9 +27,10 @@ public:
     Engine& operator=(const Engine&) = delete;
     ~Engine();
 
-    // Gives what has been sent up to Config::close_timeout to arrive. Meanwhile background
-    // completions and handlers still run; the others never do. Afterwards the engine touches no
-    // transfer, and may only be told to deregister memory.
+    // Gives what has been sent Config::close_timeout to arrive, or as long as at any other time if
+    // the peer may be waiting for it. Meanwhile background completions and handlers still run; the
+    // others never do. Afterwards the engine touches no transfer, and may only be told to
+    // deregister memory.
     void close();
 
     // Looks the process up; nothing is connected until there is traffic. May block in the
@@ -39,6 +40,11 @@ public:
     void retain(Peer& peer);
     // Once for each reach() or retain(), when the caller will not use the peer again.
     void release(Peer& peer);
+
+    // Until part_from() has been called as often for their job, its death is a loss of these
+    // processes. They must be of one other job, and must not finalize before this returns. Blocks.
+    void depend_on(std::span<const ProcessName> members);
+    void part_from(uint32_t job);
 
     // Handlers of background tags run one call at a time, from progress() or on the service thread.
     // Replacing one waits for a call that is under way, so a handler must not do it.

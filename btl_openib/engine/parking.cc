@@ -34,8 +34,11 @@ Time Parking::serve(Peer& peer, Time now) {
     const Timeouts& timeouts = worker_.timeouts;
     const bool disconnected =
         peer.released && peer.users == 0 && peer.name.job != worker_.process.name.job;
-    const Time idle_at =
-        last_use(peer, now) + (disconnected ? timeouts.turnover : timeouts.idle_link);
+    // Only its link tells a stopped process of another job from a dead one.
+    const bool shows_life = worker_.heartbeats.watches(peer) || worker_.farewells.owes(peer.name);
+    const Time used_at = last_use(peer, now);
+    const Time idle_at = disconnected ? used_at + timeouts.turnover
+                                      : (shows_life ? now : used_at) + timeouts.idle_link;
     if (peer.links.size() > 1) park_spare_link(peer, now);
     Time due = kNever;
     for (const auto& link : peer.links) {

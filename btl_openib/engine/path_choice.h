@@ -33,4 +33,12 @@ const Candidate* best_candidate(Worker& worker, const Peer& peer, Time now, Test
     return best;
 }
 
+// For a handshake message. The peer must have its card.
+inline std::optional<Path> best_datagram_path(Worker& worker, const Peer& peer) {
+    const Candidate* best = best_candidate(
+        worker, peer, Clock::now(), [](const Candidate& each) { return can_be_pinged(each.path); });
+    if (!best) return std::nullopt;
+    return complete(best->path, CarrierKind::kDatagram, peer.contact.card());
+}
+
 }  // namespace openib

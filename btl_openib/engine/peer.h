@@ -49,6 +49,8 @@ struct Peer : WorkItem {
         return sender.next() + receiver.next() - 2 * kFirstSequence +
                (transfers ? transfers->pieces_finished() : 0);
     }
+    // Changes only when the peer's process, not just its adapter, has done something.
+    uint32_t stream_position() const { return receiver.next() + sender.acknowledged(); }
     DatagramStream::Channel channel() { return {sender, receiver, contact.secret}; }
     Connection& connection() {
         if (!attended) attended = std::make_unique<Connection>();
@@ -76,7 +78,8 @@ struct Peer : WorkItem {
     uint32_t users = 0;  // calls of Engine::reach that have not been released
     bool released = false;
     bool lost = false;
-    bool is_closing = false;  // it has said so, and must not be paused
+    bool is_closing = false;    // it has said so, and must not be paused
+    bool is_suspected = false;  // it answers no heartbeats, so a link must show that it lives
     bool heard_goodbye = false;
     uint8_t goodbyes_sent = 0;             // as datagrams
     bool too_large_for_datagrams = false;  // some fragment that is kept for replay

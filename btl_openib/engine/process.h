@@ -30,6 +30,8 @@ struct Host {
     std::function<void()> after_event{};
     // Copies to or from a GPU's memory, and may block. Runs in a background call.
     std::function<void(void* to, const void* from, size_t size)> copy_with_gpu{};
+    // Runs as the engine ends, if on_peer_lost never did for a peer that may wait for a message.
+    std::function<void()> on_messages_lost{};
 };
 
 struct Process {

@@ -19,11 +19,6 @@ constexpr float kLaggingShare = 1.0F / 8;
 constexpr float kSoundShare = 1.0F / 2;
 constexpr unsigned kLooksToCallSlow = 32;
 
-// Changes only when the peer's process, not just its adapter, has done something.
-uint32_t stream_position_of(const Peer& peer) {
-    return peer.receiver.next() + peer.sender.acknowledged();
-}
-
 // What cannot be pinged costs a queue pair to try, so it counts only once dials have failed.
 bool is_in_doubt(const Candidate& candidate) {
     const PathHealth& health = *candidate.health;
@@ -80,7 +75,7 @@ void RailWatch::suspect(const Peer& peer, Time now) {
     if (checks_.size() + dead_.size() >= kMostFindings || checks_.contains(&host) ||
         survey(peer).missing.empty())
         return;
-    checks_[&host] = {peer.name, now, now + worker_.timeouts.watch, stream_position_of(peer)};
+    checks_[&host] = {peer.name, now, now + worker_.timeouts.watch, peer.stream_position()};
 }
 
 void RailWatch::note_pong(const Peer& peer) {
@@ -109,7 +104,7 @@ bool RailWatch::run_round(Check& check, Time now) {
     if (!peer || !peer->open() || !peer->contact.has_card() || worker_.closing) return false;
     const Survey rails = survey(*peer);
     if (rails.missing.empty() || ++check.rounds > kMostCheckRounds) return false;
-    const uint32_t position = stream_position_of(*peer);
+    const uint32_t position = peer->stream_position();
     const bool moved = std::exchange(check.stream_position, position) != position;
     const bool heard = std::exchange(check.ponged, false) || moved;
     check.rounds_heard = rails.working ? check.rounds_heard + heard : 0;

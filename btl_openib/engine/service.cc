@@ -2,7 +2,6 @@
 
 #include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
-#include "btl_openib/engine/stopped_peers.h"
 #include "btl_openib/engine/supervisor.h"
 
 namespace openib {
@@ -61,7 +60,9 @@ void Service::run() {
         const Time now = Clock::now();
         const bool settled = share_out_links(now) && worker_.datagrams.flushed();
         recall_credits(now);
-        const Time rails_due = worker_.rail_watch.serve(now);
+        const Time others_due =
+            std::min({worker_.rail_watch.serve(now), worker_.heartbeats.serve(now),
+                      worker_.farewells.serve(now)});
         if (has_closed(now)) return;
         if (!settled || !work.empty() || worker_.pools.ran_short) quiet_rounds_ = 0;
         if (stands_in_again) {
@@ -72,7 +73,7 @@ void Service::run() {
         // would only disturb the application.
         const bool asleep = quiet_rounds_ >= std::clamp(busy_rounds_ / 2, 1U, kMostQuietRounds);
         work.set_asleep(asleep);
-        next = std::min({work.next_deadline(), asleep ? kNever : now + tick_, close_by_, rails_due,
+        next = std::min({work.next_deadline(), asleep ? kNever : now + tick_, close_by_, others_due,
                          disarmed_ ? armed_at_ + kShortestTick : kNever});
     }
 }
@@ -144,17 +145,14 @@ void Service::recall_credits(Time now) {
 bool Service::has_closed(Time now) {
     if (!worker_.closing) return false;
     close_by_ = std::min(close_by_, now + worker_.config.close_timeout);
-    if (now < close_by_) return worker_.peers.all_gone() && worker_.datagrams.flushed();
-    for (auto& [key, peer] : worker_.peers.all()) {
-        if (is_worth_staying_for(worker_, peer, now))
-            close_by_ = now + worker_.config.close_timeout;
-        if (peer.open() && !peer.sender.idle() && peer.name.job != worker_.process.name.job)
-            worker_.lose(peer,
-                         "Its last messages were not acknowledged within btl_openib_close_timeout");
+    if (now >= close_by_) {
+        const auto is_awaited = [this](const auto& entry) {
+            return entry.second.open() && lacks_last_messages(worker_, entry.second);
+        };
+        if (std::ranges::none_of(worker_.peers.all(), is_awaited)) return true;
+        close_by_ = now + std::max<Duration>(worker_.config.close_timeout, worker_.timeouts.watch);
     }
-    if (now < close_by_) return false;
-    report_unacknowledged(worker_);
-    return true;
+    return worker_.peers.all_gone() && worker_.farewells.empty() && worker_.datagrams.flushed();
 }
 
 }  // namespace openib

@@ -120,25 +120,8 @@ void note_pong_in_roll_calls(Worker& worker, Peer& from, bool is_closing) {
     for (const ProcessName name : neighbours_of(worker.process, from.name)) {
         Peer* silent = worker.peers.find(name);
         if (!silent || !silent->attended || !have_the_same_ports(*silent, from)) continue;
-        silent->attended->vouched_at = Clock::now();
         on_roll_call_answer(*silent, true);
     }
-}
-
-void ask_neighbours_while_closing(Worker& worker, Peer& peer, Time now) {
-    if (worker.config.carriers.has_name_service) return;
-    Time& due = peer.connection().ask_neighbours_at;
-    if (now < due || !may_wait_for(worker, peer)) return;
-    const Duration pause = std::max<Duration>(worker.config.close_timeout / 8, kShortestRollCall);
-    if (std::exchange(due, now + pause) != Time{}) call_roll_on_the_fabric(worker, peer, now);
-}
-
-bool is_worth_staying_for(Worker& worker, Peer& peer, Time now) {
-    if (worker.config.carriers.has_name_service || !peer.open() || !peer.attended ||
-        !may_wait_for(worker, peer))
-        return false;
-    const Time vouched_at = peer.attended->vouched_at;
-    return vouched_at != Time{} && now - vouched_at < worker.config.close_timeout;
 }
 
 void note_unacknowledged_wait(Worker& worker, Peer& peer, bool moved) {

@@ -17,12 +17,6 @@ bool has_run_out_of_time(Worker& worker, Peer& peer, Time now);
 void on_roll_call_answer(Peer& peer, bool is_echo);
 void note_pong_in_roll_calls(Worker& worker, Peer& from, bool is_closing);
 
-// Under srun, MPI_Finalize may wait only for the ranks of one host, so a stopped rank elsewhere can
-// still need our last messages. A peer that has ended has no neighbours that are not closing too.
-// The first is for each look at a peer that holds up our closing, the second for the deadline.
-void ask_neighbours_while_closing(Worker& worker, Peer& peer, Time now);
-bool is_worth_staying_for(Worker& worker, Peer& peer, Time now);
-
 // For each look at a peer with a working link. Its adapter answers for a stopped process, so it is
 // waited for anyway, and this only says so.
 void note_unacknowledged_wait(Worker& worker, Peer& peer, bool moved);

@@ -174,8 +174,9 @@ void shed_connection(Worker& worker, Peer& peer) {
     if (!peer.links.empty() || !connection.dials.empty()) return;
     worker.rings.take_back(peer);
     peer.notices.clear();
-    if (!peer.has_work() && !connection.fetching_card && !connection.waits_for_slot &&
-        !connection.invited && (peer.open() || peer.state == Peer::State::kGone))
+    if (!peer.has_work() && !peer.is_suspected && !connection.fetching_card &&
+        !connection.waits_for_slot && !connection.invited &&
+        (peer.open() || peer.state == Peer::State::kGone))
         peer.attended.reset();
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/events.h"
 #include "btl_openib/fabric/backend_choice.h"
@@ -115,6 +116,9 @@ void Worker::shut_down() {
     process.control.run_pending();  // if its threads never started
     for (Peer* peer : linked) peer->links.clear();
     process.control.run_pending();
+    if (process.host.on_messages_lost &&
+        std::ranges::any_of(losses_, &LossNotice::hides_lost_messages))
+        process.host.on_messages_lost();
 }
 
 void Worker::post(Peer& peer) {
@@ -204,9 +208,11 @@ void Worker::lose(Peer& peer, std::string_view reason) {
     event.cause = fmt::format("{}{}", fault ? fault->failure.text() + ". " : "", reason);
     process.host.log.report("lost", health::describe(event));
     record(*this, std::move(event));
-    LossNotice& notice = losses_.emplace_back(LossNotice{{}, &process.host, &peer});
+    LossNotice& notice = losses_.emplace_back(
+        LossNotice{{}, &process.host, &peer, lacks_last_messages(*this, peer)});
     notice.run = [](Completion& completion) {
-        const auto& loss = static_cast<LossNotice&>(completion);
+        auto& loss = static_cast<LossNotice&>(completion);
+        loss.hides_lost_messages = false;
         if (loss.host->on_peer_lost) loss.host->on_peer_lost(*loss.peer);
     };
     mailbox.post(notice, true);

@@ -8,6 +8,8 @@
 #include "btl_openib/connect/connector.h"
 #include "btl_openib/engine/admission.h"
 #include "btl_openib/engine/datagram_traffic.h"
+#include "btl_openib/engine/farewells.h"
+#include "btl_openib/engine/heartbeats.h"
 #include "btl_openib/engine/inbound.h"
 #include "btl_openib/engine/link_slots.h"
 #include "btl_openib/engine/parking.h"
@@ -100,6 +102,8 @@ struct Worker {
     Rings rings;
     Parking parking;
     RailWatch rail_watch{*this};
+    Heartbeats heartbeats{*this};
+    Farewells farewells{*this};
     Inbound inbound;
     Admission admission;
     Connector connector;
@@ -112,6 +116,7 @@ private:
     struct LossNotice : Completion {
         const Host* host;
         Peer* peer;
+        bool hides_lost_messages;  // until it has run
     };
 
     std::deque<LossNotice> losses_;

@@ -34,12 +34,47 @@ dynamic_republish() {
     expect_output '^found new$' dynamic_job 1 publish new
 }
 
+# dynamic_outlive END CALL [QUIET-SECONDS]: a job ends in that way, and one that is connected goes on.
+dynamic_outlive() {
+    local timeout=3 outliving
+    [[ ! -v GUEST_DEVICE ]] || timeout=20
+    export OMPI_MCA_btl_openib_reconnect_timeout=$timeout OMPI_MCA_btl_openib_link_timeout=$((timeout / 2))
+    stop_name_server_at_exit
+    (trap - ERR && QUIET=$((timeout + 1)) dynamic_job 3 outlive "$1" "$2") >outliving.out 2>outliving.err &
+    outliving=$!
+    QUIET=${3-0} capture dynamic_job 2 precede "$1" "$2"
+    expect_count 1 '^ok precede'
+    [[ $1 != finalizes ]] || expect_equal 0 "$STATUS"
+    STATUS=0
+    wait "$outliving" || STATUS=$?
+    cat outliving.out outliving.err >&9
+    if [[ $1 == dies ]]; then
+        ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+        grep -q '^openib: .*lost the connection .* no sign of life' outliving.err || fail "no reason was given"
+    else
+        expect_equal "0: ok outlive" "$STATUS: $(cat outliving.out outliving.err)"
+    fi
+}
+
+dynamic_on_iwarp() {
+    need_softhca
+    SOFTHCA_PROFILE=$SRC/contrib/softhca/profiles/iwarp.ini "$@"
+}
+
 dynamic_with_carrier() {
     OMPI_MCA_btl_openib_cpc_include=$1 "${@:2}"
 }
 
 mpi_case quick dynamic/spawn dynamic_spawn
 mpi_case quick dynamic/client-exits-first dynamic_meet serve connect
+mpi_case both dynamic/dead-job-receive dynamic_outlive dies receive
+mpi_case full dynamic/dead-job-probe dynamic_outlive dies probe
+mpi_case full dynamic/quiet-then-dead-job-wait dynamic_outlive dies wait 7
+mpi_case quick dynamic/finalized-job dynamic_outlive finalizes receive
+mpi_case full dynamic/disconnected-job dynamic_outlive disconnects-and-dies receive
+test_case full dynamic/dead-job-iwarp dynamic_on_iwarp dynamic_outlive dies receive 7
+test_case full dynamic/finalized-job-iwarp dynamic_on_iwarp dynamic_outlive finalizes receive
+test_case full dynamic/rxe-dead-job --guest '' dynamic_outlive dies receive
 mpi_case full dynamic/server-exits-first dynamic_meet connect serve
 mpi_case full dynamic/republish dynamic_republish
 mpi_case full dynamic/spawn-pmix dynamic_with_carrier pmix dynamic_spawn

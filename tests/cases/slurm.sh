@@ -118,3 +118,24 @@ slurm_unreachable() {
 test_case full slurm/host-unreachable --timeout 300 slurm_unreachable 'Check that the peer' 'datagram_loss rate=100%'
 test_case full slurm/running-but-unreachable --timeout 300 slurm_unreachable 'The peer is running' \
     'qp_error count=always'
+
+# slurm_last_message MILLISECONDS: rank 1's port is silent for so long from its last message on, and
+# its host's ranks go straight to MPI_Finalize.
+slurm_last_message() {
+    SOFTHCA_FAULTS="port_silent op=send after=1 ms=$1 rank=1" slurm_recipe \
+        'export OMPI_MCA_btl_openib_close_timeout=1 OMPI_MCA_btl_openib_link_timeout=1
+        export OMPI_MCA_btl_openib_reconnect_timeout=8' "$BUILD/tests/mpi/mpi_watched" last-message
+}
+slurm_last_message_is_late() {
+    slurm_last_message 3000
+    expect_equal 0 "$STATUS"
+    expect_count 1 '^received$'
+}
+slurm_last_message_is_lost() {
+    slurm_last_message 0
+    ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
+    expect_count 1 '^openib: na: lost the connection .* No path worked for 8 s'
+    expect_count 0 '^received$'
+}
+test_case full slurm/last-message-late --timeout 300 slurm_last_message_is_late
+test_case full slurm/last-message-lost --timeout 300 slurm_last_message_is_lost

@@ -1,5 +1,6 @@
 // Dynamic processes: spawning, and separately started jobs that meet by name.
 #include <dirent.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,9 +10,11 @@
 static const char kUsage[] =
     "usage: mpi_dynamic spawn|serve|connect ROUNDS stay|leave\n"
     "       mpi_dynamic publish|publish-and-withdraw PORT\n"
+    "       mpi_dynamic outlive|precede dies|finalizes|disconnects-and-dies receive|probe|wait\n"
     "Meets ROUNDS other jobs in turn. With 'stay' it waits, after each, until that job has gone\n"
     "and our transport has released its connections and descriptors.\n"
-    "'publish' prints what a lookup then finds, and exits without unpublishing.\n";
+    "'publish' prints what a lookup then finds, and exits without unpublishing.\n"
+    "'outlive' accepts a job that runs 'precede', is quiet for $QUIET seconds, and ends so.\n";
 
 static const char kService[] = "mpi_dynamic";
 
@@ -126,6 +129,47 @@ static void meet_jobs(const char* program, const char* role, int rounds, bool st
     if (job.rank == 0) printf("ok %s\n", role);
 }
 
+// Our last rank, which has exchanged nothing with the other job, waits for one of its ranks.
+static void await_the_dead(MPI_Comm other, const char* call) {
+    MPI_Request request;
+    if (job.rank == job.size - 1 && strcmp(call, "receive") == 0) {
+        MPI_Recv(NULL, 0, MPI_INT, 1, 9, other, MPI_STATUS_IGNORE);
+    } else if (job.rank == job.size - 1 && strcmp(call, "probe") == 0) {
+        MPI_Probe(MPI_ANY_SOURCE, 9, other, MPI_STATUS_IGNORE);
+    } else if (job.rank == job.size - 1) {
+        MPI_Irecv(NULL, 0, MPI_INT, 1, 9, other, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
+static void stay_quiet(void) {
+    const char* seconds = getenv("QUIET");
+    for (const double end = now() + (seconds ? strtod(seconds, NULL) : 0); now() < end;) {
+        int found = 0;
+        MPI_Iprobe(MPI_ANY_SOURCE, 9, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+        sleep_seconds(0.01);
+    }
+}
+
+static void outlive(const char* end, const char* call) {
+    MPI_Comm other = accept_client();
+    if (strcmp(end, "dies") == 0) await_the_dead(other, call);
+    if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
+    stay_quiet();
+    if (job.rank == 0) puts("ok outlive");
+}
+
+static void precede(const char* end) {
+    MPI_Comm other = connect_to_server();
+    stay_quiet();
+    if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (job.rank == 0) puts("ok precede");
+    fflush(stdout);
+    if (job.rank == 0 && strcmp(end, "finalizes") != 0) raise(SIGKILL);
+}
+
 static void publish_and_look_up(const char* port) {
     char found[MPI_MAX_PORT_NAME];
     MPI_Publish_name(kService, MPI_INFO_NULL, port);
@@ -145,6 +189,10 @@ int main(int argc, char** argv) {
     } else if (argc == 3 && strcmp(argv[1], "publish-and-withdraw") == 0) {
         publish_and_look_up(argv[2]);
         MPI_Unpublish_name(kService, MPI_INFO_NULL, argv[2]);
+    } else if (argc == 4 && strcmp(argv[1], "outlive") == 0) {
+        outlive(argv[2], argv[3]);
+    } else if (argc == 4 && strcmp(argv[1], "precede") == 0) {
+        precede(argv[2]);
     } else {
         CHECK(argc == 4, "%s", kUsage);
         const bool known = strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "serve") == 0 ||

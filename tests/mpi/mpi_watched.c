@@ -2,7 +2,7 @@
 // is about to get stuck, or busy.
 //
 //     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | late-again |
-//         late-and-stay | setgid | windows
+//         late-and-stay | setgid | windows | last-message
 //
 // The first three never end. The others go on until the file "go" exists.
 #include <mpi.h>
@@ -126,6 +126,13 @@ static void windows(void) {
     make_and_free_a_window();
 }
 
+static void last_message(void) {
+    if (rank == 1) MPI_Send(NULL, 0, MPI_INT, 2, 1, MPI_COMM_WORLD);
+    if (rank != 2) return;
+    MPI_Recv(NULL, 0, MPI_INT, 1, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    puts("received");
+}
+
 int main(int argc, char** argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -148,6 +155,8 @@ int main(int argc, char** argv) {
         late();
     } else if (strcmp(mode, "windows") == 0) {
         windows();
+    } else if (strcmp(mode, "last-message") == 0) {
+        last_message();
     } else if (strcmp(mode, "late-again") == 0) {
         MPI_Barrier(MPI_COMM_WORLD);
         late();

@@ -11,6 +11,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_large.cc \
 	tests/unit/engine_links.cc \
 	tests/unit/engine_node.cc \
+	tests/unit/engine_other_jobs.cc \
 	tests/unit/engine_rails.cc \
 	tests/unit/engine_recovery.cc \
 	tests/unit/engine_rig.h \

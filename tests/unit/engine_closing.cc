@@ -56,18 +56,62 @@ TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
     EXPECT_TRUE(mentions(cluster[0].reports()[0], "the peer had finalized"));
 }
 
-TEST(Closing, ALastMessageThatIsGivenUpIsReportedWhereTheLauncherMayNotWait) {
-    for (const bool under_mpirun : {false, true}) {
-        Layout layout;
-        layout.config.close_timeout = 50ms;
-        layout.config.carriers.has_name_service = under_mpirun;
+// The launcher's fence does not cover a peer under srun, or one of another job.
+std::vector<Layout> without_a_fence() {
+    std::vector<Layout> layouts{{}, {.job_per_node = true}};
+    layouts[0].config.carriers.has_name_service = false;
+    for (Layout& layout : layouts) layout.config.close_timeout = 20ms;
+    return layouts;
+}
+
+TEST(Closing, ALastMessageOutlastsAnOutageThatIsLongerThanTheCloseTimeout) {
+    for (const Layout& layout : without_a_fence()) {
+        Cluster cluster(layout);
+        cluster[0].send(1, 8);
+        ASSERT_TRUE(cluster.settle());
+        cluster[1].set_link(SOFTHCA_LINK_SILENT);
+        cluster[0].send(1, 8);
+        const std::jthread repair([&] {
+            std::this_thread::sleep_for(300ms);
+            cluster[1].set_link(SOFTHCA_LINK_UP);
+        });
+        cluster[0].close();
+        ASSERT_TRUE(cluster.settle());
+        EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+    }
+}
+
+TEST(Closing, ALastMessageWithNoPathIsALossAfterTheReconnectTimeout) {
+    std::vector<Layout> layouts = without_a_fence();
+    layouts.emplace_back().config.close_timeout = 20ms;
+    for (Layout& layout : layouts) {
+        layout.config.reconnect_timeout = 300ms;
+        const bool is_fenced = &layout == &layouts.back();
         Cluster cluster(layout);
         cluster[0].send(1, 8);
         ASSERT_TRUE(cluster.settle());
         cluster[1].set_link(SOFTHCA_LINK_SILENT);
         cluster[0].send(1, 8);
         cluster[0].close();
-        EXPECT_EQ(cluster[0].reports("unacknowledged").empty(), under_mpirun);
+        const std::vector<std::string> reports = cluster[0].reports();
+        ASSERT_EQ(reports.size(), is_fenced ? 0U : 1U);
+        EXPECT_TRUE(is_fenced || mentions(reports[0], "No path worked for 0.3 s"));
+    }
+}
+
+// Otherwise a late credit or acknowledgement of the layer above would count as a lost message.
+TEST(Closing, APeerWhoseLinkWasParkedHearsOfItWhereThereIsNoFence) {
+    for (Layout& layout : without_a_fence()) {
+        layout.config.idle_link_timeout = 10ms;
+        layout.config.reconnect_timeout = 1s;
+        Cluster cluster(layout);
+        cluster[1].send(0, 8);
+        ASSERT_TRUE(cluster.settle());
+        ASSERT_TRUE(cluster.run_until([&] { return cluster.total(&Counters::parkings) == 2; }));
+        cluster[1].close();
+        cluster[0].send(1, 8);
+        cluster[0].close();
+        EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
     }
 }
 

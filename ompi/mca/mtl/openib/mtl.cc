@@ -102,6 +102,7 @@ bool Mtl::add_communicator(ompi_communicator_t* communicator) {
         state->origin.context = state->context | match::kAliasBit;
     }
     if (auto jobs = other_jobs_in(communicator); !jobs.empty()) {
+        connected_jobs_.add(communicator);
         const auto guard = protocol.guard();
         endpoints_.hold(jobs);
         other_jobs_[communicator] = std::move(jobs);
@@ -112,6 +113,7 @@ bool Mtl::add_communicator(ompi_communicator_t* communicator) {
 
 void Mtl::remove_communicator(ompi_communicator_t* communicator) {
     if (!communicator->c_pml_comm) return;
+    connected_jobs_.remove(communicator);
     {
         const auto guard = protocol.guard();
         protocol.close_context(state_of(communicator).context);

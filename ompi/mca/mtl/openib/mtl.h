@@ -11,6 +11,7 @@
 #include "ompi/mca/mtl/openib/options.h"
 #include "ompi/mca/mtl/openib/request_pool.h"
 #include "ompi/mca/mtl/openib/shared_memory.h"
+#include "opal/mca/common/openib/connected_jobs.h"
 #include "opal/mca/common/openib/runtime.h"
 #include "opal/mca/common/openib/turn.h"
 
@@ -107,6 +108,7 @@ private:
     bool has_shortcuts_ = false;
     EngineEndpoints endpoints_;
     std::map<const ompi_communicator_t*, std::vector<uint32_t>> other_jobs_;  // where there are any
+    ConnectedJobs connected_jobs_{engine};
     SharedMemory shared_memory_{*this};
     std::optional<status::Board> board_;
     std::tuple<RequestPool<false>, RequestPool<true>> requests_;

@@ -5,6 +5,7 @@
 #include "opal/mca/btl/openib/module.h"
 #include "opal/mca/common/openib/entry_points.h"
 #include "opal/mca/common/openib/parameters.h"
+#include "opal/mca/common/openib/patches/communicators.h"
 
 namespace openib::btl {
 namespace {
@@ -30,6 +31,8 @@ int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** pro
     for (size_t index = 0; index < count; ++index) {
         endpoints[index] = endpoint_of(runtime->reach(processes[index]));
         if (endpoints[index] && reachable) opal_bitmap_set_bit(reachable, static_cast<int>(index));
+        if (endpoints[index] && processes[index]->proc_name.jobid != OPAL_PROC_MY_NAME.jobid)
+            patches::follow_communicators(*engine);
     }
     return OPAL_SUCCESS;
 }
@@ -53,6 +56,7 @@ int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_
 
 int finalize(mca_btl_base_module_t* /*module*/) noexcept {
     if (!runtime) return OPAL_SUCCESS;
+    patches::stop_following_communicators();
     stop_deliveries();
     runtime->survive_loss = nullptr;
     runtime = nullptr;

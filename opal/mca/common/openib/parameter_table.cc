@@ -247,7 +247,7 @@ void add_rails(ParameterBuilder& add) {
     add.flag("wait_for_stopped", ENGINE(wait_for_stopped),
              "Wait past reconnect_timeout for a rank of the job that is stopped, as in a debugger");
     add.seconds("close_timeout", ENGINE(close_timeout),
-                "Seconds that MPI_Finalize waits for peers to acknowledge the last messages");
+                "Seconds that MPI_Finalize waits for peers that need nothing more from it");
 }
 
 void add_diagnostics(ParameterBuilder& add) {

@@ -20,6 +20,7 @@ unsigned users = 0;
 pid_t owner = 0;
 bool wanted = false;
 bool exiting = false;
+bool messages_were_lost = false;
 int variables_checked = 0;
 
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
@@ -98,6 +99,7 @@ void Runtime::release() {
     if (runtime->settings.summary != Summary::kNone) runtime->print_summary();
     if (runtime->accelerator_) opal_progress_unregister(poll_gpu);
     delete std::exchange(runtime, nullptr);
+    if (messages_were_lost) abort_job();
 }
 
 void Runtime::print_summary() {
@@ -144,9 +146,10 @@ bool Runtime::start() {
                 accelerator_ ? accelerator_->copy(to, from, size)
                              : void(std::memcpy(to, from, size));
             };
+            const auto on_messages_lost = [] { messages_were_lost = !ulfm_enabled(); };
             engine_.emplace(settings.engine, std::move(fabric),
                             Host{directory_, hooks_, log, counters, on_peer_lost, on_event,
-                                 mpi_is_finalized, after_event, copy_with_gpu});
+                                 mpi_is_finalized, after_event, copy_with_gpu, on_messages_lost});
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
@@ -183,6 +186,8 @@ void Runtime::abort_job() {
     // The rank that prints the reason for this host may be another, and a moment behind. And once
     // we exit, a rank that is still starting can no longer tell that the reason has been printed.
     std::this_thread::sleep_for(std::chrono::seconds(1));
+    // From MPI_Finalize on, ompi_mpi_abort would end only this process.
+    if (mpi_is_finalized() && !exiting) ompi_rte_abort(1, nullptr);
     ompi_mpi_abort(nullptr, 1);
     _exit(1);
 }

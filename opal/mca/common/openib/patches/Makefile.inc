@@ -5,6 +5,8 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/c_library.h \
 	opal/mca/common/openib/patches/cm_threads.cc \
 	opal/mca/common/openib/patches/cm_threads.h \
+	opal/mca/common/openib/patches/communicators.cc \
+	opal/mca/common/openib/patches/communicators.h \
 	opal/mca/common/openib/patches/cuda_context.cc \
 	opal/mca/common/openib/patches/cuda_context.h \
 	opal/mca/common/openib/patches/imports.cc \
