@@ -10,6 +10,12 @@ test_case full held/lap-mtl mpi_tests --mtl -n 2 -- held.in_send held.in_isend h
 test_case full held/lap-mtl-shared-memory mpi_tests --mtl --shared-memory -n 2 -- \
     held.in_delivery held.in_send
 
+held_in_later_session() {
+    need_series 5.0 6.0
+    mpi_tests -n 2 -- held.in_later_session
+}
+test_case full held/lap-in-later-session held_in_later_session
+
 held_in_completion() {
     need_series 4.1
     [[ $(uname -m) == x86_64 ]] || skip "steps through instructions only on x86-64"

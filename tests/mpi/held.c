@@ -30,9 +30,11 @@ void hold_for_a_lap(double patience) {
     }
 }
 
+static MPI_Comm stream_comm = MPI_COMM_WORLD;
+
 static void send_stream(void) {
     for (int number = 0; number < kLap; ++number) {
-        MPI_Send(&number, 1, MPI_INT, partner(), kStreamTag, MPI_COMM_WORLD);
+        MPI_Send(&number, 1, MPI_INT, partner(), kStreamTag, stream_comm);
         ++overtaken;
     }
 }
@@ -40,7 +42,7 @@ static void send_stream(void) {
 static void receive_stream(void) {
     for (int expected = 0; expected < kLap; ++expected) {
         int number = -1;
-        MPI_Recv(&number, 1, MPI_INT, partner(), kStreamTag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(&number, 1, MPI_INT, partner(), kStreamTag, stream_comm, MPI_STATUS_IGNORE);
         CHECK(number == expected, "receive %d got message %d", expected, number);
     }
 }
@@ -60,11 +62,11 @@ static void* send_from_absent_page(void* way) {
     MPI_Type_commit(&spaced);
     MPI_Request request = MPI_REQUEST_NULL;
     if ((intptr_t)way == 0) {
-        MPI_Send(absent_page, 1, spaced, partner(), kOtherTag, MPI_COMM_WORLD);
+        MPI_Send(absent_page, 1, spaced, partner(), kOtherTag, stream_comm);
     } else if ((intptr_t)way == 1) {
-        MPI_Isend(absent_page, 1, spaced, partner(), kOtherTag, MPI_COMM_WORLD, &request);
+        MPI_Isend(absent_page, 1, spaced, partner(), kOtherTag, stream_comm, &request);
     } else {
-        MPI_Send_init(absent_page, 1, spaced, partner(), kOtherTag, MPI_COMM_WORLD, &request);
+        MPI_Send_init(absent_page, 1, spaced, partner(), kOtherTag, stream_comm, &request);
         MPI_Start(&request);
     }
     MPI_Wait(&request, MPI_STATUS_IGNORE);
@@ -77,7 +79,7 @@ static void held_sender(int way) {
     if (!leads_pair()) {
         int numbers[2];
         receive_stream();
-        MPI_Recv(numbers, 2, MPI_INT, partner(), kOtherTag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Recv(numbers, 2, MPI_INT, partner(), kOtherTag, stream_comm, MPI_STATUS_IGNORE);
         return;
     }
     struct sigaction previous;
@@ -96,6 +98,29 @@ static void held_sender(int way) {
 static void in_send(void) { held_sender(0); }
 static void in_isend(void) { held_sender(1); }
 static void in_start(void) { held_sender(2); }
+
+// The job has started without threads.
+static void in_later_session(void) {
+#ifdef MPI_SESSION_NULL
+    MPI_Info info;
+    MPI_Session session;
+    MPI_Group group;
+    MPI_Info_create(&info);
+    MPI_Info_set(info, "thread_level", "MPI_THREAD_MULTIPLE");
+    MPI_Session_init(info, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Comm_create_from_group(group, "held", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &stream_comm);
+    exchange_payloads(8, 0, partner(), stream_comm);
+    held_sender(0);
+    MPI_Comm_free(&stream_comm);
+    stream_comm = MPI_COMM_WORLD;
+    MPI_Group_free(&group);
+    MPI_Session_finalize(&session);
+    MPI_Info_free(&info);
+#else
+    job.skipped = "this Open MPI has no sessions";
+#endif
+}
 
 // An entry of the table through which BTLs deliver. No series passes more than four arguments.
 typedef void Delivery(void*, void*, void*, void*);
@@ -236,11 +261,12 @@ static void in_completion(void) { job.skipped = "it steps through instructions o
 
 #endif
 
-// Those with a window need an even number of ranks.
+// Those without kPairs need an even number of ranks.
 const Test kHeldTests[] = {
     {"held.in_send", in_send, kPairs | kThreads | kByName},
     {"held.in_isend", in_isend, kPairs | kThreads | kByName},
     {"held.in_start", in_start, kPairs | kThreads | kByName},
+    {"held.in_later_session", in_later_session, kByName},
     {"held.in_delivery", in_delivery, kThreads | kByName},
     {"held.in_completion", in_completion, kPairs | kThreads | kByName},
     {"held.at_random", hold_at_random, kThreads | kByName},
