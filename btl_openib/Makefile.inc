@@ -102,6 +102,8 @@ libengine_la_SOURCES = \
 	btl_openib/engine/stopped_peers.h \
 	btl_openib/engine/supervisor.cc \
 	btl_openib/engine/supervisor.h \
+	btl_openib/engine/transfer_in_extents.cc \
+	btl_openib/engine/transfer_in_extents.h \
 	btl_openib/engine/worker.cc \
 	btl_openib/engine/worker.h \
 	btl_openib/link/adapter.cc \
@@ -122,6 +124,16 @@ libengine_la_SOURCES = \
 	btl_openib/memory/budget.h \
 	btl_openib/memory/buffer_pool.cc \
 	btl_openib/memory/buffer_pool.h \
+	btl_openib/memory/cache_mode.cc \
+	btl_openib/memory/cache_mode.h \
+	btl_openib/memory/extents.h \
+	btl_openib/memory/fork_notice.cc \
+	btl_openib/memory/fork_notice.h \
+	btl_openib/memory/kernel_watch.cc \
+	btl_openib/memory/kernel_watch.h \
+	btl_openib/memory/mappings.cc \
+	btl_openib/memory/mappings.h \
+	btl_openib/memory/memory_events.h \
 	btl_openib/memory/pages.cc \
 	btl_openib/memory/pages.h \
 	btl_openib/memory/provisioner.cc \
@@ -133,6 +145,8 @@ libengine_la_SOURCES = \
 	btl_openib/memory/release_log.h \
 	btl_openib/memory/slab.cc \
 	btl_openib/memory/slab.h \
+	btl_openib/memory/userfault.cc \
+	btl_openib/memory/userfault.h \
 	btl_openib/rma/lane.cc \
 	btl_openib/rma/lane.h \
 	btl_openib/rma/rails.cc \

@@ -50,21 +50,6 @@ public:
     virtual void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) = 0;
 };
 
-class ReleaseLog;
-
-// Tells the registration cache about pages that leave the address space.
-class MemoryEvents {
-public:
-    virtual ~MemoryEvents() = default;
-
-    // False when releases cannot be seen, in which case nothing may be cached.
-    virtual bool watch(ReleaseLog& log) = 0;
-    virtual void unwatch() = 0;
-    // For just before each look-up: marks the releases that no hook reports. Once it is false,
-    // releases can no longer be seen and nothing more may be cached.
-    virtual bool catch_up() { return true; }
-};
-
 // Called from any thread, at times with the engine's lock held.
 class Log {
 public:

@@ -121,14 +121,18 @@ public:
 
     // Null if it cannot be registered. The peer needs Region::remote to reach it.
     Region* register_memory(const void* address, size_t size, Rights rights,
-                            DeviceSet devices = kAllDevices) {
-        return process_.cache.acquire(address, size, rights, devices);
+                            DeviceSet devices = kAllDevices, Need need = Need::kAlways) {
+        return process_.cache.acquire(address, size, rights, devices, need);
     }
     // Those that memory needs if it serves only transfers with this peer that start soon.
     DeviceSet adapters_for(const Peer& peer);
     void deregister_memory(Region* region) { process_.cache.release(region); }
 
-    // For memory that the cache must not hold, because no hook sees it go.
+    // Memory that MPI has allocated for the program stays registered until it is disowned.
+    void own_memory(const void* address, size_t size) { process_.cache.own(address, size); }
+    void disown_memory(const void* address) { process_.cache.disown(address); }
+
+    // For memory that the cache must not hold, because nothing reports its release.
     Registrar& registrar() { return process_.registrar; }
 
     // How one of an adapter's active ports reaches itself. Not for iWARP.

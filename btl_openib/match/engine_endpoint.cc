@@ -96,7 +96,8 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
         const DeviceSet devices = engine_.adapters_for(*peer);
         region = read.into_gpu
                      ? gpu_->register_memory(read.local, read.size, kGetDestination, devices)
-                     : engine_.register_memory(read.local, read.size, kGetDestination, devices);
+                     : engine_.register_memory(read.local, read.size, kGetDestination, devices,
+                                               Need::kOrCopy);
     }
     read.op = Transfer::Op::kGet;
     read.region = region;

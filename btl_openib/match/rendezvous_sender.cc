@@ -31,10 +31,9 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
     size_t announced = 0;
     do {
         const std::byte* start = data.bytes + announced;
-        const size_t left = data.size - announced;
-        size_t size = std::clamp(announced, limits_.first_extent, limits_.largest_extent);
         // A GPU's memory is registered in large parts, or not at all.
-        if (left < size + size / 2 || data.is_on_gpu()) size = left;
+        const size_t size =
+            data.is_on_gpu() ? data.size - announced : limits_.extents.after(announced, data.size);
         Key key;
         void* handle = nullptr;
         const auto expose = data.is_on_gpu() ? &Endpoint::expose_gpu : &Endpoint::expose;

@@ -1,5 +1,5 @@
-// Registrations of the application's buffers, kept for reuse until their pages go or room is
-// needed.
+// Registrations of the application's buffers. One is kept for reuse only while MemoryEvents vouches
+// for its pages, or while they are our own.
 #pragma once
 
 #include <list>
@@ -9,8 +9,9 @@
 #include <unordered_map>
 
 #include "btl_openib/base/host.h"
+#include "btl_openib/memory/fork_notice.h"
+#include "btl_openib/memory/memory_events.h"
 #include "btl_openib/memory/registration.h"
-#include "btl_openib/memory/release_log.h"
 
 namespace openib {
 
@@ -28,6 +29,13 @@ struct RemoteKey {
 struct Region {
     RemoteKey remote;  // first, because Open MPI sends the start of a handle to the peer
     const KeyPerDevice* local_keys = nullptr;
+};
+
+// When memory is worth a registration.
+enum class Need : uint8_t {
+    kAlways,
+    kOrCopy,  // unless it could not be kept, and a copy would cost less
+    kAhead,   // only if it can be kept: it spans buffers that are asked for next, and their gaps
 };
 
 // Thread safe. Only key_for_atomic() may be called under the data lock.
@@ -48,8 +56,13 @@ public:
 
     // Null when the buffer cannot be registered even after evicting; the caller then copies.
     Region* acquire(const void* address, size_t size, Rights rights,
-                    DeviceSet devices = kAllDevices);
+                    DeviceSet devices = kAllDevices, Need need = Need::kAlways);
     void release(Region* region);
+
+    // The caller has allocated this memory, and will disown() it before giving it back.
+    void own(const void* address, size_t size);
+    // Does nothing unless own() was given that address.
+    void disown(const void* address);
 
     // Registers memory of the engine's own, evicting to make room. Null, with errno set, if in
     // vain.
@@ -62,7 +75,7 @@ public:
     void drop_released();
 
     // Makes room for a queue. False if nothing was idle.
-    bool evict_idle();
+    bool evict_idle() { return evict(SIZE_MAX); }
     // What is cached lacks the keys of an adapter that has just come into use.
     void forget_all() { releases_.mark_all(); }
 
@@ -70,41 +83,56 @@ private:
     struct Entry;
     using Entries = std::list<Entry>;
     using Index = std::multimap<uintptr_t, Entry*>;
+    using Lock = std::unique_lock<std::mutex>;
 
-    struct Entry : Region {
-        uintptr_t begin = 0;
-        uintptr_t end = 0;
+    struct Wanted {
+        AddressRange pages;
         Rights rights = 0;
         DeviceSet devices = 0;
-        unsigned users = 0;
-        std::unique_ptr<Registration> registration;
-        Entries::iterator place;                 // in busy_ or idle_
-        std::optional<Index::iterator> indexed;  // unset: never to be reused
     };
 
-    Entry* find(uintptr_t begin, uintptr_t end, Rights rights, DeviceSet devices);
-    Entry* add(uintptr_t begin, uintptr_t end, Rights rights, DeviceSet devices);
+    struct Entry : Region, Wanted {
+        unsigned users = 1;
+        std::vector<AddressRange> watched;           // to check before reuse; none if it is our own
+        std::unique_ptr<Registration> registration;  // null while it is being made
+        Entries::iterator place;                     // in busy_ or idle_
+        std::optional<Index::iterator> indexed;      // unset: never to be reused
+    };
+
+    Entry* reuse(const Wanted& wanted);
+    Entry* add(const Wanted& wanted, Need need);
+    Entry* reserve(const Wanted& wanted, std::vector<AddressRange> watched, bool keeps);
+    bool is_own(AddressRange pages);
     template <class Pin>
     std::unique_ptr<Registration> evict_until(Pin pin);
+    bool evict(size_t most);
+    // Unlocks, and then deregisters what has been retired.
+    void unlock_and_sweep(Lock& hold);
+
+    // These need the lock.
+    Entry* find(const Wanted& wanted);
     void apply_releases();
     void unindex(Entry& entry);
     bool evict_oldest();
-    void destroy_idle(Entry& entry);
+    void retire(Entry& idle);
 
     Registrar& registrar_;
     MemoryEvents& events_;
-    Limits limits_;
+    const Limits limits_;
     Counters& counters_;
-    std::mutex mutex_;
+    std::mutex mutex_;  // never held across a verb, or a call of events_
     Entries busy_;
-    Entries idle_;  // least recently used first
+    Entries idle_;     // least recently used first
+    Entries retired_;  // no longer counted, and yet to be deregistered
     Index index_;
+    std::map<uintptr_t, uintptr_t> own_;             // the end of each block, by its address
     SpinLock tokens_lock_;                           // never held across a verb
     std::unordered_map<uint64_t, Entry*> by_token_;  // the entries in use that allow atomics
     size_t longest_ = 0;
     size_t idle_bytes_ = 0;
     size_t total_bytes_ = 0;
     ReleaseLog releases_;
+    ForkNotice fork_notice_;
 };
 
 }  // namespace openib

@@ -4,12 +4,11 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 
 namespace openib {
 
-// Address ranges whose pages are going away. Marking is wait-free and allocates nothing, as it runs
-// inside munmap and free on any thread. Whenever the reader cannot be sure of a range, it reports
+// Address ranges whose pages are going away. Marking is wait-free and allocates nothing, as any
+// thread's munmap or free waits for it. Whenever the reader cannot be sure of a range, it reports
 // the whole address space.
 class ReleaseLog {
 public:
@@ -39,9 +38,6 @@ public:
             released(begin, end);
         }
     }
-
-    // Has the reader act on the marks at once. Not for a memory hook: it deregisters.
-    std::function<void()> apply_now;
 
 private:
     static constexpr size_t kEntries = 512;

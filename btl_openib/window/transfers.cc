@@ -1,5 +1,7 @@
 #include "btl_openib/window/transfers.h"
 
+#include "btl_openib/engine/transfer_in_extents.h"
+
 namespace openib::window {
 namespace {
 
@@ -33,8 +35,11 @@ void Transfers::start(Target& target, bool put, void* local, size_t size, const 
         requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
     Region* region = nullptr;
     if (size > kLargestUnregistered) {
+        if (has_several_extents(size))
+            return start_in_extents(target, put, local, size, remote, request);
         targets_.lock.unlock();
-        region = engine_.register_memory(local, size, put ? 0 : kGetDestination);
+        region = engine_.register_memory(local, size, put ? 0 : kGetDestination, kAllDevices,
+                                         Need::kOrCopy);
         targets_.lock.lock();
     }
     Piece& piece = prepare(target, remote);
@@ -53,9 +58,9 @@ void Transfers::start(Target& target, bool put, void* local, size_t size, const 
     engine_.start(*target.peer, piece);
 }
 
-void Transfers::start_on_gpu(Target& target, bool put, void* local, size_t size,
-                             const Remote& remote, Request* request) {
-    requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
+// Its local bytes stay the program's until it ends.
+Piece& Transfers::prepare_borrowing(Target& target, bool put, void* local, size_t size,
+                                    const Remote& remote, Request* request) {
     Piece& piece = prepare(target, remote);
     piece.op = put ? Transfer::Op::kPut : Transfer::Op::kGet;
     piece.size = size;
@@ -63,6 +68,22 @@ void Transfers::start_on_gpu(Target& target, bool put, void* local, size_t size,
     piece.request = request;
     if (request) ++request->unfinished;
     target.last_borrowing = target.started;
+    return piece;
+}
+
+void Transfers::start_in_extents(Target& target, bool put, void* local, size_t size,
+                                 const Remote& remote, Request* request) {
+    Piece& piece = prepare_borrowing(target, put, local, size, remote, request);
+    targets_.lock.unlock();
+    transfer_in_extents(engine_, piece, kAllDevices,
+                        [&](Transfer& extent) { engine_.start(*target.peer, extent); });
+    targets_.lock.lock();
+}
+
+void Transfers::start_on_gpu(Target& target, bool put, void* local, size_t size,
+                             const Remote& remote, Request* request) {
+    requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
+    Piece& piece = prepare_borrowing(target, put, local, size, remote, request);
     targets_.lock.unlock();
     piece.region = piece.registered = gpu_->register_memory(local, size, put ? 0 : kGetDestination,
                                                             engine_.adapters_for(*target.peer));

@@ -57,6 +57,10 @@ public:
 
 private:
     Piece& prepare(Target& target, const Remote& remote);
+    Piece& prepare_borrowing(Target& target, bool put, void* local, size_t size,
+                             const Remote& remote, Request* request);
+    void start_in_extents(Target& target, bool put, void* local, size_t size, const Remote& remote,
+                          Request* request);
     uint64_t atomic(Target& target, uint64_t address, Transfer::Op op, uint64_t operand,
                     uint64_t compare);
     static void on_end(Completion& completion);

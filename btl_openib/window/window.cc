@@ -194,7 +194,8 @@ bool Window::transfer_blocks(Target& target, const Operation& operation, const S
         targets_.lock.unlock();
         whole = engine_.register_memory(
             reinterpret_cast<void*>(local.address + static_cast<uint64_t>(bounds.lowest)),
-            bounds.highest - bounds.lowest, operation.fetches ? kGetDestination : 0);
+            bounds.highest - bounds.lowest, operation.fetches ? kGetDestination : 0, kAllDevices,
+            Need::kAhead);
         targets_.lock.lock();
     }
     Cursor here(local);

@@ -31,6 +31,7 @@ McaSettings read_mca_settings() {
         settings.values[parameter.name] = text ? text : "";
     }
     settings.misspellings = find_misspellings(names_set_by_user(parameter_files()), known);
+    settings.leave_pinned = opal_leave_pinned;
     opal_finalize_util();
     return settings;
 }

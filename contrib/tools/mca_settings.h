@@ -10,6 +10,7 @@ namespace openib {
 struct McaSettings {
     std::map<std::string, std::string> values;  // by the name after btl_openib_
     std::vector<std::string> misspellings;
+    int leave_pinned = -1;  // mpi_leave_pinned
 };
 
 McaSettings read_mca_settings();

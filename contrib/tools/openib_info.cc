@@ -75,6 +75,10 @@ int run(int argc, char** argv) {
     const Reading reading =
         read_parameters([&](const std::string& name) { return mca.values[name]; });
     Report report = survey_machine(reading.settings.engine);
+    const CacheMode cache = CacheMode::choose(
+        reading.settings.engine.cache_registrations && mca.leave_pinned != 0, mca.leave_pinned > 0);
+    report["cache"] = {
+        {"mode", cache.name()}, {"obstacle", cache.obstacle}, {"description", cache.describe()}};
     for (const std::string& notice : reading.notices) report["warnings"].push_back(notice);
     for (const std::string& notice : mca.misspellings) report["warnings"].push_back(notice);
     if (json)

@@ -85,6 +85,7 @@ std::string format_report(const Report& report) {
             "that ibverbs-providers is installed and that /dev/infiniband is visible here.\n"
             "Without an adapter, openib_run --soft runs jobs on one machine.\n\n";
     text += format_memlock(report["memlock"]);
+    text += fmt::format("Registration cache: {}\n", plain(report["cache"]["description"]));
     for (const Report& warning : report["warnings"])
         text += fmt::format("Warning: {}\n", plain(warning));
     return text;

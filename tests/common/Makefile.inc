@@ -10,6 +10,7 @@ tests_common_completion_test_LDADD = $(OMPI_LIBS) $(GTEST_LIBS)
 
 check_PROGRAMS += tests/common/memory_hooks_test
 tests_common_memory_hooks_test_SOURCES = \
+	btl_openib/memory/mappings.cc \
 	opal/mca/common/openib/memory_hooks.cc \
 	opal/mca/common/openib/patches/c_library.cc \
 	tests/common/memory_hooks_test.cc

@@ -3,12 +3,10 @@
 #include "opal/mca/common/openib/memory_hooks.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
 #include "btl_openib/memory/release_log.h"
 #include "opal/mca/common/openib/compat.h"
@@ -26,22 +24,28 @@ char* map(int flags = kAnonymous, int file = -1) {
 
 class Hooks : public testing::Test {
 protected:
-    void SetUp() override { ASSERT_TRUE(hooks_.watch(log_)); }
+    void SetUp() override {
+        ASSERT_TRUE(hooks_);
+        hooks_->start(log_);
+    }
+
+    std::vector<AddressRange> watch(const void* start) {
+        const auto begin = reinterpret_cast<uintptr_t>(start);
+        return hooks_->watch({begin, begin + kSize});
+    }
 
     // Whether `action` marks the last byte of the kSize at `start`.
     bool marks(const void* start, const std::function<void()>& action) {
         const uintptr_t last = reinterpret_cast<uintptr_t>(start) + kSize - 1;
         bool marked = false;
-        hooks_.catch_up();
         log_.drain([](uintptr_t, uintptr_t) {});
         action();
-        hooks_.catch_up();
         log_.drain([&](uintptr_t begin, uintptr_t end) { marked |= begin <= last && last < end; });
         return marked;
     }
 
     ReleaseLog log_;
-    MemoryHooks hooks_;
+    std::unique_ptr<MemoryHooks> hooks_ = MemoryHooks::install();
 };
 
 TEST_F(Hooks, SeeMappingsGo) {
@@ -90,37 +94,26 @@ TEST_F(Hooks, SeeAllOfASplitSegmentDetach) {
     EXPECT_TRUE(marks(segment, [&] { shmdt(segment); }));
 }
 
-TEST_F(Hooks, SeeAMappedFileCut) {
+// Any process can cut a file short.
+TEST_F(Hooks, VouchOnlyForPrivateAnonymousMemory) {
     const int file = memfd_create("cut", 0);
     ASSERT_EQ(ftruncate(file, kSize), 0);
-    char* pages = map(MAP_SHARED, file);
-    pages[0] = 7;
-    EXPECT_TRUE(marks(pages, [&] {
-        EXPECT_EQ(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kSize), 0);
-    }));
-    EXPECT_EQ(pages[0], 0);
-    EXPECT_TRUE(marks(pages, [&] { EXPECT_EQ(ftruncate(file, 1), 0); }));
-    const std::string path = "/proc/self/fd/" + std::to_string(file);
-    EXPECT_TRUE(marks(pages, [&] { EXPECT_EQ(truncate(path.c_str(), 0), 0); }));
+    EXPECT_TRUE(watch(map(MAP_SHARED, file)).empty());
+    EXPECT_TRUE(watch(map(MAP_PRIVATE, file)).empty());
+    EXPECT_TRUE(watch(map(MAP_SHARED | MAP_ANONYMOUS)).empty());
+    EXPECT_FALSE(watch(map()).empty());
     close(file);
 }
 
-TEST_F(Hooks, SeeAFork) {
-    EXPECT_TRUE(marks(map(), [] {
-        const pid_t child = fork();
-        if (child == 0) _exit(0);
-        waitpid(child, nullptr, 0);
-    }));
-}
-
-TEST_F(Hooks, SeeALibraryUnloaded) {
-    void* library = dlopen("libBrokenLocale.so.1", RTLD_NOW);  // small, and part of the C library
-    ASSERT_NE(library, nullptr);
-    EXPECT_TRUE(marks(map(), [&] { dlclose(library); }));
+TEST_F(Hooks, DoNotVouchForALibrarysVariables) {
+    const auto in_c_library = reinterpret_cast<uintptr_t>(dlsym(RTLD_NEXT, "environ"));
+    const AddressRange page{in_c_library & ~uintptr_t{4095}, (in_c_library | 4095) + 1};
+    ASSERT_FALSE(PrivateMemory().mappings_of(page).empty());
+    EXPECT_TRUE(hooks_->watch(page).empty());
 }
 
 TEST_F(Hooks, MarkNothingOnceUnwatched) {
-    hooks_.unwatch();
+    hooks_->stop();
     char* pages = map();
     EXPECT_FALSE(marks(pages, [&] { munmap(pages, kSize); }));
 }
@@ -131,12 +124,13 @@ int unhooked_munmap(void* start, size_t size) {
 
 // Last, as it cannot be undone.
 TEST_F(Hooks, NoticeAnotherLibraryTakingThemOver) {
-    EXPECT_TRUE(hooks_.catch_up());
+    const auto parts = watch(map());
+    EXPECT_EQ(hooks_->check(parts), MemoryEvents::Verdict::kWatched);
     opal_patcher->patch_address(reinterpret_cast<uintptr_t>(dlsym(RTLD_NEXT, "munmap")),
                                 reinterpret_cast<uintptr_t>(&unhooked_munmap));
-    EXPECT_FALSE(hooks_.catch_up());
-    hooks_.unwatch();
-    EXPECT_FALSE(hooks_.watch(log_));
+    EXPECT_EQ(hooks_->check(parts), MemoryEvents::Verdict::kLost);
+    EXPECT_TRUE(watch(map()).empty());
+    EXPECT_FALSE(MemoryHooks::install());
 }
 
 }  // namespace

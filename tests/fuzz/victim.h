@@ -120,8 +120,6 @@ private:
                std::function<void(std::vector<Bytes>)> arrived) override {
         arrived_ = std::move(arrived);
     }
-    bool watch(ReleaseLog& /*log*/) override { return false; }
-    void unwatch() override {}
     void report(std::string_view /*topic*/, std::string_view /*text*/) override {}
     bool tracing() const override { return true; }
     void trace(std::string_view /*text*/) override {}

@@ -37,8 +37,6 @@ private:
     void post(const std::string& /*key*/, ByteView /*value*/) override {}
     void await(const std::string& /*key*/,
                std::function<void(std::vector<Bytes>)> /*arrived*/) override {}
-    bool watch(ReleaseLog& /*log*/) override { return false; }
-    void unwatch() override {}
     void report(std::string_view /*topic*/, std::string_view /*text*/) override {}
     bool tracing() const override { return false; }
     void trace(std::string_view /*text*/) override {}

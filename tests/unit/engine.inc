@@ -18,4 +18,5 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \
 	tests/unit/engine_traffic.cc \
-	tests/unit/health_tally.cc
+	tests/unit/health_tally.cc \
+	tests/unit/registration_cache.cc

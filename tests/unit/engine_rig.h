@@ -84,6 +84,7 @@ private:
 class Cluster;
 
 // One process. It checks all that it receives. Apart from `engine`, it is for one thread.
+// It watches no memory, so a key is dead as soon as its buffer is deregistered.
 class Node : Directory, MemoryEvents, Log {
 public:
     // Messages with higher tags are not the node's own, and go to `on_other_message`.
@@ -159,9 +160,6 @@ private:
     }
     void post(const std::string& key, ByteView value) override;
     void await(const std::string& key, Board::Waiter arrived) override;
-    // Nothing is cached, so a key is dead as soon as its buffer is deregistered.
-    bool watch(ReleaseLog& /*log*/) override { return false; }
-    void unwatch() override {}
     void report(std::string_view topic, std::string_view text) override;
     bool tracing() const override;
     void trace(std::string_view text) override;

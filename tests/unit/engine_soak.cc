@@ -61,7 +61,7 @@ private:
 
     Node& node_;
     const bool threaded_ = false;
-    match::Protocol protocol_{{.first_extent = size_t{64} << 10}, {}, threaded_};
+    match::Protocol protocol_{{.extents = {.first = size_t{64} << 10}}, {}, threaded_};
     std::deque<match::EngineEndpoint> routes_;
     std::deque<match::Send> sends_;
     std::deque<Checked> receives_;

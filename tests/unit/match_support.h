@@ -208,7 +208,7 @@ struct Process {
 };
 
 inline constexpr Protocol::Limits kSmallLimits{
-    .unexpected_bytes = 0, .first_extent = 512, .largest_extent = 1024, .pull_window = 1024};
+    .unexpected_bytes = 0, .extents = {512, 1024}, .pull_window = 1024};
 
 struct Pair {
     explicit Pair(const Protocol::Limits& limits = kSmallLimits) : a(limits), b(limits) {

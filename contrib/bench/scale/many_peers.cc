@@ -12,8 +12,6 @@ namespace openib::scale {
 namespace {
 
 class Embedder : public MemoryEvents, public Log {
-    bool watch(ReleaseLog& /*log*/) override { return false; }
-    void unwatch() override {}
     void report(std::string_view /*topic*/, std::string_view text) override {
         ADD_FAILURE() << text;
     }

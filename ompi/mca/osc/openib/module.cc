@@ -41,6 +41,7 @@ Module::Module(ompi_win_t* handle)
 Module::~Module() {
     if (window) Progress::complete_requests(*this);
     window.reset();
+    runtime_.engine().disown_memory(own_part_);
     for (KnownGroup* known : {&posted_to, &started_with}) {
         if (known->group) OBJ_RELEASE(known->group);
     }
@@ -89,6 +90,10 @@ int Module::open(const Arguments& arguments, const Options& options) {
                             agreed.shared_memory != 0 && setup.ranks > 1, setup, runtime_.log);
         if (!allocation_) return MPI_ERR_NO_MEM;
         *arguments.base = setup.base;
+        if (setup.size != 0) {
+            own_part_ = setup.base;
+            runtime_.engine().own_memory(own_part_, setup.size);
+        }
     } else if (!setup.dynamic) {
         setup.base = *arguments.base;
     }

@@ -53,6 +53,7 @@ private:
 
     Runtime& runtime_;
     Allocation allocation_;
+    const void* own_part_ = nullptr;  // of that, which the registration cache may keep
     std::atomic<unsigned> polls_{0};
 };
 

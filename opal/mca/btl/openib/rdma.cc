@@ -1,4 +1,5 @@
 // Registration, puts and gets.
+#include "btl_openib/engine/transfer_in_extents.h"
 #include "opal/mca/btl/openib/module.h"
 
 namespace openib::btl {
@@ -7,7 +8,7 @@ namespace {
 using Handle = mca_btl_base_registration_handle_t;
 using Callback = mca_btl_base_rdma_completion_fn_t;
 
-// The handle of a local buffer that could not be registered, and which the engine copies instead.
+// The handle of a local buffer that the engine copies, or that is registered as it moves.
 Region unregistered;
 
 struct Operation : Transfer {
@@ -47,8 +48,12 @@ Handle* register_memory(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint
                         void* address, size_t size, uint32_t flags) noexcept {
     const Rights rights = rights_for(flags);
     if (goes_in_fragments(endpoint, rights)) return nullptr;
-    Region* region = engine->register_memory(address, size, rights, adapters_for(endpoint));
-    if (!region && (rights & ~kGetDestination) == 0) region = &unregistered;
+    const bool is_local = (rights & ~kGetDestination) == 0;
+    const Need need = is_local ? Need::kOrCopy : Need::kAlways;
+    Region* region = nullptr;
+    if (!is_local || !has_several_extents(size))
+        region = engine->register_memory(address, size, rights, adapters_for(endpoint), need);
+    if (!region && is_local) region = &unregistered;
     return reinterpret_cast<Handle*>(region);
 }
 
@@ -101,10 +106,17 @@ int move_bytes(mca_btl_base_module_t* /*module*/, mca_btl_base_endpoint_t* endpo
     if (region_of(local_handle) != &unregistered) operation.region = region_of(local_handle);
     if (remote_handle)
         std::memcpy(static_cast<void*>(&operation.key), remote_handle, sizeof(RemoteKey));
-    if (kHasGpu || (kOp == Transfer::Op::kGet && operation.key.on_gpu)) {
-        runtime->gpu().start(peer_of(endpoint), operation);
+    const auto start = [endpoint](Transfer& transfer) {
+        if (kHasGpu || (kOp == Transfer::Op::kGet && transfer.key.on_gpu)) {
+            runtime->gpu().start(peer_of(endpoint), transfer);
+        } else {
+            engine->start(peer_of(endpoint), transfer);
+        }
+    };
+    if (region_of(local_handle) == &unregistered && has_several_extents(size)) {
+        transfer_in_extents(*engine, operation, adapters_for(endpoint), start);
     } else {
-        engine->start(peer_of(endpoint), operation);
+        start(operation);
     }
     return OPAL_SUCCESS;
 }

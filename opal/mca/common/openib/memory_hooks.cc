@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <link.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,9 +9,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <thread>
-#include <utility>
 
-#include "btl_openib/memory/release_log.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/patches/c_library.h"
 
@@ -36,15 +33,6 @@ void mark_everything() {
     with_log([](ReleaseLog& log) { log.mark_all(); });
 }
 
-// With libibverbs' fork protection on, a child lacks every page that is still registered.
-// ibv_is_fork_initialized cannot tell whether it is on.
-void unpin_for_child() {
-    with_log([](ReleaseLog& log) {
-        log.mark_all();
-        if (log.apply_now) log.apply_now();
-    });
-}
-
 void on_release(void* start, size_t size, void* /*context*/, bool from_allocator) {
     const auto begin = reinterpret_cast<uintptr_t>(start);
     if (probe.load() - begin < size) probe = 0;
@@ -57,12 +45,6 @@ void on_release(void* start, size_t size, void* /*context*/, bool from_allocator
 // Whatever was at a fresh address has gone, even if by a system call that no hook saw.
 void mark_fresh(long address, size_t size) {
     with_log([&](ReleaseLog& log) { log.mark(address, size); });
-}
-
-bool close_gaps() {
-    // A write after fork moves the parent to new pages on kernels that do not copy pinned ones.
-    return pthread_atfork(unpin_for_child, mark_everything, nullptr) == 0 &&
-           patches::patch_c_library({mark_fresh, mark_everything});
 }
 
 template <typename Release>
@@ -94,62 +76,67 @@ bool free_is_seen() {
 }
 
 // The dynamic loader unmaps a library without going through the C library.
-uint64_t count_unloaded_libraries() {
-    uint64_t count = 0;
-    dl_iterate_phdr(
-        [](dl_phdr_info* object, size_t /*size*/, void* result) {
-            *static_cast<uint64_t*>(result) = object->dlpi_subs;
-            return 1;
-        },
-        &count);
-    return count;
+bool belongs_to_a_library(uintptr_t address) {
+    Dl_info info{};
+    void* object = nullptr;
+    return dladdr1(reinterpret_cast<void*>(address), &info, &object, RTLD_DL_LINKMAP) != 0 &&
+           *static_cast<const link_map*>(object)->l_name != '\0';
 }
 
 }  // namespace
 
-bool MemoryHooks::watch(ReleaseLog& log) {
+std::unique_ptr<MemoryHooks> MemoryHooks::install() {
     // A recent sanitizer's mmap is a jump too short for Open MPI's patch, which would ruin the
     // function after it.
-    if (dlsym(RTLD_DEFAULT, "__interceptor_trampoline_mmap") != nullptr) return false;
+    if (dlsym(RTLD_DEFAULT, "__interceptor_trampoline_mmap") != nullptr) return nullptr;
     // Never closed: that would undo the patches, which 4.1 cannot make a second time.
     static const bool opened =
         mca_base_framework_open(&opal_memory_base_framework, MCA_BASE_OPEN_DEFAULT) == OPAL_SUCCESS;
-    if (!opened) return false;
+    if (!opened) return nullptr;
     const int status = opal_mem_hooks_register_release(on_release, nullptr);
-    if (status != OPAL_SUCCESS && status != OPAL_EXISTS) return false;
-    if (!mapping_calls_are_seen() || !free_is_seen()) return false;
-    static const bool gaps_closed = close_gaps();
-    if (!gaps_closed) return false;
+    if (status != OPAL_SUCCESS && status != OPAL_EXISTS) return nullptr;
+    if (!mapping_calls_are_seen() || !free_is_seen()) return nullptr;
+    static const bool gaps_closed = patches::patch_c_library(mark_fresh);
+    if (!gaps_closed) return nullptr;
 
-    prologues_.clear();
+    auto hooks = std::make_unique<MemoryHooks>();
     for (const char* name :
          {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"}) {
         Prologue& prologue =
-            prologues_.emplace_back(Prologue{patches::c_library_function(name), {}});
+            hooks->prologues_.emplace_back(Prologue{patches::c_library_function(name), {}});
         memcpy(prologue.code.data(), prologue.function, prologue.code.size());
     }
-    unloaded_libraries_ = count_unloaded_libraries();
-    active_log = log_ = &log;
-    return true;
+    return hooks;
 }
 
-bool MemoryHooks::catch_up() {
-    if (log_ == nullptr) return false;
-    const uint64_t unloaded = count_unloaded_libraries();
-    if (std::exchange(unloaded_libraries_, unloaded) != unloaded) log_->mark_all();
-
-    // UCX and libfabric write their own hooks over Open MPI's, whenever they happen to start.
-    const bool intact = std::all_of(prologues_.begin(), prologues_.end(), [](const Prologue& kept) {
-        return memcmp(kept.function, kept.code.data(), kept.code.size()) == 0;
-    });
-    if (!intact) log_->mark_all();
-    return intact;
-}
+void MemoryHooks::start(ReleaseLog& log) { active_log = &log; }
 
 void MemoryHooks::stop() {
-    if (std::exchange(log_, nullptr) == nullptr) return;
     active_log = nullptr;
     while (running_hooks != 0) std::this_thread::yield();
+}
+
+std::vector<AddressRange> MemoryHooks::watch(AddressRange pages) {
+    if (!are_intact() || private_memory_.mappings_of(pages).empty() ||
+        belongs_to_a_library(pages.begin))
+        return {};
+    return {pages};
+}
+
+MemoryEvents::Verdict MemoryHooks::check(std::span<const AddressRange> parts) {
+    return parts.empty() || are_intact() ? Verdict::kWatched : Verdict::kLost;
+}
+
+// UCX and libfabric write their own hooks over Open MPI's, whenever they happen to start.
+bool MemoryHooks::are_intact() {
+    if (overwritten_) return false;
+    if (std::ranges::all_of(prologues_, [](const Prologue& kept) {
+            return memcmp(kept.function, kept.code.data(), kept.code.size()) == 0;
+        }))
+        return true;
+    overwritten_ = true;
+    mark_everything();
+    return false;
 }
 
 }  // namespace openib

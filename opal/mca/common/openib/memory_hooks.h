@@ -1,28 +1,27 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
+#include <atomic>
+#include <memory>
 #include <vector>
 
-#include "btl_openib/base/host.h"
+#include "btl_openib/memory/mappings.h"
 
 namespace openib {
 
-// Open MPI's memory hooks, with their gaps closed. One instance may watch at a time.
-//
-// Not seen: pages replaced by system calls that all bypass the C library's functions for them, and
-// a mapped file cut short by another process or by opening it with O_TRUNC.
-class MemoryHooks : public MemoryEvents {
+// Open MPI's memory hooks, with their gaps closed. They see only calls of the C library, so they
+// are for users who ask for them. One instance may be started at a time.
+class MemoryHooks final : public MemoryEvents {
 public:
-    MemoryHooks() = default;
-    MemoryHooks(const MemoryHooks&) = delete;
-    MemoryHooks& operator=(const MemoryHooks&) = delete;
+    // Patches the C library and tries each way of releasing pages. Null if one goes unseen.
+    static std::unique_ptr<MemoryHooks> install();
     ~MemoryHooks() override { stop(); }
 
-    // Tries each way of releasing pages, and is false if one goes unseen.
-    bool watch(ReleaseLog& log) override;
-    void unwatch() override { stop(); }
-    bool catch_up() override;
+    void start(ReleaseLog& log) override;
+    void stop() override;
+
+    std::vector<AddressRange> watch(AddressRange pages) override;
+    Verdict check(std::span<const AddressRange> parts) override;
 
 private:
     // The first instructions of a hooked function, as they were when the self-test passed.
@@ -31,11 +30,11 @@ private:
         std::array<std::byte, 16> code;
     };
 
-    void stop();
+    bool are_intact();
 
-    ReleaseLog* log_ = nullptr;
     std::vector<Prologue> prologues_;
-    uint64_t unloaded_libraries_ = 0;
+    std::atomic<bool> overwritten_{false};
+    PrivateMemory private_memory_;
 };
 
 }  // namespace openib

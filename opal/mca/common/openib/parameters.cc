@@ -104,6 +104,14 @@ mca_base_var_info_lvl_t level_of(const Parameter& parameter) {
     return parameter.has_effect ? OPAL_INFO_LVL_4 : OPAL_INFO_LVL_9;
 }
 
+// Open MPI's own registration cache turns the default into 1 when another BTL starts one.
+bool user_set_leave_pinned() {
+    mca_base_var_source_t source = MCA_BASE_VAR_SOURCE_DEFAULT;
+    mca_base_var_get_value(mca_base_var_find("ompi", "mpi", nullptr, "leave_pinned"), nullptr,
+                           &source, nullptr);
+    return opal_leave_pinned > 0 && source != MCA_BASE_VAR_SOURCE_DEFAULT;
+}
+
 }  // namespace
 
 void register_parameters(const mca_base_component_t* /*component*/) {
@@ -135,6 +143,8 @@ Settings read_settings() {
 
     Config& engine = reading.settings.engine;
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
+    reading.settings.cache_mode =
+        CacheMode::choose(engine.cache_registrations, user_set_leave_pinned());
     engine.carriers.has_name_service = name_service_is_available();
     if (!engine.carriers.has_name_service) engine.carriers.name_service_priority = 0;
     if (job_may_outlive_a_rank()) engine.wait_for_stopped = false;

@@ -4,8 +4,11 @@
 #include <fmt/ranges.h>
 
 #include "btl_openib/base/error.h"
+#include "btl_openib/memory/kernel_watch.h"
 #include "opal/mca/common/openib/accelerator.h"
+#include "opal/mca/common/openib/memory_hooks.h"
 #include "opal/mca/common/openib/parameters.h"
+#include "opal/mca/common/openib/patches/alloc_mem.h"
 #include "opal/mca/common/openib/performance_variables.h"
 #include "opal/mca/common/openib/summary.h"
 
@@ -69,6 +72,15 @@ void report_missing_carrier(const Card& card, const Directory& directory, Log& l
                            card.ports.front().name));
 }
 
+std::unique_ptr<MemoryEvents> open_memory_events(CacheMode& mode, Log& log) {
+    if (mode.kind == CacheMode::kUserfaultfd) return std::make_unique<KernelWatch>(log);
+    if (mode.kind == CacheMode::kHooks) {
+        if (auto hooks = MemoryHooks::install()) return hooks;
+        mode = {CacheMode::kOwnMemory, mode.obstacle + "; and memory hooks do not work here"};
+    }
+    return std::make_unique<MemoryEvents>();
+}
+
 }  // namespace
 
 void register_shared_variables(const mca_base_component_t* component) {
@@ -87,6 +99,8 @@ Runtime* Runtime::acquire() {
         auto started = std::make_unique<Runtime>();
         if (!started->start()) return nullptr;
         runtime = started.release();
+        if (runtime->settings.engine.cache_registrations)
+            patches::report_allocations_to(&runtime->engine());
         if (runtime->accelerator_) opal_progress_register(poll_gpu);
         if (std::exchange(owner, getpid()) == 0) atexit(release_after_finalize);
     }
@@ -98,6 +112,7 @@ void Runtime::release() {
     if (users == 0 || --users != 0) return;
     if (runtime->settings.summary != Summary::kNone) runtime->print_summary();
     if (runtime->accelerator_) opal_progress_unregister(poll_gpu);
+    patches::report_allocations_to(nullptr);
     delete std::exchange(runtime, nullptr);
     if (messages_were_lost) abort_job();
 }
@@ -147,8 +162,9 @@ bool Runtime::start() {
                              : void(std::memcpy(to, from, size));
             };
             const auto on_messages_lost = [] { messages_were_lost = !ulfm_enabled(); };
+            memory_events_ = open_memory_events(settings.cache_mode, log);
             engine_.emplace(settings.engine, std::move(fabric),
-                            Host{directory_, hooks_, log, counters, on_peer_lost, on_event,
+                            Host{directory_, *memory_events_, log, counters, on_peer_lost, on_event,
                                  mpi_is_finalized, after_event, copy_with_gpu, on_messages_lost});
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);

@@ -6,7 +6,6 @@
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/job_total.h"
-#include "opal/mca/common/openib/memory_hooks.h"
 #include "opal/mca/common/openib/monitor.h"
 #include "opal/mca/common/openib/pmix_directory.h"
 #include "opal/mca/common/openib/settings.h"
@@ -62,7 +61,7 @@ private:
     void print_summary();
 
     PmixDirectory directory_;
-    MemoryHooks hooks_;
+    std::unique_ptr<MemoryEvents> memory_events_;
     std::optional<health::Journal> journal_;
     std::unique_ptr<gpu::Accelerator> accelerator_;
     std::optional<Engine> engine_;

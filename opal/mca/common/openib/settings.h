@@ -6,6 +6,7 @@
 #include "btl_openib/base/config.h"
 #include "btl_openib/gpu/config.h"
 #include "btl_openib/health/journal_config.h"
+#include "btl_openib/memory/cache_mode.h"
 
 namespace openib {
 
@@ -16,6 +17,7 @@ enum class AtomicsMode : uint8_t { kAuto, kSoftware, kAdapter };
 struct Settings {
     Config engine;
     gpu::Config gpu;
+    CacheMode cache_mode;
     Summary summary = Summary::kNone;
     health::JournalConfig health;
     bool verbose = false;

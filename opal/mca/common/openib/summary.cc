@@ -53,26 +53,35 @@ std::string cache_line(const Counters& counters) {
                        bytes(counters.queue_bytes));
 }
 
-const char* cache_hint(const Counters& counters, const Config& config) {
+std::string cache_mode_line(const Settings& settings) {
+    return "cache mode: " + settings.cache_mode.describe();
+}
+
+const char* cache_hint(const Counters& counters, const Settings& settings) {
     if (counters.registration_failures > 0) {
         return "some buffers could not be registered and were copied; raise the memlock limit "
                "(ulimit -l)";
     }
     if (counters.cache_misses < std::max(kEnoughToJudge, counters.cache_hits)) return nullptr;
-    if (!config.cache_registrations) {
+    if (!settings.engine.cache_registrations) {
         return "every large message paid for a registration; turn on "
                "btl_openib_cache_registrations and mpi_leave_pinned";
     }
-    if (counters.cache_evictions * 2 < counters.cache_misses) {
-        return "few registrations were reused: the program frees its buffers, or a preloaded "
-               "allocator or another transport hides released memory, which turns the cache off";
+    if (settings.cache_mode.kind == CacheMode::kOwnMemory) {
+        return "most large messages paid for a registration; allow userfaultfd, or take their "
+               "buffers from MPI_Alloc_mem";
     }
-    return config.max_cached_bytes != 0
+    if (counters.cache_evictions * 2 < counters.cache_misses) {
+        return "few registrations were reused: the program frees its buffers, or they lie in "
+               "shared memory or a mapped file";
+    }
+    return settings.engine.max_cached_bytes != 0
                ? "the registration cache was too small; raise btl_openib_max_cached_bytes"
                : "the registration cache was too small; raise the memlock limit (ulimit -l)";
 }
 
-const char* ring_hint(const Counters& counters, const Config& config) {
+const char* ring_hint(const Counters& counters, const Settings& settings) {
+    const Config& config = settings.engine;
     constexpr uint64_t kSmallMessage = 256;
     const bool small_sends_dominate =
         counters.send_messages >= 10 * std::max(kEnoughToJudge, counters.ring_messages) &&
@@ -85,28 +94,28 @@ const char* ring_hint(const Counters& counters, const Config& config) {
     return "most small messages went to peers without a ring; raise btl_openib_max_eager_rdma";
 }
 
-const char* stall_hint(const Counters& counters, const Config& /*config*/) {
+const char* stall_hint(const Counters& counters, const Settings& /*settings*/) {
     const uint64_t messages = counters.send_messages + counters.ring_messages;
     if (counters.credit_stalls < std::max(kEnoughToJudge, messages / 10)) return nullptr;
     return "sends often waited for the receiver; a larger count in btl_openib_receive_queues "
            "lets more be in flight";
 }
 
-const char* parking_hint(const Counters& counters, const Config& /*config*/) {
+const char* parking_hint(const Counters& counters, const Settings& /*settings*/) {
     if (counters.parkings < std::max(kEnoughToJudge, 4 * counters.peers)) return nullptr;
     return "links were closed and opened again many times; raise btl_openib_max_links";
 }
 
-const char* failure_hint(const Counters& counters, const Config& /*config*/) {
+const char* failure_hint(const Counters& counters, const Settings& /*settings*/) {
     if (counters.failovers == 0) return nullptr;
     return "a link failed during the job; check the ports with openib_info, and leave out a bad "
            "one with btl_openib_if_exclude";
 }
 
-Hints hints_for(const Counters& counters, const Config& config) {
+Hints hints_for(const Counters& counters, const Settings& settings) {
     Hints hints;
     for (const auto advise : {cache_hint, ring_hint, stall_hint, parking_hint, failure_hint}) {
-        if (const char* hint = advise(counters, config)) hints.push_back(hint);
+        if (const char* hint = advise(counters, settings)) hints.push_back(hint);
     }
     return hints;
 }
@@ -212,7 +221,7 @@ Json peer_list(std::vector<PeerSummary> peers) {
     return list;
 }
 
-std::string json_of(const RankSummary& rank, const Config& config) {
+std::string json_of(const RankSummary& rank, const Settings& settings) {
     Json object = {{"summary", "rank"},
                    {"job", rank.name.job},
                    {"rank", rank.name.rank},
@@ -223,8 +232,10 @@ std::string json_of(const RankSummary& rank, const Config& config) {
         object["peers"][kPeerStateNames.at(state)] =
             std::ranges::count(rank.peers, static_cast<PeerState>(state), &PeerSummary::state);
     }
+    object["cache_mode"] = settings.cache_mode.name();
+    object["cache_obstacle"] = settings.cache_mode.obstacle;
     object["peer_list"] = peer_list(rank.peers);
-    return json_line(std::move(object), rank.counters, hints_for(rank.counters, config));
+    return json_line(std::move(object), rank.counters, hints_for(rank.counters, settings));
 }
 
 }  // namespace
@@ -232,12 +243,12 @@ std::string json_of(const RankSummary& rank, const Config& config) {
 std::string format_summary(RankSummary rank, const Settings& settings) {
     if (settings.summary == Summary::kTotal) return "";
     std::ranges::sort(rank.peers, {}, [](const PeerSummary& peer) { return peer.name.key(); });
-    if (settings.summary == Summary::kJson) return json_of(rank, settings.engine);
-    return lines_of(rank.card.host, fmt::format("rank {}", rank.name.rank), rank.counters,
-                    ports_line(rank.counters, rank.card), peers_line(rank),
-                    hints_for(rank.counters, settings.engine),
-                    {highest_peers(rank, "parkings", &PeerSummary::parkings),
-                     highest_peers(rank, "retransmissions", &PeerSummary::retransmissions)});
+    if (settings.summary == Summary::kJson) return json_of(rank, settings);
+    return lines_of(
+        rank.card.host, fmt::format("rank {}", rank.name.rank), rank.counters,
+        ports_line(rank.counters, rank.card), peers_line(rank), hints_for(rank.counters, settings),
+        {cache_mode_line(settings), highest_peers(rank, "parkings", &PeerSummary::parkings),
+         highest_peers(rank, "retransmissions", &PeerSummary::retransmissions)});
 }
 
 std::string format_summary(const JobSummary& job, const Settings& settings) {
@@ -246,7 +257,7 @@ std::string format_summary(const JobSummary& job, const Settings& settings) {
     Counters mean;
     for (const CounterField& field : kCounterFields)
         mean.*field.member = (sum.*field.member + job.ranks_counted - 1) / job.ranks_counted;
-    const Hints hints = hints_for(mean, settings.engine);
+    const Hints hints = hints_for(mean, settings);
     if (settings.summary == Summary::kJson) {
         return json_line({{"summary", "job"},
                           {"job", job.job},
@@ -263,7 +274,7 @@ std::string format_summary(const JobSummary& job, const Settings& settings) {
                     bytes(sum.rail1_bytes), bytes(sum.rail2_bytes), bytes(sum.rail3_bytes)),
         fmt::format("peers: {}, of which {} linked, {} with a ring, {} on datagrams", sum.peers,
                     sum.linked_peers, sum.rings, sum.datagram_peers),
-        hints);
+        hints, {cache_mode_line(settings)});
 }
 
 }  // namespace openib

@@ -1,6 +1,8 @@
 libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/buffer_place.cc \
 	opal/mca/common/openib/patches/buffer_place.h \
+	opal/mca/common/openib/patches/alloc_mem.cc \
+	opal/mca/common/openib/patches/alloc_mem.h \
 	opal/mca/common/openib/patches/c_library.cc \
 	opal/mca/common/openib/patches/c_library.h \
 	opal/mca/common/openib/patches/cm_threads.cc \

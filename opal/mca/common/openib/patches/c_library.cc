@@ -1,7 +1,6 @@
 #include "opal/mca/common/openib/patches/c_library.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <gnu/lib-names.h>
 #include <link.h>
 #include <sys/mman.h>
@@ -16,10 +15,10 @@
 namespace openib::patches {
 namespace {
 
-PageEvents page_events;
+OnFreshPages on_fresh_pages;
 
 long note_fresh(long address, size_t size) {
-    if (address != -1) page_events.fresh(address, size);
+    if (address != -1) on_fresh_pages(address, size);
     return address;
 }
 
@@ -54,23 +53,6 @@ long note_fresh(long address, size_t size) {
         opal_mem_hooks_release_hook(start, size, true);
     }
     return static_cast<int>(syscall(SYS_madvise, start, size, advice));
-}
-
-[[gnu::noinline]] int remap_file(void* start, size_t size, int protection, size_t page, int flags) {
-    opal_mem_hooks_release_hook(start, size, true);
-    return static_cast<int>(syscall(SYS_remap_file_pages, start, size, protection, page, flags));
-}
-
-// Cutting a file takes pages from its mappings, wherever those are.
-template <long Call, typename File>
-[[gnu::noinline]] int cut_file(File file, off_t size) {
-    page_events.file_cut();
-    return static_cast<int>(syscall(Call, file, size));
-}
-
-[[gnu::noinline]] int allocate_file(int file, int mode, off_t offset, off_t size) {
-    if ((mode & ~FALLOC_FL_KEEP_SIZE) != 0) page_events.file_cut();
-    return static_cast<int>(syscall(SYS_fallocate, file, mode, offset, size));
 }
 
 template <auto Function, typename... Arguments>
@@ -118,7 +100,7 @@ void* c_library_function(const char* name) {
     return dlsym(library, name);
 }
 
-bool patch_c_library(PageEvents events) {
+bool patch_c_library(OnFreshPages on_fresh) {
     // With 32 bits, the system calls take their offsets in other ways.
     if (sizeof(long) != 8 || opal_patcher->patch_address == nullptr) return false;
     const std::array all{
@@ -126,13 +108,9 @@ bool patch_c_library(PageEvents events) {
         replacement<move_break>("sbrk"),
         replacement<remap>("mremap"),
         replacement<advise>("madvise"),
-        replacement<remap_file>("remap_file_pages"),
-        replacement<cut_file<SYS_ftruncate, int>>("ftruncate"),
-        replacement<cut_file<SYS_truncate, const char*>>("truncate"),
-        replacement<allocate_file>("fallocate"),
     };
     if (!std::ranges::all_of(all, has_room_for_jump)) return false;
-    page_events = events;
+    on_fresh_pages = on_fresh;
     return std::ranges::all_of(all, [](const Replacement& function) {
         const auto original = reinterpret_cast<uintptr_t>(function.original);
         return opal_patcher->patch_address(original, function.entry) == OPAL_SUCCESS;

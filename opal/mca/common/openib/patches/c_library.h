@@ -5,15 +5,12 @@
 
 namespace openib::patches {
 
-// Both are called from inside the patched functions, on any thread, and must not allocate.
-struct PageEvents {
-    void (*fresh)(long address, size_t size);  // newly mapped
-    void (*file_cut)();                        // any mapping of a file may have lost pages
-};
+// Hears of each new mapping, inside the patched function, on any thread. It must not allocate.
+using OnFreshPages = void (*)(long address, size_t size);
 
 // For good: the code cannot be put back while other threads run. Open MPI's memory framework must
 // be open. If a function cannot be replaced, the result is false, and nothing may be cached.
-bool patch_c_library(PageEvents events);
+bool patch_c_library(OnFreshPages on_fresh);
 
 // The C library's own, whatever has been preloaded.
 void* c_library_function(const char* name);

@@ -68,6 +68,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #include "opal/mca/btl/base/base.h"
 #include "opal/mca/hwloc/base/base.h"
 #include "opal/mca/memory/base/base.h"
+#include "opal/mca/mpool/base/base.h"
 #include "opal/mca/patcher/patcher.h"
 #include "opal/memoryhooks/memory.h"
 #include "opal/runtime/opal.h"
