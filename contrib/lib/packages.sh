@@ -15,8 +15,9 @@ test_packages=(
 )
 
 full_test_packages=(
-    environment-modules eztrace gnuplot-nox lammps libcoarrays-openmpi-dev libjemalloc2
-    nwchem-openmpi ocl-icd-opencl-dev otf2-tools pocl-opencl-icd prometheus slurm-wlm tmux valgrind
+    environment-modules eztrace gnuplot-nox lammps libarmci-mpi-dev libcoarrays-openmpi-dev
+    libjemalloc2 nwchem-openmpi ocl-icd-opencl-dev otf2-tools pocl-opencl-icd prometheus slurm-wlm
+    tmux valgrind
 )
 
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils iproute2 socat)

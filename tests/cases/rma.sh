@@ -113,6 +113,17 @@ rma_beyond_memlock() {
 }
 mpi_case quick rma/beyond-memlock rma_beyond_memlock
 
+# Whether its puts and gets are MPI's accumulates by default depends on its version.
+rma_armci() {
+    [[ -f /usr/include/armci.h ]] || skip "needs the Debian package libarmci-mpi-dev"
+    "$(PATH=$MPI_BIN command -v mpicc.openmpi || echo mpicc)" -o armci_order \
+        "$SRC/tests/mpi/armci_order.c" -larmci-openmpi
+    local launch=(--nodes 'na:2,nb:1' -n 3)
+    expect_output '^ok armci' mpi_run "${launch[@]}" ./armci_order
+    expect_output '^ok armci' mpi_run "${launch[@]}" -x ARMCI_RMA_ATOMICITY=0 ./armci_order
+}
+mpi_case full rma/armci rma_armci
+
 mpi_case full rma/4+4+2-everything --timeout 600 mpi_tests --timeout 580 --shared-memory \
     --nodes na:4,nb:4,nc:2 -n 10 -- "${rma_by_default[@]}" "${rma_all[@]}"
 mpi_case full rma/first-contact-outside-mpi mpi_tests \
@@ -120,6 +131,9 @@ mpi_case full rma/first-contact-outside-mpi mpi_tests \
 mpi_case full rma/adapter-atomics-without-any mpi_tests --nodes na:1,nb:2 -n 3 \
     --profile "$SRC/contrib/softhca/profiles/rc-only.ini" --mca btl_openib_atomics adapter -- \
     --effort light --expect software_atomics atomics
+
+test_case full rma/rxe-order --guest '--hosts 2' --timeout 600 mpi_tests --timeout 580 \
+    --nodes host1:2,host2:1 -n 3 -- "${rma_by_default[@]}" windows.model windows.pairs_in_order locks
 
 for layout in 2+1 1+2; do
     nodes=host1:${layout%+*},host2:${layout#*+}

@@ -71,6 +71,8 @@ tests_mpi_mpi_opencl_CPPFLAGS = $(mpi_test_cppflags) $(OPENCL_CFLAGS)
 tests_mpi_mpi_opencl_LDADD = $(mpi_test_libs) $(OPENCL_LIBS)
 endif
 
+EXTRA_DIST += tests/mpi/armci_order.c
+
 # The cases compile the Fortran programs as a user would, against the installed library.
 EXTRA_DIST += tests/mpi/gpu_arrays.py tests/mpi/melt.lammps tests/mpi/names.f tests/mpi/ring.F90 \
 	tests/mpi/ring.py tests/mpi/water.nw
