@@ -5,21 +5,15 @@
 
 #include <array>
 #include <climits>
-#include <csignal>
-#include <memory>
 
 #include "btl_openib/base/data_lock.h"
+#include "btl_openib/base/signals.h"
 
 namespace openib {
 
 std::thread start_thread(const char* name, Log& log, std::function<void()> body) {
     DataLock::forbid("pthread_create");
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    const auto restore = [](const sigset_t* mask) { pthread_sigmask(SIG_SETMASK, mask, nullptr); };
-    const std::unique_ptr<const sigset_t, decltype(restore)> restorer(&before);
+    const MaskForNewThread mask;
     return std::thread([name, &log, body = std::move(body)] {
         pthread_setname_np(pthread_self(), name);
         try {

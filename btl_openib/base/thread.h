@@ -12,8 +12,8 @@
 
 namespace openib {
 
-// The thread takes no signals, which are for the application's own. An exception that leaves
-// `body` may have left a message half taken, so it is reported and ends the process.
+// The thread takes only the signals that it raises itself. An exception that leaves `body`
+// may have left a message half taken, so it is reported and ends the process.
 std::thread start_thread(const char* name, Log& log, std::function<void()> body);
 
 // Calls a handler for each descriptor that has become readable.

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "btl_openib/base/signals.h"
 #include "btl_openib/base/text.h"
 #include "btl_openib/base/thread.h"
 
@@ -141,6 +142,7 @@ void Journal::append_to_file(const std::vector<Event>& events) {
         open(path_.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666);
     if (file < 0) return complain_of_file();
     const Descriptor guard(file, "open");
+    const SwallowedSignal file_size_limit(SIGXFSZ);
     errno = ENOSPC;  // a short write sets none
     if (write(file, lines.data(), lines.size()) != std::ssize(lines)) complain_of_file();
 }

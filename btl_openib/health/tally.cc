@@ -8,6 +8,7 @@
 #include <bitset>
 #include <thread>
 
+#include "btl_openib/base/signals.h"
 #include "btl_openib/base/text.h"
 
 namespace openib::health {
@@ -124,6 +125,7 @@ void HostTally::update(const std::function<void(Shared&)>& change) {
     Shared shared{};
     if (pread(file_.fd(), &shared, sizeof shared, 0) != sizeof shared) shared = {};
     change(shared);
+    const SwallowedSignal file_size_limit(SIGXFSZ);
     [[maybe_unused]] const ssize_t written = pwrite(file_.fd(), &shared, sizeof shared, 0);
     flock(file_.fd(), LOCK_UN);
 }

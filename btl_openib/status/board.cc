@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "btl_openib/base/signals.h"
+
 namespace openib::status {
 
 // NOLINTBEGIN(misc-use-internal-linkage, misc-no-recursion): found by nlohmann::json; entries nest
@@ -23,6 +25,7 @@ Board::Board(const Entries& entries) {
     // A forked child inherits the file, and is told apart by the process id.
     const std::string json =
         nlohmann::json{{"format", kBoardFormat}, {"pid", getpid()}, {"entries", entries}}.dump();
+    const SwallowedSignal file_size_limit(SIGXFSZ);
     if (write(file, json.data(), json.size()) != std::ssize(json)) file_.reset();
 }
 

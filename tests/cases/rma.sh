@@ -50,6 +50,22 @@ mpi_case quick rma/locks-one-node mpi_tests -n 3 -- --effort light locks
 mpi_case full rma/locks-hostile mpi_tests --hostile 8 --nodes na:1,nb:2,nc:1 -n 4 \
     --mca osc_openib_defer_locks 0 -- locks locks.writer_outlasts_readers
 
+test_case quick rma/write-barrier mpi_tests --mtl -n 2 -- signals.windows signals.receives
+test_case quick rma/file-size-limit mpi_tests -n 2 -- signals.file_size_limit
+
+# rma_in_dev_shm MOUNT-OPTIONS MPI_RUN-ARG...: as in a container.
+rma_in_dev_shm() {
+    local own=(unshare --mount)
+    ((EUID == 0)) || own+=(--map-root-user)
+    "${own[@]}" mount -t tmpfs shm /dev/shm || skip "needs root or user namespaces"
+    # shellcheck disable=SC2016 # for the inner shell
+    printf '#!/bin/bash\nexec %s sh -c %q - %q "$@"\n' "${own[*]}" \
+        "mount -t tmpfs -o $1 shm /dev/shm"' && exec "$@"' "$(command -v openib_run)" >openib_run
+    chmod +x openib_run
+    PATH=$PWD:$PATH mpi_tests -n 2 "${@:2}" -- signals.small_dev_shm
+}
+test_case quick rma/small-dev-shm rma_in_dev_shm size=64m --shared-memory
+test_case quick rma/read-only-dev-shm rma_in_dev_shm size=1m,ro
 
 mpi_case quick rma/bad-option expect_failure_once "osc_openib_gather_limit is .4x." \
     mpi_run -n 2 --mca osc_openib_gather_limit 4x "$BUILD/examples/pingpong"

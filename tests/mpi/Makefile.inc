@@ -33,6 +33,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/mtl.c \
     tests/mpi/mpi_tests.c \
     tests/mpi/pages.c \
+    tests/mpi/signals.c \
     tests/mpi/sizes.c \
     tests/mpi/tests.h \
     tests/mpi/threads.c \

@@ -32,6 +32,7 @@ extern const Test kGpuTests[];
 extern const Test kWindowTests[];
 extern const Test kWindowEdgeTests[];
 extern const Test kWindowModelTests[];
+extern const Test kSignalTests[];
 extern const Test kWindowLockTests[];
 extern const Test kAtomicTests[];
 extern const Test kTrafficTests[];

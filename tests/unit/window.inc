@@ -1,4 +1,5 @@
 tests_unit_unit_tests_SOURCES += \
+    tests/unit/signals.cc \
     tests/unit/window_footprint.cc \
     tests/unit/window_locking.cc \
     tests/unit/window_protocol.cc \

@@ -32,7 +32,7 @@ Turn::Turn(const Partner& partner) : me_(partner.i_lead ? 0 : 1) {
     if (partner.i_lead) shm_unlink(name.c_str());
 
     void* memory = MAP_FAILED;
-    if (file >= 0 && ftruncate(file, sizeof *seats_) == 0) {
+    if (file >= 0 && posix_fallocate(file, 0, sizeof *seats_) == 0) {
         memory = mmap(nullptr, sizeof *seats_, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     }
     if (memory == MAP_FAILED) {

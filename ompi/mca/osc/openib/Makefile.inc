@@ -4,6 +4,8 @@ libopenib_la_SOURCES += \
 	ompi/mca/osc/openib/component.cc \
 	ompi/mca/osc/openib/datatypes.cc \
 	ompi/mca/osc/openib/datatypes.h \
+	ompi/mca/osc/openib/dev_shm.cc \
+	ompi/mca/osc/openib/dev_shm.h \
 	ompi/mca/osc/openib/hints.cc \
 	ompi/mca/osc/openib/hints.h \
 	ompi/mca/osc/openib/module.cc \

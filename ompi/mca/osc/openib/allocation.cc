@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "ompi/mca/osc/openib/dev_shm.h"
 #include "ompi/mca/osc/openib/module.h"
 
 namespace openib::osc {
@@ -45,11 +46,15 @@ public:
         const std::string name = fmt::format("/openib-window-{:x}-{}", id, parts_.front().rank);
         const bool leads = own_ == 0;
         int file = leads ? shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600) : -1;
-        if (!all_agree(!leads || file >= 0, host_)) return nullptr;
-        if (!leads) file = shm_open(name.c_str(), O_RDWR, 0);
-        const bool opened = all_agree(file >= 0, host_);
-        if (leads) shm_unlink(name.c_str());
-        Allocation mapping = opened ? fill_and_map(file, log) : nullptr;
+        constexpr uint64_t kNoRoom = UINT64_MAX;
+        uint64_t to_leave =
+            file < 0 ? kNoRoom : bytes_to_leave(file, starts_.back()).value_or(kNoRoom);
+        if (leads && to_leave == kNoRoom) explain(file < 0 ? errno : ENOSPC, log);
+        PMPI_Bcast(&to_leave, 1, MPI_UINT64_T, 0, host_);
+        if (!leads && to_leave != kNoRoom) file = shm_open(name.c_str(), O_RDWR, 0);
+        const bool opened = all_agree(file >= 0 && to_leave != kNoRoom, host_);
+        if (leads && file >= 0) shm_unlink(name.c_str());
+        Allocation mapping = opened ? fill_and_map(file, to_leave, log) : nullptr;
         if (file >= 0) close(file);
         return all_agree(mapping != nullptr, host_) ? mapping : nullptr;
     }
@@ -70,15 +75,15 @@ public:
     }
 
 private:
-    // Each rank takes its own pages now: they then lie near it, and a full /dev/shm is an error
-    // here and not a SIGBUS later.
-    Allocation fill_and_map(int file, Log& log) const {
+    static void explain(int error, Log& log) {
+        log.trace(fmt::format("a window is not shared: /dev/shm: {}", std::strerror(error)));
+    }
+
+    // Each rank takes its own pages, which then lie near it.
+    Allocation fill_and_map(int file, uint64_t to_leave, Log& log) const {
         const size_t begin = own_ == 0 ? 0 : starts_[own_];
-        const size_t length = starts_[own_ + 1] - begin;
-        int error = EINTR;
-        while (error == EINTR) error = length == 0 ? 0 : posix_fallocate(file, begin, length);
-        if (error != 0) {
-            log.trace(fmt::format("a window is not shared: /dev/shm: {}", std::strerror(error)));
+        if (const int error = take_pages(file, begin, starts_[own_ + 1], to_leave)) {
+            explain(error, log);
             return nullptr;
         }
         const size_t size = starts_.back();

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <vector>
 
+#include "btl_openib/base/signals.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/parameters.h"
 
@@ -69,6 +70,7 @@ bool HostLog::first_on_host(std::string_view topic) {
     const std::lock_guard lock(mutex_);
     if (!reported_.emplace(topic).second) return false;
     const uint64_t hash = XXH3_64bits(topic.data(), topic.size());
+    const SwallowedSignal file_size_limit(SIGXFSZ);
     if (!host_topics_ || write(host_topics_->fd(), &hash, sizeof hash) != sizeof hash) return true;
     const off_t end = lseek(host_topics_->fd(), 0, SEEK_CUR);
     std::vector<uint64_t> earlier(std::max<off_t>(end / off_t{sizeof hash} - 1, 0));
