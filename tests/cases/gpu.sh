@@ -253,6 +253,17 @@ mpi_case full gpu/cuda-pooled-shared-memory gpu_cuda_on_host -n 2 -- --gpu poole
 mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders gpu.windows \
     windows.model
 
+gpu_cuda_direct() {
+    gpu_need_cuda
+    need_series 5.0 6.0
+    [[ $TEST_CUDA != real ]] || skip "softhca cannot reach a real GPU"
+    gpu_freed_memory
+    gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 4g -- --gpu all gpu.registered_once
+    gpu_tests --profile "$SCRATCH/direct.ini" -n 2 -- --effort light --gpu pooled \
+        --expect-zero gpu_registrations gpu.reused_address
+}
+mpi_case full gpu/cuda-direct gpu_cuda_direct
+
 gpu_cupy() {
     [[ ${TEST_CUDA-} == real ]] || skip "only for a real GPU (TEST_CUDA=real)"
     python3 -c 'import cupy, mpi4py' || skip "needs CuPy and mpi4py"

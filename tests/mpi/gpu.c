@@ -201,7 +201,10 @@ static void freed_soon(void) { reallocate_within(20); }
 static void registered_once(void) {
     char* buffer = allocate_buffer((size_t)2048 * kMiB);
     const unsigned long long before = read_counter("gpu_registrations");
-    for (int round = 0; round < 3; ++round) bounce_through(buffer, kMiB, round);
+    for (int round = 0; round < 3; ++round) {
+        bounce_through(buffer, kMiB, round);
+        sleep_seconds(0.03);  // long enough for a search for freed memory
+    }
     const unsigned long long made = read_counter("gpu_registrations") - before;
     CHECK(made == 1, "%llu registrations were made", made);
     free_buffer(buffer);
