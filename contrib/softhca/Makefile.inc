@@ -22,6 +22,8 @@ contrib_softhca_libsofthca_core_la_SOURCES = \
     contrib/softhca/faults.cc \
     contrib/softhca/faults.h \
     contrib/softhca/heap.h \
+    contrib/softhca/late_packet.cc \
+    contrib/softhca/late_packet.h \
     contrib/softhca/layout.h \
     contrib/softhca/mailbox.h \
     contrib/softhca/objects.cc \
@@ -109,6 +111,7 @@ dist_softhca_profile_DATA = \
     contrib/softhca/profiles/default.ini \
     contrib/softhca/profiles/irdma.ini \
     contrib/softhca/profiles/iwarp.ini \
+    contrib/softhca/profiles/mana.ini \
     contrib/softhca/profiles/mlx4-port2.ini \
     contrib/softhca/profiles/mlx4.ini \
     contrib/softhca/profiles/mlx5.ini \

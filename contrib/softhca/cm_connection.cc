@@ -94,6 +94,9 @@ CmPacket CmId::offer(CmKind kind, const rdma_conn_param* parameters) {
     packet.psn = replying ? ours_.psn : unique_number() & 0xffffffU;
     packet.mtu = static_cast<ibv_mtu>(path_.mtu);
     packet.tos = tos;
+    // As in librdmacm, a reply names the requester's vendor, whatever the replier's is.
+    if (!is_iwarp())
+        packet.ece = {(replying ? theirs_.ece : local_ece).vendor_id, local_ece.options, 0};
     return packet;
 }
 

@@ -69,6 +69,9 @@ public:
     int qp_attributes(ibv_qp_attr& attr) const;
     void move_qp(ibv_qp_state state);
 
+    [[nodiscard]] const ibv_ece& remote_ece() const { return theirs_.ece; }
+
+    ibv_ece local_ece{};
     uint8_t tos = 0;
     uint8_t ack_timeout = 17;
     Unacknowledged unacknowledged;

@@ -46,6 +46,7 @@ struct CmPacket {
     int status = 0;
     uint32_t qp_number = 0;
     uint32_t psn = 0;
+    ibv_ece ece{};
     ibv_mtu mtu = IBV_MTU_256;
     uint8_t responder_resources = 0;
     uint8_t initiator_depth = 0;

@@ -17,16 +17,19 @@ enum class Counter : uint8_t {
     kReads,
     kAtomics,
     kDatagrams,
+    kInlineRequests,
     kBytes,
     kRnrs,
     kRetries,
     kFaults,
+    kLatePackets,
     // Kept for each device as well.
     kCommands,
     kCreatedQps,
     kAddressHandles,
     kPkeyQueries,
     kCompVectorMask,
+    kEceOptions,
     kRegistrations,
     kRelaxedRegistrations,
     kDmabufRegistrations,
@@ -43,6 +46,7 @@ enum class Counter : uint8_t {
     kLiveCqs,
     kLiveSrqs,
     kLiveMrs,
+    kLiveAhs,
     kLiveContexts,
 };
 
@@ -54,15 +58,18 @@ inline constexpr auto kCounterNames = std::to_array<std::string_view>({
     "reads",
     "atomics",
     "datagrams",
+    "inline_requests",
     "bytes",
     "rnrs",
     "retries",
     "faults",
+    "late_packets",
     "commands",
     "created_qps",
     "address_handles",
     "pkey_queries",
     "comp_vector_mask",
+    "ece_options",
     "registrations",
     "relaxed_registrations",
     "dmabuf_registrations",
@@ -78,6 +85,7 @@ inline constexpr auto kCounterNames = std::to_array<std::string_view>({
     "live_cqs",
     "live_srqs",
     "live_mrs",
+    "live_ahs",
     "live_contexts",
 });
 static_assert(kCounterNames.size() == static_cast<size_t>(Counter::kLiveContexts) + 1);
@@ -107,6 +115,12 @@ inline int64_t count(Counter counter, int64_t amount = 1) {
 inline void count(Counters& part, Counter counter, int64_t amount = 1) {
     part[counter].fetch_add(amount, std::memory_order_relaxed);
     count(counter, amount);
+}
+
+// For a counter that holds the latest value.
+inline void note(Counters& part, Counter counter, int64_t value) {
+    part[counter] = value;
+    process_counters[counter] = value;
 }
 
 inline void raise_peak(Counter counter, int64_t now) {

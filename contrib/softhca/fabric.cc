@@ -170,7 +170,7 @@ Node& Fabric::join(const Bell& bell, uint64_t adapter) {
     node->process = process_mark();
     node->adapter = adapter == 0 ? nullptr : &adapter_of(adapter);
     if (node->adapter) ++node->adapter->contexts;
-    node->qps = 0;
+    node->held = {};
     node->ports = {};
     node->office = nullptr;
     node->id = ++segment_->joins * kMaxNodes + (node - segment_->nodes.data());
@@ -193,7 +193,8 @@ void Fabric::release(Node& node) {
         node.id = 0;
     }
     if (node.adapter) {
-        node.adapter->qps -= node.qps;
+        node.adapter->held.qps -= node.held.qps;
+        node.adapter->held.address_handles -= node.held.address_handles;
         --node.adapter->contexts;
     }
     uint16_t* owners = segment_->chunk_owners.data();
@@ -225,20 +226,36 @@ void* Fabric::take_chunks(const Node& owner, size_t count) {
     return &segment_->chunks[index];
 }
 
+void Fabric::require_room(const Node& owner, uint32_t Holdings::*kind, uint32_t adapter_limit) {
+    SharedAdapter& adapter = *owner.adapter;
+    if (adapter.held.*kind < adapter_limit) return;
+    // Counted afresh, as a process may have been killed between its two counts.
+    uint32_t alive = 0;
+    for (Node& node : nodes()) {
+        if (node.adapter.get() != &adapter || node.held.*kind == 0) continue;
+        release_if_dead(node);
+        if (node.id != 0) alive += node.held.*kind;
+    }
+    adapter.held.*kind = alive;
+    require(alive < adapter_limit, ENOMEM);
+}
+
+void Fabric::add_address_handle(Node& owner, uint32_t adapter_limit) {
+    const std::lock_guard guard(segment_->lock);
+    require_room(owner, &Holdings::address_handles, adapter_limit);
+    ++owner.adapter->held.address_handles;
+    ++owner.held.address_handles;
+}
+
+void Fabric::remove_address_handle(Node& owner) {
+    const std::lock_guard guard(segment_->lock);
+    --owner.held.address_handles;
+    --owner.adapter->held.address_handles;
+}
+
 void Fabric::publish(Node& owner, SharedQp& qp, uint32_t adapter_limit) {
     const std::lock_guard guard(segment_->lock);
-    SharedAdapter& adapter = *owner.adapter;
-    if (adapter.qps >= adapter_limit) {
-        // Counted afresh, as a process may have been killed between its two counts.
-        uint32_t alive = 0;
-        for (Node& node : nodes()) {
-            if (node.adapter.get() != &adapter || node.qps == 0) continue;
-            release_if_dead(node);
-            if (node.id != 0) alive += node.qps;
-        }
-        adapter.qps = alive;
-        require(alive < adapter_limit, ENOMEM);
-    }
+    require_room(owner, &Holdings::qps, adapter_limit);
     uint32_t& number = segment_->last_qp_number;
     for (uint32_t tried = 0; tried < kDirectorySize; ++tried) {
         number = number == 0 || number == kLastQpNumber ? kFirstQpNumber : number + 1;
@@ -247,8 +264,8 @@ void Fabric::publish(Node& owner, SharedQp& qp, uint32_t adapter_limit) {
         qp.number = number;
         entry.qp = &qp;
         entry.owner = owner.id.load();
-        ++adapter.qps;
-        ++owner.qps;
+        ++owner.adapter->held.qps;
+        ++owner.held.qps;
         return;
     }
     throw Failure(ENOMEM, "the fabric has no queue pair number left");
@@ -260,8 +277,8 @@ void Fabric::withdraw(Node& owner, const SharedQp& qp) {
         segment_->directory[qp.number % kDirectorySize].owner = 0;
     }
     const std::lock_guard guard(segment_->lock);
-    --owner.qps;
-    --owner.adapter->qps;
+    --owner.held.qps;
+    --owner.adapter->held.qps;
 }
 
 std::vector<uint64_t> Fabric::node_ids() {

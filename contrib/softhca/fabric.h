@@ -44,6 +44,10 @@ public:
     void publish(Node& owner, SharedQp& qp, uint32_t adapter_limit);
     void withdraw(Node& owner, const SharedQp& qp);
 
+    // Likewise for an address handle, which is only counted.
+    void add_address_handle(Node& owner, uint32_t adapter_limit);
+    void remove_address_handle(Node& owner);
+
     std::vector<uint64_t> node_ids();
     // For the connection manager. Consecutive ones differ, whichever process asks.
     uint16_t next_ephemeral_port();
@@ -61,6 +65,7 @@ private:
     std::span<Node> nodes();
     Node* free_node();
     SharedAdapter& adapter_of(uint64_t identity);
+    void require_room(const Node& owner, uint32_t Holdings::*kind, uint32_t adapter_limit);
     void release(Node& node);
     void release_if_dead(Node& node);
     Node& node_of(uint64_t id);

@@ -90,6 +90,7 @@ struct SharedQp {
     std::atomic<ibv_qp_state> state = IBV_QPS_RESET;
     ibv_qp_attr attr{};  // as last modified
     uint32_t expected_psn = 0;
+    uint32_t ece_options = 0;                     // those in effect
     std::atomic<bool> must_listen_first = false;  // the accepting side of iWARP
     uint32_t small_message_bytes = 0;             // sends up to this size go to `small_messages`
     Link<SharedCq> receive_cq;
@@ -114,13 +115,19 @@ inline constexpr uint32_t kRemoteKeyBit = 1U << 31U;
 
 struct CmOffice;
 
+// The objects of which an adapter has a limited number.
+struct Holdings {
+    uint32_t qps;
+    uint32_t address_handles;
+};
+
 // What all the contexts of one host's device share.
 struct SharedAdapter {
     uint64_t identity;
     std::atomic<Time> busy_until;  // its firmware
     // These two are under the fabric's lock.
     uint32_t contexts;
-    uint32_t qps;
+    Holdings held;
 };
 
 // One open context, or one event channel of the connection manager.
@@ -134,7 +141,7 @@ struct Node {
     pid_t pid = 0;
     uint64_t process = 0;         // unlike the pid, it changes with exec
     Link<SharedAdapter> adapter;  // an event channel has none
-    uint32_t qps = 0;             // under the fabric's lock
+    Holdings held{};              // under the fabric's lock
     uint64_t guid = 0;
     bool in_order = false;
     bool atomics_work = false;

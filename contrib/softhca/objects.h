@@ -13,6 +13,7 @@ struct ProtectionDomain : ibv_pd {
 
 struct AddressHandle : ibv_ah {
     ibv_ah_attr attr;
+    std::shared_ptr<bool> destroyed{};  // for the requests that name it
 };
 
 struct CompletionChannel : ibv_comp_channel {

@@ -208,6 +208,7 @@ void read_costs(Section& section, DeviceProfile& device) {
         device.command_time = std::chrono::microseconds(parse_number(text, 0, UINT32_MAX));
     });
     section.take_number("adapter_qps", device.adapter_qps);
+    section.take_number("adapter_ahs", device.adapter_ahs);
     section.take("queue_memory", [&](Text text) {
         using enum QueueFamily;
         // cxgb4's queues are the kernel's memory, which no limit counts.
@@ -241,6 +242,10 @@ void read_features(Section& section, DeviceProfile& device) {
     if (device.srq == Feature::kAbsent) attr.max_srq = attr.max_srq_wr = attr.max_srq_sge = 0;
     attr.atomic_cap = device.atomics == Feature::kAbsent ? IBV_ATOMIC_NONE : IBV_ATOMIC_HCA;
     section.take_flag("in_order", device.in_order);
+    section.take_flag("adaptive_routing", device.adaptive_routing);
+    section.take_flag("solicited_arming", device.solicited_arming);
+    section.take_flag("posts_after_error", device.posts_after_error);
+    section.take_number("ece", device.ece_options);
     section.take("dmabuf", [&](Text text) {
         device.dmabuf = text == "fails"    ? Feature::kFails
                         : parse_flag(text) ? Feature::kWorks

@@ -31,6 +31,7 @@ struct DeviceProfile {
     bool ignores_inline = false;
     Duration command_time{};
     uint32_t adapter_qps = UINT32_MAX;
+    uint32_t adapter_ahs = UINT32_MAX;
     QueueMemory queue_memory;
     int comp_vectors = 1;
     Feature dmabuf = Feature::kAbsent;
@@ -38,6 +39,10 @@ struct DeviceProfile {
     bool memlock_binds_root = false;
     bool memlock_per_context = false;
     bool in_order = false;
+    bool adaptive_routing = false;
+    bool solicited_arming = true;
+    bool posts_after_error = true;
+    uint32_t ece_options = 0;
     int open_error = 0;
     Feature ud = Feature::kWorks;
     Feature srq = Feature::kWorks;

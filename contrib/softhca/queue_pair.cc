@@ -137,6 +137,17 @@ void QueuePair::check_values(const ibv_qp_attr& attr, int mask) {
     check(IBV_QP_RNR_RETRY, attr.rnr_retry <= 7);
 }
 
+ibv_ece QueuePair::ece() const {
+    require(owner_.profile().ece_options != 0, EOPNOTSUPP);
+    return {std::max(owner_.limits().vendor_id, 1U), reported_ece_, 0};
+}
+
+void QueuePair::set_ece(const ibv_ece& wanted) {
+    require(wanted.vendor_id == ece().vendor_id && wanted.comp_mask == 0);
+    wanted_ece_ = wanted.options;
+    reported_ece_ = 0;
+}
+
 void QueuePair::modify(const ibv_qp_attr& attr, int mask) {
     const ibv_qp_state from = shared_->state;
     const ibv_qp_state to = (mask & IBV_QP_STATE) != 0 ? attr.qp_state : from;
@@ -180,6 +191,11 @@ void QueuePair::apply(const ibv_qp_attr& attr, int mask) {
     copy(IBV_QP_TIMEOUT, &ibv_qp_attr::timeout);
     copy(IBV_QP_RETRY_CNT, &ibv_qp_attr::retry_cnt);
     copy(IBV_QP_RNR_RETRY, &ibv_qp_attr::rnr_retry);
+    if (const auto wanted = std::exchange(wanted_ece_, std::nullopt)) {
+        shared_->ece_options = reported_ece_ = *wanted & owner_.profile().ece_options;
+    }
+    if ((mask & IBV_QP_DEST_QPN) != 0)
+        note(owner_.device_counters(), Counter::kEceOptions, shared_->ece_options);
     if ((mask & IBV_QP_RQ_PSN) != 0) shared_->expected_psn = attr.rq_psn & kMask24;
     if ((mask & IBV_QP_SQ_PSN) != 0) sends_.start_at(attr.sq_psn & kMask24);
     if ((mask & IBV_QP_STATE) != 0) shared_->state = attr.qp_state;
@@ -212,6 +228,7 @@ void QueuePair::reset() {
         const std::lock_guard fence(owner_.node().inbound);
         shared_->state = IBV_QPS_RESET;
         shared_->attr = {};
+        shared_->ece_options = 0;
         shared_->must_listen_first = false;
     }
     CompletionQueue::of(send_cq).purge(qp_num);
@@ -224,7 +241,7 @@ void QueuePair::reset() {
 }
 
 int QueuePair::post_receives(ibv_recv_wr* request, ibv_recv_wr** bad) {
-    if (!receives_ || shared_->state == IBV_QPS_RESET) {
+    if (!receives_ || shared_->state == IBV_QPS_RESET || !takes_posts()) {
         *bad = request;
         return EINVAL;
     }

@@ -20,6 +20,15 @@ public:
     SendQueue& sends() { return sends_; }
     [[nodiscard]] const ibv_qp_cap& capacity() const { return capacity_; }
     [[nodiscard]] bool signals_all() const { return signals_all_; }
+    // Needs no lock.
+    [[nodiscard]] bool takes_posts() const {
+        return shared_->state != IBV_QPS_ERR || owner_.profile().posts_after_error;
+    }
+
+    // As with mlx5: it reports all that the device has until options are set. The next modify()
+    // puts those of them into effect that the device has, and they are reported from then on.
+    [[nodiscard]] ibv_ece ece() const;
+    void set_ece(const ibv_ece& wanted);
 
     void modify(const ibv_qp_attr& attr, int mask);
     // Sets attributes with no check, as a connection manager inside the adapter may.
@@ -42,6 +51,8 @@ private:
     Context& owner_;
     ibv_qp_cap capacity_;
     bool signals_all_;
+    uint32_t reported_ece_ = owner_.profile().ece_options;
+    std::optional<uint32_t> wanted_ece_;
     Heap::Owned<SharedQp> shared_;
     std::optional<Receives> receives_;  // empty with an SRQ
     SendQueue sends_;

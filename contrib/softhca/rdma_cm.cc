@@ -169,6 +169,20 @@ int rdma_ack_cm_event(rdma_cm_event* event) {
     return 0;
 }
 
+int rdma_set_local_ece(rdma_cm_id* id, ibv_ece* ece) {
+    return with_id(id, [&](CmId& ours) {
+        require(id->qp == nullptr && ece->vendor_id != 0 && ece->comp_mask == 0);
+        ours.local_ece = *ece;
+    });
+}
+
+int rdma_get_remote_ece(rdma_cm_id* id, ibv_ece* ece) {
+    return with_id(id, [&](const CmId& ours) {
+        require(id->qp == nullptr);
+        *ece = ours.remote_ece();
+    });
+}
+
 // Left out, these would reach the real library, which would take our objects for its own.
 // NOLINTBEGIN(readability-named-parameter)
 int rdma_create_ep(rdma_cm_id**, rdma_addrinfo*, ibv_pd*, ibv_qp_init_attr*) {
@@ -177,7 +191,6 @@ int rdma_create_ep(rdma_cm_id**, rdma_addrinfo*, ibv_pd*, ibv_qp_init_attr*) {
 int rdma_create_qp_ex(rdma_cm_id*, ibv_qp_init_attr_ex*) { return unsupported(); }
 int rdma_create_srq(rdma_cm_id*, ibv_pd*, ibv_srq_init_attr*) { return unsupported(); }
 int rdma_create_srq_ex(rdma_cm_id*, ibv_srq_init_attr_ex*) { return unsupported(); }
-int rdma_get_remote_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
 int rdma_get_request(rdma_cm_id*, rdma_cm_id**) { return unsupported(); }
 int rdma_join_multicast(rdma_cm_id*, sockaddr*, void*) { return unsupported(); }
 int rdma_join_multicast_ex(rdma_cm_id*, rdma_cm_join_mc_attr_ex*, void*) { return unsupported(); }
@@ -185,7 +198,6 @@ int rdma_leave_multicast(rdma_cm_id*, sockaddr*) { return unsupported(); }
 int rdma_migrate_id(rdma_cm_id*, rdma_event_channel*) { return unsupported(); }
 int rdma_notify(rdma_cm_id*, ibv_event_type) { return unsupported(); }
 int rdma_reject_ece(rdma_cm_id*, const void*, uint8_t) { return unsupported(); }
-int rdma_set_local_ece(rdma_cm_id*, ibv_ece*) { return unsupported(); }
 // NOLINTEND(readability-named-parameter)
 
 }  // extern "C"

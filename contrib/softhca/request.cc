@@ -27,6 +27,7 @@ void address(QueuePair& qp, const ibv_send_wr& posted, Message& message) {
     message.address = attr.ah_attr;
     message.target_qp = attr.dest_qp_num;
     message.mtu = attr.path_mtu;
+    message.ece_options = qp.shared().ece_options;
     if (message.is_atomic()) {
         message.remote_address = posted.wr.atomic.remote_addr;
         message.remote_key = posted.wr.atomic.rkey;
@@ -59,6 +60,9 @@ Request make_request(QueuePair& qp, const ibv_send_wr& posted) {
     message.solicited = (posted.send_flags & IBV_SEND_SOLICITED) != 0;
     check_opcode(qp, message);
     address(qp, posted, message);
+    if (qp.qp_type == IBV_QPT_UD)
+        request.lost_address = static_cast<AddressHandle*>(posted.wr.ud.ah)->destroyed;
+    if ((posted.send_flags & IBV_SEND_FENCE) != 0) request.order = Order::kFenced;
 
     require(static_cast<uint32_t>(posted.num_sge) <= qp.capacity().max_send_sge);
     require(message.opcode != IBV_WR_RDMA_READ || posted.num_sge <= qp.owner().limits().max_sge_rd);

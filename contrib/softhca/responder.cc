@@ -18,20 +18,6 @@ iovec piece_at(uint64_t address, size_t length) {
     return {reinterpret_cast<void*>(address), length};  // NOLINT(performance-no-int-to-ptr)
 }
 
-Pieces slice(const Pieces& pieces, Extent extent) {
-    Pieces result;
-    uint64_t start = 0;
-    for (const iovec& piece : pieces) {
-        const uint64_t begin = std::max(start, extent.begin);
-        const uint64_t end = std::min(start + piece.iov_len, extent.end);
-        if (begin < end) {
-            result.push_back({static_cast<char*>(piece.iov_base) + (begin - start), end - begin});
-        }
-        start += piece.iov_len;
-    }
-    return result;
-}
-
 // Returns 0 or an errno value. The bare system call keeps the bytes out of the sanitizers' sight,
 // as DMA is.
 int move_bytes(long call, pid_t pid, const Pieces& local, const Pieces& remote, uint64_t length) {
@@ -84,6 +70,7 @@ public:
           local_(local) {}
 
     Reply run() {
+        if (message_.part == Part::kLatePacket) return is_connected() ? write() : kNoAnswer;
         if (!arrives()) return kNoAnswer;
         if (message_.type == IBV_QPT_UD) return receive();
         if (message_.part == Part::kAhead) return write_ahead();
@@ -98,12 +85,15 @@ public:
     }
 
 private:
-    bool arrives() {
+    [[nodiscard]] bool is_connected() const {
         const ibv_qp_state state = qp_.state;
-        if (qp_.type != message_.type || (state != IBV_QPS_RTR && state != IBV_QPS_RTS) ||
-            qp_.attr.port_num == 0) {
-            return false;
-        }
+        return qp_.type == message_.type && (state == IBV_QPS_RTR || state == IBV_QPS_RTS) &&
+               qp_.attr.port_num != 0 &&
+               (qp_.type == IBV_QPT_UD || qp_.attr.dest_qp_num == message_.source_qp);
+    }
+
+    bool arrives() {
+        if (!is_connected()) return false;
         const Port& port = node_.port(qp_.attr.port_num);
         const uint32_t packet = std::min(message_.length, mtu_bytes(message_.mtu));
         if (!reaches(source_, message_.address, port) ||
@@ -116,7 +106,7 @@ private:
             return false;
         }
         if (message_.type == IBV_QPT_UD) return message_.qkey == qp_.attr.qkey;
-        return qp_.attr.dest_qp_num == message_.source_qp && qp_.expected_psn == message_.psn &&
+        return qp_.ece_options == message_.ece_options && qp_.expected_psn == message_.psn &&
                reaches(port, qp_.attr.ah_attr, source_) &&
                (qp_.attr.path_mtu == message_.mtu ||
                 message_.length <= mtu_bytes(std::min(qp_.attr.path_mtu, message_.mtu)));
@@ -179,10 +169,10 @@ private:
         const uint64_t length = message_.length;
         Extent gap = message_.gap;
         const bool in_order = node_.in_order && !is_relaxed_write();
-        if (in_order) gap.end = length;
+        if (in_order && message_.part != Part::kAroundLatePacket) gap.end = length;
         if (message_.part == Part::kNothing) return 0;
         if (message_.part == Part::kGap) return place(remote, gap);
-        if (message_.part == Part::kWhole) {
+        if (message_.part == Part::kWhole || message_.part == Part::kLatePacket) {
             if (!in_order || length < 2) {
                 return move_bytes(SYS_process_vm_writev, node_.pid, local_, remote, length);
             }
@@ -339,6 +329,20 @@ uint32_t Message::next_psn() const {
 Reply deliver(Fabric& fabric, const Port& source, const Message& message, const Pieces& local) {
     const Visit target = fabric.visit_qp(message.target_qp);
     return target ? Responder(fabric, target, source, message, local).run() : kNoAnswer;
+}
+
+Pieces slice(const Pieces& pieces, Extent extent) {
+    Pieces result;
+    uint64_t start = 0;
+    for (const iovec& piece : pieces) {
+        const uint64_t begin = std::max(start, extent.begin);
+        const uint64_t end = std::min(start + piece.iov_len, extent.end);
+        if (begin < end) {
+            result.push_back({static_cast<char*>(piece.iov_base) + (begin - start), end - begin});
+        }
+        start += piece.iov_len;
+    }
+    return result;
 }
 
 bool gather(const Pieces& pieces, std::vector<char>& bytes) {

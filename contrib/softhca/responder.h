@@ -26,6 +26,9 @@ enum class Part : uint8_t {
     // A write to a relaxed region can land while the one before it still has a gap.
     kAhead,  // all the bytes; leaves the request unfinished
     kNothing,
+    // One packet of a write can take a slower route, while the requests behind it go on.
+    kAroundLatePacket,  // which is the gap
+    kLatePacket,
 };
 
 struct Message {
@@ -37,6 +40,7 @@ struct Message {
     uint16_t pkey = 0;
     ibv_mtu mtu = IBV_MTU_256;
     uint32_t psn = 0;
+    uint32_t ece_options = 0;
     uint32_t qkey = 0;
     uint32_t immediate = 0;
     bool solicited = false;
@@ -71,6 +75,8 @@ struct Reply {
 
 // `local` is the payload, or where a read or an atomic leaves its result.
 Reply deliver(Fabric& fabric, const Port& source, const Message& message, const Pieces& local);
+
+Pieces slice(const Pieces& pieces, Extent extent);
 
 // Copies the bytes of this process that `pieces` names. False if they are not all mapped.
 bool gather(const Pieces& pieces, std::vector<char>& bytes);

@@ -1,5 +1,7 @@
 #include "contrib/softhca/send_queue.h"
 
+#include <ranges>
+
 #include "contrib/softhca/queue_pair.h"
 #include "contrib/softhca/queues.h"
 
@@ -8,6 +10,7 @@ namespace {
 
 constexpr int kRetryRnrForever = 7;
 constexpr Duration kFetchDelay = 50us;
+constexpr Duration kLongestDetour = 2ms;
 
 // The encoding of min_rnr_timer: 10 us, 20, 30, 40, 60, 80, 120... and 655 ms for zero.
 Duration rnr_delay(unsigned code) {
@@ -64,6 +67,8 @@ void SendQueue::post(Request request) {
     }
     count(context_.counters(port()), Counter::kRequests);
     count(context_.counters(port()), counter_of(request.operation()));
+    if (request.copy || !request.head.empty())
+        count(context_.counters(port()), Counter::kInlineRequests);
     request.due = arrival(request.message.length);
     if (Random* random = context_.hostile()) {
         request.due = std::max(request.due, Clock::now()) + hostile_delay(*random);
@@ -99,7 +104,8 @@ void SendQueue::run() {
     if (requests_.empty()) return;
     const Time now = Clock::now();
     const auto failed = [&] { return qp_.shared().state == IBV_QPS_ERR; };
-    while (!failed() && delivered_ < requests_.size() && requests_[delivered_].due <= now) {
+    while (!failed() && delivered_ < requests_.size() && requests_[delivered_].due <= now &&
+           !waits_for_late_packets(requests_[delivered_])) {
         attempt(requests_[delivered_]);
         if (!failed()) retire_delivered(now);
     }
@@ -107,7 +113,7 @@ void SendQueue::run() {
         // What was delivered but not yet acknowledged is flushed like the rest.
         for (Request& request : requests_) complete(request, IBV_WC_WR_FLUSH_ERR);
         requests_.clear();
-        delivered_ = 0;
+        delivered_ = late_ = 0;
     }
     retire_delivered(now);
     if (requests_.empty()) return;
@@ -118,14 +124,50 @@ void SendQueue::run() {
 
 void SendQueue::retire_delivered(Time until) {
     for (; delivered_ != 0 && requests_.front().due <= until; --delivered_) {
+        if (const ibv_wc_status status = receive_late_packet(requests_.front())) {
+            delivered_ = late_ = 0;
+            return end_with(status);
+        }
         complete(requests_.front(), IBV_WC_SUCCESS);
         requests_.pop_front();
     }
 }
 
+bool SendQueue::waits_for_late_packets(const Request& request) const {
+    if (late_ == 0) return false;
+    const ibv_wr_opcode opcode = request.message.opcode;
+    const bool can_pass = opcode == IBV_WR_RDMA_WRITE ||
+                          (opcode == IBV_WR_RDMA_READ && context_.profile().adaptive_routing);
+    const auto fetches = [](const Request& earlier) { return earlier.message.fetches(); };
+    return !can_pass || request.order == Order::kStrong ||
+           (request.order == Order::kFenced &&
+            std::ranges::any_of(requests_ | std::views::take(delivered_), fetches));
+}
+
+// What has been acknowledged is ahead of this request on the target's bus.
+void SendQueue::pass_late_packets(const Request& request) {
+    for (const auto& packet : std::exchange(on_target_bus_, {})) packet->land(context_.fabric());
+    if (late_ == 0 || !request.message.fetches()) return;
+    for (const Request& earlier : requests_ | std::views::take(delivered_)) {
+        if (earlier.late_packet) earlier.late_packet->overtaken = true;
+    }
+}
+
+ibv_wc_status SendQueue::receive_late_packet(Request& request) {
+    const std::shared_ptr<LatePacket> packet = std::move(request.late_packet);
+    if (!packet) return IBV_WC_SUCCESS;
+    --late_;
+    if (!packet->overtaken) return packet->land(context_.fabric());
+    on_target_bus_.push_back(packet);
+    context_.at(Clock::now() + kLongestDetour,
+                [packet, &fabric = context_.fabric()] { packet->land(fabric); });
+    return IBV_WC_SUCCESS;
+}
+
 void SendQueue::reset() {
     requests_.clear();
-    delivered_ = posted_ = uncovered_ = 0;
+    on_target_bus_.clear();
+    delivered_ = late_ = posted_ = uncovered_ = 0;
     free_ = {};
     qp_.shared().sends_retired = 0;
 }
@@ -165,12 +207,17 @@ void SendQueue::attempt(Request& request) {
     if (message.is_atomic() && context_.profile().atomics == Feature::kFails) {
         return fail(IBV_WC_LOC_QP_OP_ERR);
     }
+    if (request.lost_address && *request.lost_address) {
+        warn("an address handle was destroyed before a request that names it had been sent");
+        return fail(IBV_WC_LOC_QP_OP_ERR);
+    }
     if (request.doomed) return handle(request, {IBV_WC_RETRY_EXC_ERR});
     const std::optional<Pieces> local = local_pieces(request);
     if (!local) return fail(IBV_WC_LOC_PROT_ERR);
     message.pkey = source.pkey(qp_.shared().attr.pkey_index);
     message.psn = psn_;
     if (datagram) return send_datagram(request, *local);
+    pass_late_packets(request);
     if (!request.started) return start(request, *local);
     if (std::exchange(request.may_be_passed, false) && land_next_write()) {
         request.due = Clock::now() + context_.random().up_to(20us);
@@ -207,7 +254,9 @@ void SendQueue::start(Request& request, const Pieces& local) {
     }
     Message& message = request.message;
     Random* random = context_.hostile();
-    if (random != nullptr && message.is_write() && message.length > 1 && random->chance(0.5)) {
+    request.late_packet = LatePacket::take_from(message, local, context_);
+    if (random != nullptr && !request.late_packet && message.is_write() && message.length > 1 &&
+        random->chance(0.5)) {
         choose_gap(message);
     }
     handle(request, deliver(context_.fabric(), context_.node().port(port()), message, local));
@@ -325,11 +374,19 @@ void SendQueue::finish(Request& request) {
     Random* random = context_.hostile();
     request.due = random == nullptr ? Time{} : Clock::now() + hostile_delay(*random);
     ++delivered_;
+    if (!request.late_packet) return;
+    request.due = Clock::now() + context_.random().up_to(kLongestDetour);
+    ++late_;
 }
 
 // Ends the request being attempted. Its failure acknowledges those before it.
 void SendQueue::fail(ibv_wc_status status) {
     retire_delivered(kNever);
+    end_with(status);
+}
+
+// The same for the oldest request.
+void SendQueue::end_with(ibv_wc_status status) {
     // The state changes first, so whoever sees the completion finds the queue pair in error. The
     // receives are flushed last, so the cause is the first error in a shared completion queue.
     const bool reported = !requests_.front().completed;

@@ -52,18 +52,23 @@ ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
         require(owner.has_port(attr->port_num) &&
                 owner.node().port(attr->port_num).accepts_address(*attr));
         require(owner.usage.address_handles < owner.limits().max_ah, ENOMEM);
+        owner.fabric().add_address_handle(owner.node(), owner.profile().adapter_ahs);
+        count(Counter::kLiveAhs);
         ++owner.usage.address_handles;
         ++ProtectionDomain::of(pd).users;
-        return new AddressHandle{{pd->context, pd, 0}, *attr};
+        return new AddressHandle{{pd->context, pd, 0}, *attr, std::make_shared<bool>()};
     });
 }
 
 int ibv_destroy_ah(ibv_ah* ah) {
     Context& owner = Context::of(ah->context);
     const std::lock_guard guard(owner.mutex);
+    owner.fabric().remove_address_handle(owner.node());
+    count(Counter::kLiveAhs, -1);
     --owner.usage.address_handles;
     --ProtectionDomain::of(ah->pd).users;
-    delete static_cast<AddressHandle*>(ah);
+    const std::unique_ptr<AddressHandle> ours(static_cast<AddressHandle*>(ah));
+    *ours->destroyed = true;
     return 0;
 }
 

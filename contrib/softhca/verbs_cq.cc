@@ -8,6 +8,8 @@ void add_cq_verbs(verbs_context& verbs) {
         return CompletionQueue::of(cq).poll(most, completions);
     };
     verbs.context.ops.req_notify_cq = [](ibv_cq* cq, int solicited_only) {
+        if (solicited_only != 0 && !Context::of(cq->context).profile().solicited_arming)
+            return -EOPNOTSUPP;  // negative, as MANA's provider gives it
         CompletionQueue::of(cq).arm(solicited_only != 0);
         return 0;
     };

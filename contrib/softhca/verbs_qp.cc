@@ -13,6 +13,7 @@ int post_send(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** bad) {
     const ibv_send_wr* first = request;
     const int error = zero_or_errno([&] {
         for (; request != nullptr; request = request->next) {
+            require(qp.takes_posts());
             qp.sends().post(make_request(qp, *request));
         }
     });
@@ -88,6 +89,20 @@ int ibv_query_qp_data_in_order(ibv_qp* qp, ibv_wr_opcode /*op*/, uint32_t flags)
     constexpr int kWholeMessageAndAligned128 = 3;
     if (!Context::of(qp->context).profile().in_order) return 0;
     return flags == kReturnCapabilities ? kWholeMessageAndAligned128 : 1;
+}
+
+int ibv_query_ece(ibv_qp* qp, ibv_ece* ece) {
+    return zero_or_errno([&] {
+        const std::lock_guard guard(QueuePair::of(qp).owner().mutex);
+        *ece = QueuePair::of(qp).ece();
+    });
+}
+
+int ibv_set_ece(ibv_qp* qp, ibv_ece* ece) {
+    return zero_or_errno([&] {
+        const std::lock_guard guard(QueuePair::of(qp).owner().mutex);
+        QueuePair::of(qp).set_ece(*ece);
+    });
 }
 
 int ibv_destroy_qp(ibv_qp* qp) {

@@ -20,8 +20,6 @@ extern "C" {
 
 int ibv_attach_mcast(ibv_qp*, const ibv_gid*, uint16_t) { return refuse(); }
 int ibv_detach_mcast(ibv_qp*, const ibv_gid*, uint16_t) { return refuse(); }
-int ibv_query_ece(ibv_qp*, ibv_ece*) { return refuse(); }
-int ibv_set_ece(ibv_qp*, ibv_ece*) { return refuse(); }
 int ibv_resolve_eth_l2_from_gid(ibv_context*, ibv_ah_attr*, uint8_t*, uint16_t*) {
     return -refuse();
 }

@@ -62,6 +62,8 @@ void get_context(Session& session, const Attributes& attributes) {
     reply.max_srq_recv_wr = std::min(session.limits().max_srq_wr, 32767);
     reply.num_ports = session.limits().phys_port_cnt;
     reply.cqe_version = 1;
+    if (session.context().profile().ece_options != 0)
+        reply.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE;
     reply.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_CREATE_AH;
     reply.log_uar_size = 12;
     reply.num_uars_per_page = getpagesize() >> reply.log_uar_size;

@@ -43,6 +43,13 @@ void pair_fields(Kernel& kernel, Verbs& verbs, Copy copy) {
     copy(kernel.rnr_retry, verbs.rnr_retry);
 }
 
+// All zeros on a device that has no options.
+ibv_ece ece_of(ibv_qp& qp) {
+    ibv_ece ece{};
+    ibv_query_ece(&qp, &ece);
+    return ece;
+}
+
 // The provider's buffer holds the receive queue, and then the send queue.
 template <class Request>
 void create_qp_from(Session& session, Command& command, const Request& request) {
@@ -101,6 +108,9 @@ void create_qp_from(Session& session, Command& command, const Request& request) 
     reply.max_recv_sge = request.max_recv_sge;
     reply.max_inline_data = request.max_inline_data;
     command.reply(reply);
+    mlx5_ib_create_qp_resp driver_reply{};
+    driver_reply.ece_options = ece_of(verbs).options;
+    command.driver_reply(driver_reply);
 }
 
 }  // namespace
@@ -123,7 +133,13 @@ void modify_qp(Session& session, Command& command) {
         const std::lock_guard guard(Adapter::get().mutex);
         session.stop(qp);
     }
+    ibv_ece wanted = ece_of(*qp.verbs);
+    wanted.options = command.driver<mlx5_ib_modify_qp>().ece_options;
+    if (wanted.options != 0) done(ibv_set_ece(qp.verbs, &wanted));
     done(ibv_modify_qp(qp.verbs, &attr, static_cast<int>(request.attr_mask)));
+    command.reply(ib_uverbs_ex_modify_qp_resp{0, sizeof(ib_uverbs_ex_modify_qp_resp)});
+    command.driver_reply(
+        mlx5_ib_modify_qp_resp{sizeof(mlx5_ib_modify_qp_resp), 0, ece_of(*qp.verbs).options, 0});
 }
 
 void query_qp(Session& session, Command& command) {

@@ -124,6 +124,23 @@ void take_remote_range(Wqe& wqe, ibv_send_wr& request) {
                          be64toh(operands.swap_add), be32toh(remote.rkey)};
 }
 
+// The top three bits of the control segment's flags.
+Order order_of(uint8_t flags) {
+    constexpr unsigned kShift = 5;
+    switch (flags >> kShift) {
+        case 0:
+        case MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE >> kShift:
+            return Order::kNone;
+        case 2:  // the fence alone; libmlx5's also has the small one
+        case MLX5_WQE_CTRL_FENCE >> kShift:
+            return Order::kFenced;
+        case 3:
+            return Order::kStrong;
+        default:
+            throw Failure(EINVAL, "the model does not have its fence mode");
+    }
+}
+
 Request decode(Wqe wqe, QueuePair& qp) {
     const auto control = wqe.take<mlx5_wqe_ctrl_seg>();
     const uint8_t opcode = be32toh(control.opmod_idx_opcode);
@@ -163,6 +180,7 @@ Request decode(Wqe wqe, QueuePair& qp) {
     posted.sg_list = ranges.data();
     posted.num_sge = static_cast<int>(ranges.size());
     Request request = make_request(qp, posted);
+    request.order = order_of(control.fm_ce_se);
     expect(inlined.empty() || !request.message.fetches(), "a read or an atomic has inline data");
     request.message.length =
         std::min<uint64_t>(request.message.length + inlined.size(), UINT32_MAX);

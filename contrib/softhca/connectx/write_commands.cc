@@ -125,6 +125,7 @@ constexpr auto kHandlers = std::to_array<Handler>({
     {IB_USER_VERBS_CMD_CREATE_QP, create_qp},
     {extended(IB_USER_VERBS_EX_CMD_CREATE_QP), create_qp},
     {IB_USER_VERBS_CMD_MODIFY_QP, modify_qp},
+    {extended(IB_USER_VERBS_EX_CMD_MODIFY_QP), modify_qp},
     {IB_USER_VERBS_CMD_QUERY_QP, query_qp},
     {IB_USER_VERBS_CMD_DESTROY_QP, destroy_qp},
 });
