@@ -74,9 +74,10 @@ bool can_hash_with_aes();
         return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
 #endif
     };
-    const uint64_t other_seed = seed * 0x9e3779b97f4a7c15;
-    return folded_product(word(0) ^ seed, word(8) ^ other_seed) +
-           folded_product(word(size - 16) + other_seed, word(size - 8) + seed);
+    // Each word has a key of its own, or words that change places could cancel. Odd factors of 31
+    // bits fit into x86-64's multiplication.
+    return folded_product(word(0) ^ seed * 0x4f1bbcdd, word(8) ^ seed * 0x61c88647) +
+           folded_product(word(size - 16) ^ seed * 0x7feb352d, word(size - 8) ^ seed);
 }
 
 uint64_t hash_any(const std::byte* bytes, size_t size, uint64_t seed, uint32_t sequence);

@@ -65,6 +65,21 @@ TEST_P(Slots, TwoStaleWordsDoNotCancel) {
     }
 }
 
+// With the same keys in both products, exchanging their words would often change nothing.
+TEST_P(Slots, WordsOfAShortMessageThatChangePlacesDoNotCancel) {
+    constexpr size_t kLength = sizeof(SlotHeader) + 3 * sizeof(uint64_t);
+    constexpr size_t kFirst = sizeof(SlotHeader);
+    for (unsigned round = 0; round < 2000; ++round) {
+        start(kLength);
+        byte(kFirst + 20) = kLength;  // as in the header's word
+        byte(kFirst) = 1U << random_() % 4;
+        byte(kFirst + 8) = 16U << random_() % 4;
+        const uint64_t whole = hash();
+        std::swap(byte(kFirst), byte(kFirst + 8));
+        ASSERT_NE(hash(), whole) << round;
+    }
+}
+
 INSTANTIATE_TEST_SUITE_P(WithAndWithoutAes, Slots, testing::Bool());
 
 }  // namespace
