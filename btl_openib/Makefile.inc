@@ -32,6 +32,7 @@ libengine_la_SOURCES = \
 	btl_openib/channel/notices.h \
 	btl_openib/channel/receiver.cc \
 	btl_openib/channel/receiver.h \
+	btl_openib/channel/retransmit_timer.h \
 	btl_openib/channel/ring_slot.cc \
 	btl_openib/channel/ring_slot.h \
 	btl_openib/channel/send_pools.h \
@@ -108,6 +109,8 @@ libengine_la_SOURCES = \
 	btl_openib/engine/worker.h \
 	btl_openib/link/adapter.cc \
 	btl_openib/link/adapter.h \
+	btl_openib/link/address_book.cc \
+	btl_openib/link/address_book.h \
 	btl_openib/link/credits.h \
 	btl_openib/link/datagram_port.cc \
 	btl_openib/link/datagram_port.h \

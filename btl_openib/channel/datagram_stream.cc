@@ -72,7 +72,7 @@ void DatagramStream::on_header(DatagramContext& context, Channel channel,
     if (sender.paused() != pause) sender.rewind();  // it drops what it has no room for
     sender.set_paused(pause);
     if (newly != 0) {
-        if (silences_ == 0) context.note_timely();
+        if (silences_ == 0) context.timer.note_timely();
         waiting_since_ = kNever;
         // Fragments that a loss has held up say nothing of how much more the path can take.
         if (reached(before, recovering_until_)) {
@@ -114,13 +114,17 @@ Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time no
     const bool held = sender.held();
     // A wait for a slot of our own port is not the peer's.
     if (sender.in_flight() == 0 && !held) return waiting_since_ = kNever;
-    if (waiting_since_ == kNever) waiting_since_ = now;
-    // A paused sender only checks that it has not missed the end of the pause.
-    const auto timeout = [&] { return context.timeout(silences_ + (held ? 4 : 0)); };
-    if (now - waiting_since_ >= timeout()) {
-        if (silences_ == 0 && !held) context.note_late();
-        silences_ += silences_ < UINT8_MAX;
+    const auto start_waiting = [&] {
         waiting_since_ = now;
+        jitter_ = context.timer.draw_jitter();
+    };
+    if (waiting_since_ == kNever) start_waiting();
+    // A paused sender only checks that it has not missed the end of the pause.
+    const auto timeout = [&] { return context.timer.timeout(silences_ + (held ? 4 : 0), jitter_); };
+    if (now - waiting_since_ >= timeout()) {
+        if (silences_ == 0 && !held) context.timer.note_late(now);
+        silences_ += silences_ < UINT8_MAX;
+        start_waiting();
         go_back(sender);
         window_ = silences_ > 1 ? 1 : window_;
         if (held) {

@@ -2,6 +2,7 @@
 // that grows with each acknowledgement and halves on a loss. Used under the data lock.
 #pragma once
 
+#include "btl_openib/channel/retransmit_timer.h"
 #include "btl_openib/channel/sender.h"
 #include "btl_openib/link/datagram_port.h"
 
@@ -17,30 +18,18 @@ struct DatagramAddress {
 class DatagramContext {
 public:
     DatagramContext(ProcessName self, uint64_t secret, const Timeouts& timeouts, Counters& counters)
-        : counters(counters),
-          self_(self),
-          secret_(secret),
-          timeouts_(timeouts),
-          timeout_(timeouts.retransmit) {}
+        : counters(counters), timer(timeouts, secret), self_(self), secret_(secret) {}
 
     // Adds the datagram header to a fragment. `secret` is the receiver's.
     void send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
               ByteView payload = {}) const;
 
-    // One timeout for all peers, as what delays them most is this host's load and the fabric's.
-    Duration timeout(unsigned back_off) const {
-        return doubled(timeout_, back_off, timeouts_.attempt);
-    }
-    void note_late() { timeout_ = std::min(timeout_ + timeout_ / 16, timeouts_.attempt); }
-    void note_timely() { timeout_ = std::max(timeout_ - timeout_ / 32, timeouts_.retransmit); }
-
     Counters& counters;
+    RetransmitTimer timer;
 
 private:
     const ProcessName self_;
     const uint64_t secret_;
-    const Timeouts& timeouts_;
-    Duration timeout_;
 };
 
 class DatagramStream {
@@ -104,6 +93,7 @@ private:
     uint32_t retransmissions_ = 0;
     uint8_t window_ = kFirstWindow;
     uint8_t silences_ = 0;
+    uint8_t jitter_ = 0;
     Ack ack_ = Ack::kNone;
 };
 

@@ -256,7 +256,7 @@ bool Sender::post_fragment(Buffer& fragment) {
 void Sender::open_fast_path() {
     if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
     link_->allow_ring_writes(mirror_->mask + 1 - (next_ - released_));
-    ring_limit_ = kSlotPayload + 1;
+    ring_limit_ = mirror_->ring_limit;
 }
 
 Buffer* Sender::next_fragment(size_t room) {
@@ -291,9 +291,12 @@ bool Sender::can_afford(const RingOffer& offer) const {
 
 void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
     context_.spare_mirror_slots -= slots_with_spares(offer.slots);
-    // It must also fit one fragment, in case it is sent again.
+    // A message must be one packet. A second could be late and yet equal the slot's old bytes, so
+    // that the message is taken without it, and it lands on one of the next lap. A message must
+    // also fit one fragment, in case it is sent again.
     const uint32_t longest =
         std::min<size_t>({longest_span(offer.slots) * sizeof(Slot) - sizeof(SlotHeader),
+                          link_->packet_size() - sizeof(SlotHeader),
                           std::max<size_t>(link_->remote().receive_payload, kSlotPayload),
                           context_.pools.largest_payload()});
     const uint32_t remote_key = offer.keys[link_->remote().device];
@@ -301,7 +304,8 @@ void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
     auto* slots = reinterpret_cast<Slot*>(slab->data());
     mirror_.reset(new Mirror{slots, static_cast<uint32_t>(offer.slots - 1), offer.seed,
                              offer.address - reinterpret_cast<uintptr_t>(slots), remote_key,
-                             longest, 0, false, std::move(slab)});
+                             longest, std::min<size_t>(longest, kSlotPayload) + 1, 0, false,
+                             std::move(slab)});
 }
 
 void Sender::retire_ring() {

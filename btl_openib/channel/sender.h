@@ -178,8 +178,9 @@ private:
         uint64_t seed;
         uint64_t to_remote;
         uint32_t remote_key;
-        uint32_t longest;  // payload
-        uint32_t end;      // once it is retiring, the first number that does not go through it
+        uint32_t longest;   // payload
+        size_t ring_limit;  // while the fast path is open
+        uint32_t end;       // once it is retiring, the first number that does not go through it
         bool retiring;
         std::unique_ptr<Slab> slab;
         std::optional<uint32_t> last_write{};  // a request of the link's, once all have been posted

@@ -213,14 +213,13 @@ void Connector::connect(const ExchangeRef& exchange) {
     const uint8_t reads = std::min(queue_pair->reads_in_flight, heard.reads_in_flight);
     std::function<void()> call;
     if (exchange->cm_id) {
-        call = [=, this, id = exchange->cm_id, mtu = path.mtu] {
-            rdmacm_->make_ready(*id, *queue_pair, mtu, reads);
+        call = [=, this, id = exchange->cm_id, mtu = path.mtu, ece = heard.ece] {
+            rdmacm_->make_ready(*id, *queue_pair, mtu, reads, ece);
         };
     } else {
-        const QueuePair::Remote remote{
-            address_vector(ports_[path.local_port], path, context_.config.queue_pair,
-                           exchange->terms.id),
-            path.mtu, reads, heard.qpn, heard.psn};
+        const ibv_ah_attr address = address_vector(ports_[path.local_port], path,
+                                                   context_.config.queue_pair, exchange->terms.id);
+        const QueuePair::Remote remote{address, path.mtu, reads, heard.qpn, heard.psn, heard.ece};
         call = [queue_pair, remote] { queue_pair->connect(remote); };
     }
     command(exchange, std::move(call), [this, exchange] { hand_over(exchange); });
@@ -452,8 +451,7 @@ void Connector::on_cm_event(const RdmacmCarrier::Event& event) {
                                     compose(Step::kRequest, *exchange));
         }
         owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAnswered);
-        if (event.kind ==
-            EventKind::kEstablished) {  // whose private data not every driver passes on
+        if (event.kind == EventKind::kEstablished) {  // not every driver passes its data on
             exchange->heard.from = exchange->peer;
             exchange->heard.reply_secret = exchange->secret;
             return hand_over(exchange);
@@ -491,6 +489,7 @@ Handshake Connector::compose(Step step, const Exchange& exchange) const {
         message.reads_in_flight = std::min(message.reads_in_flight, exchange.heard.reads_in_flight);
     message.qpn = queue_pair.qpn;
     message.psn = queue_pair.psn;
+    message.ece = step == Step::kReply ? queue_pair.agreed_ece : queue_pair.offered_ece;
     return message;
 }
 

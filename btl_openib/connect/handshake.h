@@ -6,6 +6,7 @@
 
 #include "btl_openib/base/host.h"
 #include "btl_openib/fabric/paths.h"
+#include "btl_openib/verbs/ece.h"
 
 namespace openib {
 
@@ -51,10 +52,11 @@ struct Handshake {
     uint32_t datagram_qpn = 0;
     uint16_t lid = 0;
     uint16_t unused_too = 0;
+    Ece ece{};  // in a request, all that the sender has; in a reply, what both have
 };
 
 inline constexpr size_t kShortHandshakeSize = 56;
-static_assert(offsetof(Handshake, from_gid) == kShortHandshakeSize && sizeof(Handshake) == 104);
+static_assert(offsetof(Handshake, from_gid) == kShortHandshakeSize && sizeof(Handshake) == 112);
 
 // For a message that needs no address.
 inline Path name_service_path() {

@@ -45,6 +45,18 @@ bool runs_on(const rdma_cm_id& id, const Port& port) {
            id.port_num == port.number;
 }
 
+// The connection manager's own messages have fields for these. A kernel that is too old for them
+// sends zeros, so neither end uses any option.
+void announce_ece(const CmId& id, Ece ours) {
+    ibv_ece ece{ours.vendor, ours.options, 0};
+    if (ours.vendor != 0) succeeded(rdma_set_local_ece(id.get(), &ece), "rdma_set_local_ece");
+}
+
+Ece peers_ece(rdma_cm_id& id) {
+    ibv_ece ece{};
+    return rdma_get_remote_ece(&id, &ece) == 0 ? Ece{ece.vendor_id, ece.options} : Ece{};
+}
+
 RdmacmCarrier::Event::Kind kind_of(rdma_cm_event_type type) {
     using EventKind = RdmacmCarrier::Event::Kind;
     switch (type) {
@@ -155,6 +167,7 @@ void RdmacmCarrier::resolve_route(const CmId& id, const Port& port) {
 void RdmacmCarrier::connect(const std::shared_ptr<CmId>& id,
                             const std::shared_ptr<QueuePair>& queue_pair,
                             const Handshake& request) {
+    announce_ece(*id, request.ece);
     rdma_conn_param offer = parameters(*queue_pair, request);
     if (!queue_pair->adapter.device.iwarp)
         return succeeded(rdma_connect(id->get(), &offer), "rdma_connect");
@@ -190,7 +203,8 @@ void RdmacmCarrier::receive() {
     for (rdma_cm_event* raw = nullptr; rdma_get_cm_event(channel_.get(), &raw) == 0;) {
         const ByteView data(static_cast<const std::byte*>(raw->param.conn.private_data),
                             raw->param.conn.private_data ? raw->param.conn.private_data_len : 0);
-        const auto message = decode_handshake(data, kShortHandshakeSize);
+        auto message = decode_handshake(data, kShortHandshakeSize);
+        if (message) message->ece = peers_ece(*raw->id);
         const rdma_cm_event copy = *raw;
         std::optional<Event> event;
         if (const auto* id = static_cast<const CmId*>(raw->id->context))
@@ -231,8 +245,14 @@ void RdmacmCarrier::on_request(CmIdHandle id, const rdma_cm_id* listener,
                {}});
 }
 
-void RdmacmCarrier::make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mtu,
-                               uint8_t reads) const {
+void RdmacmCarrier::make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mtu, uint8_t reads,
+                               Ece peers) const {
+    queue_pair.connect_with(peers, [&] { move_to_rts(id, queue_pair, mtu, reads); });
+    if (id.initiator) succeeded(rdma_establish(id.get()), "rdma_establish");
+}
+
+void RdmacmCarrier::move_to_rts(const CmId& id, QueuePair& queue_pair, uint8_t mtu,
+                                uint8_t reads) const {
     const QueuePairConfig& config = config_.queue_pair;
     for (const ibv_qp_state state : {IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS}) {
         ibv_qp_attr attributes{};
@@ -242,6 +262,7 @@ void RdmacmCarrier::make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mt
         if (!(fields & IBV_QP_STATE)) continue;  // iWARP reaches RTS by itself
         // Of these, only the ones that librdmacm has named in `fields` take effect.
         attributes.path_mtu = std::min(attributes.path_mtu, static_cast<ibv_mtu>(mtu));
+        if (fields & IBV_QP_PATH_MTU) queue_pair.mtu = attributes.path_mtu;
         attributes.max_rd_atomic = attributes.max_dest_rd_atomic = reads;
         attributes.min_rnr_timer = config.min_rnr_timer;
         attributes.timeout = config.ack_timeout;
@@ -250,10 +271,10 @@ void RdmacmCarrier::make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mt
             attributes.qp_access_flags &= ~IBV_ACCESS_REMOTE_ATOMIC;
         succeeded(ibv_modify_qp(queue_pair.qp, &attributes, fields), "ibv_modify_qp");
     }
-    if (id.initiator) succeeded(rdma_establish(id.get()), "rdma_establish");
 }
 
 void RdmacmCarrier::accept(const CmId& id, QueuePair& queue_pair, const Handshake& reply) const {
+    announce_ece(id, reply.ece);
     rdma_conn_param accepted = parameters(queue_pair, reply);
     queue_pair.use([&](ibv_qp*) { succeeded(rdma_accept(id.get(), &accepted), "rdma_accept"); });
 }

@@ -70,7 +70,8 @@ public:
                  const Handshake& request);
 
     // These block, and any thread may call them. They throw.
-    void make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mtu, uint8_t reads) const;
+    void make_ready(const CmId& id, QueuePair& queue_pair, uint8_t mtu, uint8_t reads,
+                    Ece peers) const;
     void accept(const CmId& id, QueuePair& queue_pair, const Handshake& reply) const;
 
 private:
@@ -93,6 +94,7 @@ private:
     CmIdHandle open_listener(const Port& port, const Gid& address);
     void receive();
     void on_request(CmIdHandle id, const rdma_cm_id* listener, std::optional<Handshake> request);
+    void move_to_rts(const CmId& id, QueuePair& queue_pair, uint8_t mtu, uint8_t reads) const;
     rdma_conn_param parameters(const QueuePair& queue_pair, const Handshake& message) const;
 
     const Config& config_;

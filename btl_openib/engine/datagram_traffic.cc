@@ -54,9 +54,9 @@ void DatagramTraffic::open_port(Port& fresh) {
         worker_.config.carriers.datagram_priority == 0)
         return;
     try {
-        auto port = std::make_unique<DatagramPort>(worker_.link_context,
-                                                   *worker_.adapters[fresh.device->index],
-                                                   worker_.ports[fresh.index], fresh);
+        auto port = std::make_unique<DatagramPort>(
+            worker_.link_context, *worker_.adapters[fresh.device->index],
+            worker_.ports[fresh.index], fresh, worker_.process.host.log);
         fresh.card.datagram_qpn = port->qpn();
         const std::lock_guard hold(worker_.lock);
         port->start();

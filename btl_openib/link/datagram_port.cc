@@ -18,11 +18,11 @@ uint32_t fitted(uint32_t wanted, const DeviceLimits& limits) {
 
 QpHandle create_datagram_queue_pair(LinkContext& context, const Driver& driver,
                                     const CompletionQueue& completions, uint32_t sends,
-                                    uint32_t receives) {
+                                    uint32_t receives, uint32_t max_inline) {
     ibv_qp_init_attr creation{};
     creation.send_cq = creation.recv_cq = completions.handle();
     creation.qp_type = IBV_QPT_UD;
-    creation.cap = {sends, receives, 1, 1, 0};
+    creation.cap = {sends, receives, 1, 1, max_inline};
     return QpHandle(create_queue(context.cache, Resource::kQueuePair, "ibv_create_qp",
                                  [&] { return driver.create_qp(creation); }));
 }
@@ -33,12 +33,8 @@ uint16_t first_pkey_index(const Port& port) {
 
 }  // namespace
 
-Destination::~Destination() {
-    while (Buffer* datagram = waiting_.pop()) release(datagram);
-}
-
 DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& port,
-                           const Port& fresh)
+                           const Port& fresh, Log& log)
     : context_(context),
       adapter_(adapter),
       port_(port),
@@ -46,15 +42,19 @@ DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& p
       sends_(fitted(context.budget.datagram_sends, adapter.device.limits)),
       receives_(fitted(context.budget.datagram_receives, adapter.device.limits)),
       stride_(sizeof(ibv_grh) + std::max(context.budget.datagram_size, kSmallestDatagram)),
+      max_inline_(context.budget.inline_datagrams ? adapter.device.limits.max_datagram_inline : 0),
       pkey_index_(first_pkey_index(fresh)),
       lent_(receives_),
       slab_(context.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
-      charge_(context.counters, send_queue_bytes(sends_, 0) / 2 + receive_queue_bytes(receives_)),
+      addresses_(context, adapter, *this, log),
+      charge_(context.counters, send_queue_bytes(sends_, max_inline_) / (max_inline_ == 0 ? 2 : 1) +
+                                    receive_queue_bytes(receives_)),
       completions_(adapter.claim(sends_ + receives_)),
       queues_(adapter.driver,
-              create_datagram_queue_pair(context, adapter.driver, completions_, sends_, receives_),
+              create_datagram_queue_pair(context, adapter.driver, completions_, sends_, receives_,
+                                         max_inline_),
               completions_, nullptr),
-      queue_(queues_, 0) {
+      queue_(queues_, max_inline_) {
     configure(pkey_index_, false);
 }
 
@@ -77,6 +77,7 @@ void DatagramPort::configure(uint16_t pkey_index, bool reset) {
 void DatagramPort::start() {
     running_ = true;
     queue_.on_reset();
+    signal_at_ = posted_ + signal_interval();
     for (uint32_t slot = 0; slot < receives_; ++slot) {
         if (!lent_[slot]) repost(slot);
     }
@@ -98,16 +99,8 @@ void DatagramPort::on_port_changed() {
 }
 
 void DatagramPort::forget_addresses() {
-    ++address_epoch_;
     backlog_.clear();
-    auto unused = std::make_shared<std::vector<AddressHandle>>(std::exchange(retired_, {}));
-    context_.control.offload({CallQueue::Kind::kAddresses, port_.index},
-                             [unused = std::move(unused)] {});
-    for (auto& [path, destination] : destinations_) {
-        drop_waiting(destination);
-        destination.failures_ = 0;
-        if (destination.handle_) retired_.push_back(std::move(destination.handle_));
-    }
+    addresses_.forget_all();
 }
 
 void DatagramPort::restart() {
@@ -116,7 +109,7 @@ void DatagramPort::restart() {
     if (restarting_ || shut_down_ || !port_.active || adapter_.dead) return;
     restarting_ = true;
     epoch_ = (epoch_ + 1) & kEpochs;
-    posted_ = completed_ = 0;
+    signalled_ = completed_ = posted_;
     pkey_index_ = first_pkey_index(port_);
     forget_addresses();
     const auto call = [this, pkey_index = pkey_index_] {
@@ -141,7 +134,7 @@ void DatagramPort::restart() {
 Destination& DatagramPort::destination(Path path) {
     path.remote_datagram_qpn = path.remote_listening_port = 0;
     path.carrier = CarrierKind::kDatagram;
-    return destinations_.try_emplace(path, *this, path).first->second;
+    return addresses_.destination(path);
 }
 
 uint64_t DatagramPort::request_id(bool is_send, uint32_t number) const {
@@ -149,84 +142,59 @@ uint64_t DatagramPort::request_id(bool is_send, uint32_t number) const {
            uint64_t{epoch_} << 8 | uint64_t{number} << 32;
 }
 
-void DatagramPort::send(Destination& to, uint32_t qpn, ByteView header, ByteView rest) {
-    if (!running_) [[unlikely]] {
+void DatagramPort::send_later(Destination& to, uint32_t qpn, ByteView header, ByteView rest) {
+    if (!running_) {
         if (!restarting_ && Clock::now() - restarted_at_ > context_.timeouts.ping) restart();
         return;
     }
-    if (!port_.active) [[unlikely]]
-        return;
-    if (to.handle_ && !full() && to.waiting_.empty()) [[likely]]
-        return post(to, qpn, header, rest);
-    if (!to.handle_) resolve(to);
-    if ((!to.handle_ && !to.resolving_) || to.waiting_count_ == kMostWaiting) return;
+    if (!port_.active) return;
+    const bool has_handle = to.address_.handle != nullptr;
+    if (!has_handle) addresses_.resolve(to);
+    if ((!has_handle && !to.resolving_) || to.waiting_count_ == kMostWaiting) return;
     Buffer* datagram = allocate_heap_buffer(header.size() + rest.size());
     copy_bytes(rest, copy_bytes(header, datagram->data));
     datagram->size = header.size() + rest.size();
     datagram->request = qpn;
     to.waiting_.push(datagram);
-    if (to.waiting_count_++ == 0 && to.handle_) join_backlog(to);
+    if (to.waiting_count_++ == 0 && has_handle) join_backlog(to);
 }
 
-void DatagramPort::post(const Destination& to, uint32_t qpn, ByteView header, ByteView rest) {
-    std::byte* slot = slot_address(next_slot_);
-    std::memcpy(slot, header.data(), header.size());
-    if (!rest.empty()) std::memcpy(slot + header.size(), rest.data(), rest.size());
+void DatagramPort::post_slot(AddressEntry& to, uint32_t qpn, const std::byte* slot, uint32_t size) {
     const uint32_t number = posted_ + 1;
-    const bool signal = number % std::max(sends_ / 4, 1U) == 0 || number - completed_ == sends_;
+    const bool signal = number == signal_at_;
     // Every datagram wakes a peer that is outside MPI, because its few receives would overflow.
     const int code =
-        queue_.send_datagram({slot, static_cast<uint32_t>(header.size() + rest.size()),
-                              slab_.local_keys()[adapter_.device.index]},
-                             {to.handle_.get(), to.vector_, qpn, kQueueKey},
+        queue_.send_datagram({slot, size, slab_.local_keys()[adapter_.device.index]},
+                             {to.handle.get(), to.vector, qpn, kQueueKey},
                              {request_id(true, number),
                               unsigned{IBV_SEND_SOLICITED} | (signal ? IBV_SEND_SIGNALED : 0)});
-    if (code == 0) {
-        posted_ = number;
+    if (code == 0) [[likely]] {
+        to.last_send = posted_ = number;
         if (++next_slot_ == sends_) next_slot_ = 0;
-    } else if ((code == -1 ? errno : std::abs(code)) == EACCES) {
+        if (!signal) [[likely]]
+            return;
+        signalled_ = number;
+        signal_at_ = number + signal_interval();
+    } else if (error_of(code) == EACCES) {
         context_.verbs_are_forbidden = true;
-    } else if (std::abs(code) != ENOMEM) {
+    } else if (error_of(code) != ENOMEM) {
         restart();
     }
 }
 
-// On RoCE, making an address handle can wait a second for ARP.
-void DatagramPort::resolve(Destination& destination) {
-    const Timeouts& timeouts = context_.timeouts;
-    const Duration pause = doubled(timeouts.ping / 8, destination.failures_, timeouts.attempt);
-    if (destination.resolving_ ||
-        !port_.gid_index(destination.path.local_gid, destination.path.kind) ||
-        (destination.failures_ != 0 && Clock::now() - destination.failed_at_ < pause))
-        return;
-    destination.resolving_ = true;
-    const ibv_ah_attr vector = address_vector(port_, destination.path, context_.config.queue_pair);
-    context_.control.offload(
-        {CallQueue::Kind::kAddresses, port_.index},
-        [this, &destination, vector, epoch = address_epoch_] {
-            DataLock::forbid("ibv_create_ah");
-            ibv_ah_attr attributes = vector;
-            AddressHandle handle(
-                shut_down_ ? nullptr : ibv_create_ah(adapter_.device.domain.get(), &attributes));
-            const void* direct_form = adapter_.driver.vector_of(handle.get());
-            const std::lock_guard hold(context_.lock);
-            destination.resolving_ = false;
-            if (epoch == address_epoch_) return on_resolved(destination, handle, direct_form);
-            drop_waiting(destination);
-        });
+// The receiver drops a datagram that is too short for a header.
+void DatagramPort::hasten_completion(AddressEntry& address) {
+    context_.work.rouse();
+    if (reached(signalled_, address.last_send) || full()) return;
+    signal_at_ = posted_ + 1;
+    post(address, address.some_qpn, bytes_of(uint8_t{}), {});
 }
 
-void DatagramPort::on_resolved(Destination& destination, AddressHandle& handle,
-                               const void* vector) {
-    if (!handle) {
-        destination.failures_ += destination.failures_ < UINT8_MAX;
-        destination.failed_at_ = Clock::now();
-        return drop_waiting(destination);
-    }
-    destination.handle_ = std::move(handle);
-    destination.vector_ = vector;
-    destination.failures_ = 0;
-    if (!destination.waiting_.empty()) join_backlog(destination);
+void DatagramPort::on_resolved(Destination& destination) {
+    destination.address_.last_send = completed_;
+    if (destination.waiting_.empty()) return;
+    destination.address_.some_qpn = destination.waiting_.front()->request;
+    join_backlog(destination);
     send_backlog();
 }
 
@@ -242,14 +210,9 @@ void DatagramPort::send_backlog() {
         backlog_.pop_front();
         Buffer* datagram = to.waiting_.pop();
         if (--to.waiting_count_ != 0) backlog_.push_back(&to);
-        post(to, datagram->request, {datagram->data, datagram->size}, {});
+        post(to.address_, datagram->request, {datagram->data, datagram->size}, {});
         release(datagram);
     }
-}
-
-void DatagramPort::drop_waiting(Destination& destination) {
-    while (Buffer* datagram = destination.waiting_.pop()) release(datagram);
-    destination.waiting_count_ = 0;
 }
 
 std::optional<DatagramPort::Received> DatagramPort::on_completion(const ibv_wc& completion) {
@@ -260,6 +223,7 @@ std::optional<DatagramPort::Received> DatagramPort::on_completion(const ibv_wc& 
     } else if (completion.wr_id & kIsSend) {
         completed_ = number;
         send_backlog();
+        if (!addresses_.at_rest()) addresses_.serve();
     } else {
         lent_[number] = true;
         const size_t size = std::clamp<size_t>(completion.byte_len, sizeof(ibv_grh), stride_);

@@ -11,7 +11,7 @@ enum class Cause : uint8_t {
     kClosed,         // on purpose, at this end
     kParked,         // by agreement, with nothing of ours in flight
     kPeerClosed,     // the peer saw the failure, and reports it
-    kFlushed,        // requests came back undone; a better cause may follow
+    kFlushed,        // requests came back undone, or were refused; a better cause may follow
     kBroken,         // a failed completion, post or verb, or an event of the queue pair
     kInlineIgnored,  // the adapter read an inline request's bytes by their key
     kTimeout,
@@ -46,7 +46,8 @@ struct Failure {
             case Cause::kPeerClosed:
                 return "the peer closed it after a failure";
             case Cause::kFlushed:
-                return "the connection broke (requests were flushed)";
+                return "the connection broke (" +
+                       (detail.empty() ? "requests were flushed" : detail) + ")";
             case Cause::kPortDown:
                 return "the port went down";
             case Cause::kAddressChanged:

@@ -13,6 +13,12 @@ constexpr uint32_t kMostLinksWithFirstLoan = 8;
 // queue pair is what fences it.
 constexpr auto kLongestFlush = std::chrono::milliseconds(100);
 
+// Some providers refuse all posts to a queue pair that has failed. Its completions then say why.
+Failure refusal(const char* call, int code) {
+    return {code == EINVAL ? Cause::kFlushed : Cause::kBroken,
+            fmt::format("{}: {}", call, std::generic_category().message(code))};
+}
+
 }  // namespace
 
 Link::Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
@@ -86,6 +92,20 @@ bool Link::read(Segment bytes, RemoteAddress from) {
                 [&](RequestTag tag) { return queue_.read(bytes, from, tag); });
 }
 
+bool Link::read_in_order(Segment bytes, RemoteAddress from) {
+    if (queue_.needs_leading_read() && !post_leading_read()) [[unlikely]]
+        return false;
+    return post(kConfirmingRequest, true, 0,
+                [&](RequestTag tag) { return queue_.read_in_order(bytes, from, tag); });
+}
+
+// A failed link has nothing left to prove, and may have only one slot.
+[[gnu::noinline]] bool Link::post_leading_read() {
+    return !alive() || post(kSendRequest, false, 0, [&](RequestTag tag) {
+        return queue_.read(remote_.probe_sink, remote_.probe, tag);
+    });
+}
+
 bool Link::fetch_add(Segment result, RemoteAddress word, uint64_t addend) {
     return post(kConfirmingRequest, true, 0,
                 [&](RequestTag tag) { return queue_.fetch_add(result, word, addend, tag); });
@@ -115,13 +135,12 @@ void Link::allow_ring_writes(uint32_t most) {
 
 bool Link::on_refused_post(int code) {
     allowed_until_ = posted_;
-    // Providers return the code, its negative, or -1 with errno.
-    code = code == -1 ? errno : std::abs(code);
+    code = error_of(code);
     if (code == ENOMEM || code == EAGAIN) {
         context_.work.add(owner_);
     } else {
         if (code == EACCES) context_.verbs_are_forbidden = true;
-        fail({Cause::kBroken, "ibv_post_send: " + std::generic_category().message(code)});
+        fail(refusal("ibv_post_send", code));
     }
     return false;
 }
@@ -135,7 +154,7 @@ void Link::on_send_completion(uint64_t request_id) {
 void Link::repost_own(Buffer* buffer) {
     if (!alive()) return;
     if (const int code = queue_pair_->queues().receives().post(receive_into(*buffer, device_))) {
-        fail({Cause::kBroken, "ibv_post_recv: " + std::generic_category().message(std::abs(code))});
+        fail(refusal("ibv_post_recv", error_of(code)));
     } else {
         ++own_receives_posted_;
     }
@@ -204,9 +223,9 @@ void Link::stay() {
 
 void Link::fail(Failure failure) {
     // A failed completion explains the event or the flush that came before it.
-    const bool explains = failure.is_fatal()
-                              ? !failure_.is_fatal()
-                              : failure.is_fault() && failure_.cause == Cause::kFlushed;
+    const bool explains =
+        failure.is_fatal() ? !failure_.is_fatal()
+                           : failure.cause > Cause::kFlushed && failure_.cause == Cause::kFlushed;
     if (!alive() && (!explains || fenced_here() || failure_.cause == Cause::kParked)) return;
     // Nothing of ours has been in flight since we asked to park it.
     if (park_sent_ && !failure.is_fatal()) failure = {Cause::kParked};
@@ -244,18 +263,18 @@ Time Link::tear_down(Time now, bool shutting_down) {
 void Link::start_flush() {
     enter(State::kFlushing);
     call_under_way_ = true;
-    context_.control.offload(
-        {CallQueue::Kind::kFlush, path().local_port}, [this, own = queue_pair_] {
-            const bool in_error = own->flush();
-            const std::lock_guard hold(context_.lock);
-            call_under_way_ = false;
-            in_error_ = in_error;
-            const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
-            flush_deadline_ = Clock::now() + (worth_waiting ? kLongestFlush : Duration{});
-            // Its completion marks the end of the unsignalled requests.
-            if (worth_waiting && was_ready_ && free_slots() != 0) confirm();
-            context_.work.add_urgent(owner_);
-        });
+    context_.control.offload({CallQueue::Kind::kFlush, path().local_port}, [this,
+                                                                            own = queue_pair_] {
+        const bool in_error = own->flush();
+        const std::lock_guard hold(context_.lock);
+        call_under_way_ = false;
+        in_error_ = in_error;
+        const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
+        // Its completion marks the end of the unsignalled requests.
+        const bool refused = worth_waiting && was_ready_ && free_slots() != 0 && !confirm();
+        flush_deadline_ = Clock::now() + (worth_waiting && !refused ? kLongestFlush : Duration{});
+        context_.work.add_urgent(owner_);
+    });
 }
 
 // The adapter has given back every request, so it can touch none of our memory for this link.

@@ -89,10 +89,12 @@ public:
     // Never inline, so the processor does not touch the bytes.
     bool write_by_key(Segment bytes, RemoteAddress to, bool signal);
     bool read(Segment bytes, RemoteAddress from);
+    // The same, for one whose completion is to prove that earlier writes have been placed.
+    bool read_in_order(Segment bytes, RemoteAddress from);
     bool fetch_add(Segment result, RemoteAddress word, uint64_t addend);
     bool compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value);
     // Reads one word from the peer. Its completion proves that all before it has been placed.
-    bool confirm() { return read(remote_.probe_sink, remote_.probe); }
+    bool confirm() { return read_in_order(remote_.probe_sink, remote_.probe); }
     // Holds a registered buffer until the last request posted has completed.
     void hold_until_sent(Buffer* buffer);
 
@@ -109,6 +111,7 @@ public:
         return true;
     }
 
+    uint32_t packet_size() const { return mtu_bytes(std::min(path().mtu, queue_pair_->mtu)); }
     bool fits_inline(size_t size) const { return queue_.fits_inline(size); }
     uint32_t free_slots() const { return depth_ - (posted_ - completed_); }
     bool has_room() const { return alive() && free_slots() > QueuePair::kReservedSlots; }
@@ -200,6 +203,7 @@ private:
 
     template <class Post>
     bool post(uint64_t kind, bool signal, unsigned flags, Post post);
+    bool post_leading_read();
     bool on_refused_post(int code);
     void repost_own(Buffer* buffer);
     void enter(State state);

@@ -51,12 +51,11 @@ auto* create_queue(RegistrationCache& cache, Resource resource, const char* call
     DataLock::forbid(call);
     auto* queue = create();
     int code = errno;
-    const auto lacks_room = [&] { return code == ENOMEM || code == EAGAIN || code == ENOSPC; };
-    if (!queue && lacks_room() && cache.evict_idle()) {
+    if (!queue && lacks_room(code) && cache.evict_idle()) {
         queue = create();
         code = errno;
     }
-    if (!queue && (lacks_room() || code == EPERM))
+    if (!queue && (lacks_room(code) || code == EPERM))
         throw LimitError(explain_refusal(resource, code));
     errno = code;
     return created(queue, call);

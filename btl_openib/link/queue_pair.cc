@@ -49,6 +49,7 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
                                            shared ? &shared->queue() : nullptr);
     qp = queues_->qp();
     qpn = qp->qp_num;
+    offered_ece = query_ece(qp);
     max_inline = std::min(limits.max_inline, creation.cap.max_inline_data);
     charge_.emplace(context_.counters,
                     send_queue_bytes(send_depth, max_inline) + receive_queue_bytes(receives));
@@ -86,6 +87,16 @@ void QueuePair::give_back() {
 }
 
 void QueuePair::connect(const Remote& remote) {
+    connect_with(remote.ece, [&] { move_to_rts(remote); });
+}
+
+void QueuePair::connect_with(Ece peers, const std::function<void()>& moves) {
+    const bool has_options = adopt_ece(qp, offered_ece, peers);
+    moves();
+    if (has_options) agreed_ece = query_ece(qp);
+}
+
+void QueuePair::move_to_rts(const Remote& remote) {
     const QueuePairConfig& config = context_.config.queue_pair;
     ibv_qp_attr attributes{};
     attributes.qp_state = IBV_QPS_RTR;

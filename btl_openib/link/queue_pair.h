@@ -3,6 +3,7 @@
 
 #include "btl_openib/fabric/paths.h"
 #include "btl_openib/link/adapter.h"
+#include "btl_openib/verbs/ece.h"
 #include "btl_openib/verbs/work_queues.h"
 
 namespace openib {
@@ -36,9 +37,12 @@ public:
         uint8_t reads_in_flight;
         uint32_t qpn;
         uint32_t psn;
+        Ece ece;
     };
     // To RTS, for carriers that leave this to us. On RoCE it can wait for ARP. Throws.
     void connect(const Remote& remote);
+    // For a carrier that makes those moves itself: runs them with the options that the peer names.
+    void connect_with(Ece peers, const std::function<void()>& moves);
     // Runs a carrier's own calls on it, unless it has been destroyed.
     void use(const std::function<void(ibv_qp*)>& calls);
     void set_carrier_state(std::shared_ptr<CarrierState> state);
@@ -52,7 +56,7 @@ public:
     // Until it is destroyed.
     WorkQueues& queues() { return *queues_; }
 
-    // These never change, and the data plane reads them.
+    // These never change once it is connected, and the data plane reads them.
     Adapter& adapter;
     const uint32_t psn;
     const std::weak_ptr<void> slot_in_use;  // expires when the adapter has the queue pair back
@@ -61,10 +65,14 @@ public:
     uint32_t send_depth = 0;
     uint32_t max_inline = 0;
     uint8_t reads_in_flight = 0;
+    uint8_t mtu = IBV_MTU_4096;  // librdmacm can make it less than the path's
+    Ece offered_ece;
+    Ece agreed_ece;
     std::vector<Buffer*> own_receives;  // posted already; none with a shared queue
 
 private:
     void create(uint8_t port_number, uint16_t pkey_index);
+    void move_to_rts(const Remote& remote);
     void provide_receives(uint32_t count);
     void give_back();
 

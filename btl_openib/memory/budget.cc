@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "btl_openib/verbs/device.h"
+
 namespace openib {
 namespace {
 
@@ -149,6 +151,12 @@ private:
             first, kLeastReceives, std::min<size_t>(budget_.shared_receives_at_most, affordable));
     }
 
+    // With no memlock limit, it is a 64th of the host's memory that bounds them.
+    size_t most_datagram_receives(size_t size) const {
+        const size_t bytes = physical_memory() / 64 / given_.local_size / given_.ports;
+        return within(bytes / size, 1024, 4096);
+    }
+
     void plan_datagrams() {
         const size_t room = part(2) / given_.ports;
         size_t receives = config_.carriers.datagram_receives;
@@ -158,13 +166,19 @@ private:
             size = std::min(given_.mtu_bytes, std::bit_floor(budget_.receive_payload));
             while (size > kHandshakeDatagram && room / size < 96) size /= 2;
             budget_.datagram_size = size;
-            receives = std::max<size_t>(receives, std::min<size_t>(2 * peers(), 1024));
+            receives =
+                std::max<size_t>(receives, std::min(2 * peers(), most_datagram_receives(size)));
         }
         // Each also has an entry in a work queue and in the completion queue.
-        const size_t affordable = room / (size + 40 + 128);
+        const size_t each = size + 40 + 128;
+        const size_t affordable = room / each;
         budget_.datagram_sends = within(affordable / 4, 4, budget_.datagram_size != 0 ? 120 : 28);
         budget_.datagram_receives =
             within(receives, 1, std::max<size_t>(affordable - affordable / 4, 4));
+        const size_t with_inline = (budget_.datagram_sends + budget_.datagram_receives) * each +
+                                   send_queue_bytes(budget_.datagram_sends, kDatagramInline);
+        budget_.inline_datagrams = budget_.datagram_size != 0 && with_inline <= room;
+        budget_.local_size = given_.local_size;
     }
 
     const Config& config_;

@@ -44,6 +44,9 @@ struct MemoryBudget {
     uint32_t datagram_size = 0;  // 0: datagrams carry handshakes only
     uint32_t datagram_sends = 0;
     uint32_t datagram_receives = 0;
+    bool inline_datagrams = false;  // there is room for the larger send queue
+
+    uint32_t local_size = 1;  // the ranks that share each adapter's address handles
 
     size_t bytes_per_send_pool = 0;
     size_t ring_bytes = 0;  // for our rings, and as much again for mirrors of the peers'

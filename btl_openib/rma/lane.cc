@@ -59,6 +59,9 @@ bool Lane::post_request(const Piece& piece, Segment local) {
                 return link_->write_by_key(local, remote, piece.size >= kSignalledPut);
             return link_->write(local, remote, piece.size >= kSignalledPut);
         case Transfer::Op::kGet:
+            // Its completion also finishes the puts ahead of it.
+            if (in_flight() && in_flight_.back().transfer->op == Transfer::Op::kPut)
+                return link_->read_in_order(local, remote);
             return link_->read(local, remote);
         case Transfer::Op::kFetchAdd:
             return link_->fetch_add(local, remote, transfer.operand);

@@ -7,6 +7,8 @@ libengine_la_SOURCES += \
 	btl_openib/verbs/device.h \
 	btl_openib/verbs/driver.cc \
 	btl_openib/verbs/driver.h \
+	btl_openib/verbs/ece.cc \
+	btl_openib/verbs/ece.h \
 	btl_openib/verbs/extended_sends.h \
 	btl_openib/verbs/handles.h \
 	btl_openib/verbs/loopback.cc \
@@ -16,6 +18,8 @@ libengine_la_SOURCES += \
 	btl_openib/verbs/mlx5/doorbell.h \
 	btl_openib/verbs/mlx5/receive_ring.h \
 	btl_openib/verbs/mlx5/send_ring.h \
+	btl_openib/verbs/provider_locks.cc \
+	btl_openib/verbs/provider_locks.h \
 	btl_openib/verbs/qpn_table.h \
 	btl_openib/verbs/receive_queue.cc \
 	btl_openib/verbs/receive_queue.h \

@@ -36,9 +36,15 @@ int CompletionQueue::poll_extended(ibv_wc* completions, int room) {
 
 int CompletionQueue::arm() {
     DataLock::forbid("ibv_req_notify_cq");
-    if (!ring_) return ibv_req_notify_cq(handle_.get(), solicited_only_);
-    ring_->arm_for_solicited();
-    return 0;
+    if (ring_) {
+        ring_->arm_for_solicited();
+        return 0;
+    }
+    if (solicited_only_ && ibv_req_notify_cq(handle_.get(), 1) == 0) return 0;
+    // No attribute says that a device, such as MANA, can only be armed for every completion.
+    const int code = ibv_req_notify_cq(handle_.get(), 0);
+    if (code == 0) solicited_only_ = false;
+    return code;
 }
 
 bool CompletionQueue::take_event(ibv_comp_channel& channel) {

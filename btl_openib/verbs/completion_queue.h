@@ -32,7 +32,7 @@ private:
     int poll_extended(ibv_wc* completions, int room);
 
     const Backend backend_;
-    const bool solicited_only_;
+    bool solicited_only_;
     const CqHandle handle_;
     std::optional<mlx5::CompletionRing> ring_;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "btl_openib/verbs/provider_locks.h"
 #include "btl_openib/verbs/soft_iwarp.h"
 
 namespace openib {
@@ -58,6 +59,18 @@ void probe_connections(Device& device, ibv_cq* cq, uint32_t inline_size, uint32_
     if (depth < wanted_depth) limits.max_qp_depth = depth;
 }
 
+// An address takes some of the room that a connection has for inline data.
+void probe_datagrams(Device& device, ibv_cq* cq) {
+    DeviceLimits& limits = device.limits;
+    for (uint32_t size = std::min(limits.max_inline, kDatagramInline);;
+         size = next_smaller_inline(size)) {
+        const auto granted = try_queue_pair(device.domain.get(), cq, IBV_QPT_UD, 1, size);
+        limits.datagrams = granted.has_value();
+        limits.max_datagram_inline = granted.value_or(0);
+        if (granted || size == 0 || errno == EOPNOTSUPP) return;
+    }
+}
+
 uint32_t probe_shared_receives(const Device& device) {
     const uint32_t depth = count(device.attributes.max_srq_wr);
     if (device.attributes.max_srq <= 0 || depth == 0) return 0;
@@ -67,16 +80,28 @@ uint32_t probe_shared_receives(const Device& device) {
     return SrqHandle(ibv_create_srq(device.domain.get(), &request)) ? depth : 0;
 }
 
+ibv_context* open_with_locks(ibv_device* device) {
+    const ProviderLocks locks;
+    return ibv_open_device(device);
+}
+
 }  // namespace
 
 Device::Device(ibv_device* device)
     : name(ibv_get_device_name(device)),
-      context(created(ibv_open_device(device), "ibv_open_device")),
+      context(created(open_with_locks(device), "ibv_open_device")),
       iwarp(device->transport_type == IBV_TRANSPORT_IWARP) {
     succeeded(ibv_query_device(context.get(), &attributes), "ibv_query_device");
     const int flags = fcntl(context->async_fd, F_GETFL);
     succeeded(fcntl(context->async_fd, F_SETFL, flags | O_NONBLOCK), "fcntl on the event queue");
     if (is_soft_iwarp()) swallow_sigpipe_in_posts(*context);
+}
+
+bool Device::may_place_out_of_order() const {
+    constexpr uint32_t kConnectX5 = 0x1017;
+    const uint32_t part = attributes.vendor_part_id;
+    const bool is_older = part < kConnectX5 || (part >= 0x5000 && part < 0x7000);
+    return (attributes.vendor_id == 0x02c9 || attributes.vendor_id == 0x15b3) && !is_older;
 }
 
 void Device::probe(uint32_t wanted_depth) {
@@ -92,7 +117,7 @@ void Device::probe(uint32_t wanted_depth) {
         created(ibv_create_cq(context.get(), cq_depth, nullptr, nullptr, 0), "ibv_create_cq"));
     probe_connections(*this, cq.get(), wanted_inline, wanted_depth);
     limits.max_srq_depth = probe_shared_receives(*this);
-    limits.datagrams = !iwarp && try_queue_pair(domain.get(), cq.get(), IBV_QPT_UD, 1, 0);
+    if (!iwarp) probe_datagrams(*this, cq.get());
 }
 
 }  // namespace openib

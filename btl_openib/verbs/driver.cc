@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "btl_openib/verbs/provider_locks.h"
+
 namespace openib {
 namespace {
 
@@ -51,6 +53,7 @@ void Driver::find_libmlx5() {
 
 // The queue keeps its lock: destroying a queue pair, on another thread, removes entries from it.
 ibv_cq* Driver::create_cq(uint32_t size, ibv_comp_channel* channel, uint32_t vector) const {
+    const ProviderLocks locks(*device.context);
     if (backend != Backend::kExtended)
         return ibv_create_cq(device.context.get(), static_cast<int>(size), nullptr, channel,
                              static_cast<int>(vector));
@@ -64,6 +67,7 @@ ibv_cq* Driver::create_cq(uint32_t size, ibv_comp_channel* channel, uint32_t vec
 
 // Outside the thread domain, for the same reason.
 ibv_srq* Driver::create_srq(uint32_t depth) const {
+    const ProviderLocks locks(*device.context);
     ibv_srq_init_attr attributes{};
     attributes.attr.max_wr = depth;
     attributes.attr.max_sge = 1;

@@ -4,6 +4,7 @@
 #include <infiniband/verbs.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <memory>
 #include <system_error>
 
@@ -39,12 +40,16 @@ Object* created(Object* object, const char* call) {
     return object;
 }
 
-// For calls that return an errno value, or -1 with errno set.
+// Providers return an errno value, its negative, or -1 with errno set.
+inline int error_of(int result) { return result == -1 ? errno : std::abs(result); }
+
+// Whether a call that creates something failed because the adapter or the host has no more.
+inline bool lacks_room(int code) { return code == ENOMEM || code == EAGAIN || code == ENOSPC; }
+
+// For calls that return 0 or an error.
 inline void succeeded(int result, const char* call) {
     DataLock::forbid(call);
-    if (result == 0) return;
-    const int code = result == -1 ? errno : (result < 0 ? -result : result);
-    throw std::system_error(code, std::generic_category(), call);
+    if (result != 0) throw std::system_error(error_of(result), std::generic_category(), call);
 }
 
 }  // namespace openib

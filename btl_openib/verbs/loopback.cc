@@ -18,7 +18,8 @@ QpHandle create_loopback(const Driver& driver, const CompletionQueue& completion
 
 Loopback::Loopback(Driver& driver, CompletionQueue& completions, ReceiveQueue* shared,
                    ibv_qp_type type, const LoopbackRoute& route, uint32_t depth)
-    : max_inline(type == IBV_QPT_RC ? driver.device.limits.max_inline : 0),
+    : max_inline(type == IBV_QPT_RC ? driver.device.limits.max_inline
+                                    : driver.device.limits.max_datagram_inline),
       queues(driver, create_loopback(driver, completions, shared, type, depth, max_inline),
              completions, shared),
       sends(queues, max_inline),

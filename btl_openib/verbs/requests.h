@@ -20,7 +20,7 @@ struct RemoteAddress {
 };
 
 // What comes back in the completion, and IBV_SEND_SIGNALED or IBV_SEND_SOLICITED. SendQueue adds
-// IBV_SEND_INLINE.
+// IBV_SEND_INLINE and IBV_SEND_FENCE.
 struct RequestTag {
     uint64_t id;
     unsigned flags;

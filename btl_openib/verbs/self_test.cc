@@ -137,8 +137,8 @@ private:
         expect(sends.write_prepared(memory_.source.data(), size,
                                     remote(memory_.target.data()).address) == 0,
                "was refused");
-        finish(sends.read(local(&memory_.fetched, sizeof(uint64_t)), remote(&memory_.word),
-                          signalled()),
+        finish(sends.read_in_order(local(&memory_.fetched, sizeof(uint64_t)), remote(&memory_.word),
+                                   signalled()),
                loopback);
         expect_data(size);
         begin("a read");

@@ -6,6 +6,7 @@ namespace openib {
 
 SendQueue::SendQueue(const WorkQueues& queues, uint32_t max_inline)
     : backend_(queues.backend()),
+      needs_leading_read_(backend_ != Backend::kDirect && queues.device().may_place_out_of_order()),
       max_inline_(backend_ == Backend::kDirect ? std::min(max_inline, mlx5::SendRing::kMostInline)
                                                : max_inline),
       direct_(queues.new_send_ring()),
@@ -32,6 +33,12 @@ int SendQueue::write_by_key(Segment bytes, RemoteAddress to, RequestTag tag) {
 
 int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.read(bytes, from, tag); });
+}
+
+int SendQueue::read_in_order(Segment bytes, RemoteAddress from, RequestTag tag) {
+    if (backend_ == Backend::kDirect)
+        return direct_.read<mlx5::SendRing::kStrongOrder>(bytes, from, tag);
+    return read(bytes, from, {tag.id, tag.flags | (needs_leading_read_ ? IBV_SEND_FENCE : 0)});
 }
 
 int SendQueue::fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {

@@ -29,6 +29,10 @@ public:
     int write(Segment bytes, RemoteAddress to, RequestTag tag);
     int write_by_key(Segment bytes, RemoteAddress to, RequestTag tag);  // never inline
     int read(Segment bytes, RemoteAddress from, RequestTag tag);
+    // A read that no earlier write is still behind. If needs_leading_read(), the request before it
+    // must be a read: verbs' fence waits only for reads, but those complete after earlier writes.
+    int read_in_order(Segment bytes, RemoteAddress from, RequestTag tag);
+    bool needs_leading_read() const { return needs_leading_read_; }
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag);
     int compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value,
                      RequestTag tag);
@@ -57,6 +61,7 @@ private:
     }
 
     const Backend backend_;
+    const bool needs_leading_read_;
     const uint32_t max_inline_;
     mlx5::SendRing direct_;
     ClassicSends classic_;

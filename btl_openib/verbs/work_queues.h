@@ -17,6 +17,7 @@ public:
 
     ibv_qp* qp() const { return handle_.get(); }
     Backend backend() const { return driver_.backend; }
+    const Device& device() const { return driver_.device; }
     // If it has no shared ones.
     ReceiveQueue& receives() { return *own_receives_; }
     const mlx5::SendRing& new_send_ring() const { return send_ring_; }

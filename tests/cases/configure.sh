@@ -7,11 +7,19 @@ configure_here() {
 
 configure_lists_all_that_is_missing() {
     PKG_CONFIG_LIBDIR=/nonexistent expect_failure_once 'install what is missing' configure_here
-    expect_count 1 'libibverbs +libibverbs-dev +rdma-core-devel'
-    expect_count 1 'librdmacm +librdmacm-dev +rdma-core-devel'
+    expect_count 1 'libibverbs >= [0-9.]+ +libibverbs-dev +rdma-core-devel'
+    expect_count 1 'librdmacm >= [0-9.]+ +librdmacm-dev +rdma-core-devel'
     expect_count 1 'inih +libinih-dev +inih-devel'
 }
 test_case quick configure/missing configure_lists_all_that_is_missing
+
+configure_refuses_old_rdma_core() {
+    printf '%s\n' 'Name: libibverbs' 'Description: rdma-core 30' 'Version: 1.9.30.0' >libibverbs.pc
+    printf '%s\n' 'Name: librdmacm' 'Description: rdma-core 30' 'Version: 1.2.30.0' >librdmacm.pc
+    PKG_CONFIG_PATH=$PWD expect_failure_once 'install what is missing' configure_here
+    expect_count 2 'lib(ibverbs|rdmacm) >= .* rdma-core-devel'
+}
+test_case full configure/old-rdma-core configure_refuses_old_rdma_core
 
 configure_refuses_sources() {
     mkdir -p 'old one/opal/mca/btl'

@@ -58,6 +58,9 @@ connectx_unit() {
         "$BUILD/tests/unit/connectx_tests" --gtest_brief=1 --gtest_filter="$1"
 }
 test_case quick connectx/backends connectx_unit 'Backends.*'
+test_case quick connectx/placement-and-options connectx_unit 'Placement.*:Ece.*'
+test_case full connectx/single-threaded connectx_unit 'Soak.*' OPENIB_TEST_BACKEND=classic \
+    MLX5_SINGLE_THREADED=1
 
 connectx_info() {
     expect_output '^  back end: direct$' on_device openib_info

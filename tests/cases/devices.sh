@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Jobs with no transport parameter, on whatever the devices are and grant.
+source "$SRC/tests/lib/connectx.sh"
 source "$SRC/tests/lib/mpi_tests.sh"
 source "$SRC/tests/lib/profiles.sh"
 
@@ -16,13 +17,16 @@ devices_shipped() {
     mpi_tests --profile "$SRC/contrib/softhca/profiles/$1.ini" --nodes na:1,nb:1 "${@:2}" -n 2 -- \
         --effort light "${devices_traffic[@]}"
 }
-for name in rc-only tiny mlx4-port2 roce iwarp; do
+for name in rc-only tiny mlx4-port2 roce iwarp mana; do
     mpi_case quick devices/$name devices_shipped $name
     mpi_case full devices/$name-hostile devices_shipped $name --hostile 3
 done
 for name in mlx4 mlx5 irdma bnxt_re cxgb4 two-rail; do
     mpi_case full devices/$name devices_shipped $name
 done
+
+mpi_case quick devices/mana-failover links_seeded mana 1
+mpi_case full devices/mana-failovers --timeout 300 links_seeded mana 2 3 4
 
 # Start-up.
 
@@ -126,6 +130,33 @@ devices_message_limit() {
     mpi_tests --profile "$SCRATCH/short" --nodes na:1,nb:1 -n 2 -- sizes.ping_pong rma.fence
 }
 mpi_case quick devices/message-limit devices_message_limit
+
+# devices_datagrams MPI_RUN-ARGS...: no peer gets a link.
+devices_datagrams() {
+    mpi_tests "$@" --mca btl_openib_use_datagrams 1 --mca btl_openib_promotion_threshold 1000000000 \
+        -- --effort light --expect datagram_messages contact sizes.ping_pong collectives
+}
+for backend in classic extended; do
+    mpi_case full devices/rxe-datagrams-$backend --guest '' with_backend $backend devices_datagrams -n 3
+done
+
+# Each host has two address handles, and four hosts to reach.
+devices_few_address_handles() {
+    profile few '[device soft0]' 'max_ah = 2' 'adapter_ahs = 2'
+    devices_datagrams --profile "$SCRATCH/few" --nodes na:2,nb:2,nc:1,nd:1 -n 6
+}
+mpi_case full devices/few-address-handles devices_few_address_handles
+
+devices_adaptive_routing() {
+    profile adaptive '[device soft0]' 'vendor = 0x02c9' 'part = 4123' 'adaptive_routing = yes' \
+        '[port 1]' 'active_mtu = 1024'
+    export SOFTHCA_STATS=$SCRATCH/stats
+    mpi_tests --profile "$SCRATCH/adaptive" --hostile 5 --nodes na:1,nb:1 -n 2 -- --effort light \
+        "${devices_traffic[@]}" windows.model
+    (($(device_count late_packets) > 0)) || fail "no packet was late"
+}
+mpi_case quick devices/adaptive-routing devices_adaptive_routing
+mpi_case full devices/adaptive-routing-connectx on_connectx devices_adaptive_routing
 
 # Flow control.
 

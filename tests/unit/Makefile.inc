@@ -21,5 +21,7 @@ tests_unit_connectx_tests_LDADD = libsettings.la libengine.la contrib/softhca/li
 tests_unit_connectx_tests_SOURCES = \
 	tests/unit/connectx_backends.cc \
 	tests/unit/engine_cluster.cc \
+	tests/unit/engine_ece.cc \
 	tests/unit/engine_node.cc \
+	tests/unit/engine_placement.cc \
 	tests/unit/engine_soak.cc

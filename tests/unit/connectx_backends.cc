@@ -252,10 +252,13 @@ private:
         if (queues_.type == IBV_QPT_UD) {
             words[6] ^= htobe32(qpn);
             reinterpret_cast<mlx5_wqe_av*>(words + 4)->rlid ^= address_.av->rlid;
-        } else if (opcode == MLX5_OPCODE_ATOMIC_FA) {
+        }
+        if (opcode == MLX5_OPCODE_ATOMIC_FA) {
             words[10] = words[11] = 0;
         } else if (opcode == MLX5_OPCODE_SEND || opcode == MLX5_OPCODE_RDMA_WRITE) {
-            const size_t head = opcode == MLX5_OPCODE_SEND ? 16 : 32;
+            const size_t head = queues_.type == IBV_QPT_UD   ? 64
+                                : opcode == MLX5_OPCODE_SEND ? 16
+                                                             : 32;
             const uint32_t length = size > head ? be32toh(words[head / 4]) : 0;
             if (length & MLX5_INLINE_SEG)
                 return {entry.data(), head + 4 + (length & ~MLX5_INLINE_SEG)};
@@ -354,6 +357,33 @@ TEST_F(Backends, AQueuePairThatHasGoneLeavesOnlyItsSharedReceives) {
             EXPECT_EQ(left[0].qp_num, 0U);
         }
     }
+}
+
+// libmlx5 reads the variable whenever anyone opens a device. Without locks, it aborts when a second
+// thread enters a completion queue.
+TEST_F(Backends, QueuesKeepTheirLocksUnderMlx5SingleThreaded) {
+    setenv("MLX5_SINGLE_THREADED", "1", 1);
+    open("");
+    const Arena arena(*port().device);
+    const ContextHandle of_another_library(ibv_open_device(port().device->context->device));
+    Queues queues(port(), Backend::kExtended, Shape::kSharedReceives);
+    EXPECT_STREQ(getenv("MLX5_SINGLE_THREADED"), "1");
+    unsetenv("MLX5_SINGLE_THREADED");
+
+    auto doomed = std::make_unique<Loopback>(queues.driver, queues.completions, &*queues.shared,
+                                             IBV_QPT_RC, queues.route);
+    ASSERT_EQ(queues.loopback->sends.write(arena.source(0, 8), arena.remote(arena.target(0, 8)),
+                                           {1, IBV_SEND_SIGNALED}),
+              0);
+    auto* polled = reinterpret_cast<ibv_cq_ex*>(queues.completions.handle());
+    ibv_poll_cq_attr none{};
+    while (ibv_start_poll(polled, &none) == ENOENT) softhca_settle();
+    const int64_t before = device_counter("live_qps");
+    const std::jthread helper([&] { doomed.reset(); });
+    // libmlx5 turns to the completion queue as soon as the adapter has destroyed the queue pair.
+    while (device_counter("live_qps") == before) std::this_thread::yield();
+    std::this_thread::sleep_for(50ms);
+    ibv_end_poll(polled);
 }
 
 TEST_F(Backends, TheFastestThatIsAllowedIsChosen) {

@@ -118,7 +118,8 @@ Cluster::~Cluster() {
         for (Node& node : nodes_) closers.emplace_back([&node] { node.close(); });
     }
     softhca_load_profile(nullptr);
-    for (const char* kind : {"live_contexts", "live_qps", "live_cqs", "live_srqs", "live_mrs"})
+    for (const char* kind :
+         {"live_contexts", "live_qps", "live_cqs", "live_srqs", "live_mrs", "live_ahs"})
         EXPECT_EQ(softhca_counter(kind, nullptr, 0), 0) << kind;
     EXPECT_EQ(open_descriptors(), descriptors_);
 }

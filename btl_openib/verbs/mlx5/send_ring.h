@@ -5,7 +5,7 @@
 #include <infiniband/mlx5dv.h>
 
 #include <array>
-#include <bit>
+#include <cstddef>
 
 #include "btl_openib/verbs/mlx5/doorbell.h"
 #include "btl_openib/verbs/requests.h"
@@ -15,6 +15,7 @@ namespace openib::mlx5 {
 class SendRing {
 public:
     static constexpr uint32_t kMostInline = kLargestEntry - 2 * kSegment - sizeof(uint32_t);
+    static constexpr uint8_t kStrongOrder = 3 << 5;  // mlx5dv.h names only the other fence modes
 
     SendRing() = default;
     // `ids` has a place for each block, where the completion queue finds each request's id.
@@ -33,10 +34,21 @@ public:
     }
 
     int send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
-        mlx5_wqe_av vector = *static_cast<const mlx5_wqe_av*>(to.vector);
-        vector.key.qkey.qkey = htobe32(to.qkey);
-        vector.dqp_dct = htobe32(to.qpn | MLX5_EXTENDED_UD_AV);
-        return post(MLX5_OPCODE_SEND, std::bit_cast<std::array<uint64_t, 6>>(vector), bytes, tag);
+        static_assert(offsetof(mlx5_wqe_av, key) == 0 && offsetof(mlx5_wqe_av, dqp_dct) == 8);
+        // By whole words, which keeps the vector in registers.
+        const auto word = [&](size_t index, uint64_t kept = UINT64_MAX) {
+            uint64_t value = 0;
+            std::memcpy(&value, static_cast<const std::byte*>(to.vector) + 8 * index, sizeof value);
+            return value & kept;
+        };
+        constexpr uint64_t kSecondHalf = uint64_t{UINT32_MAX} << 32;
+        const std::array vector{word(0, kSecondHalf) | htobe32(to.qkey),
+                                word(1, kSecondHalf) | htobe32(to.qpn | MLX5_EXTENDED_UD_AV),
+                                word(2),
+                                word(3),
+                                word(4),
+                                word(5)};
+        return post(MLX5_OPCODE_SEND, vector, bytes, tag);
     }
 
     [[gnu::always_inline]] int write(Segment bytes, RemoteAddress to, RequestTag tag) {
@@ -44,9 +56,12 @@ public:
                     std::array<uint64_t, 2>{htobe64(to.address), htobe32(to.key)}, bytes, tag);
     }
 
-    int read(Segment bytes, RemoteAddress from, RequestTag tag) {
+    // With kStrongOrder, it starts only when all before it has completed.
+    template <uint8_t kOrder = 0>
+    [[gnu::always_inline]] int read(Segment bytes, RemoteAddress from, RequestTag tag) {
         return post(MLX5_OPCODE_RDMA_READ,
-                    std::array<uint64_t, 2>{htobe64(from.address), htobe32(from.key)}, bytes, tag);
+                    std::array<uint64_t, 2>{htobe64(from.address), htobe32(from.key)}, bytes,
+                    {tag.id, tag.flags & IBV_SEND_SIGNALED}, kOrder);
     }
 
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {
@@ -69,6 +84,7 @@ private:
     static void put(std::byte* to, auto value) { std::memcpy(to, &value, sizeof value); }
 
     // Without a call for the sizes of a header and a little data.
+    template <size_t kUsual>
     [[gnu::always_inline]] static void copy_inline(std::byte* to, Segment bytes) {
         const auto* from = static_cast<const std::byte*>(bytes.address);
         const size_t size = bytes.size;
@@ -76,8 +92,8 @@ private:
             std::memcpy(to, from, each);
             std::memcpy(to + size - each, from + size - each, each);
         };
-        if (size - 32 <= 32) [[likely]] {
-            both_ends(32);
+        if (size - kUsual <= kUsual) [[likely]] {
+            both_ends(kUsual);
         } else if (size - 16 <= 16) {
             both_ends(16);
         } else {
@@ -88,7 +104,7 @@ private:
     // An entry is a control segment, the `operands` of its opcode, and data or a pointer to it.
     template <size_t kWords>
     [[gnu::always_inline]] int post(uint8_t opcode, const std::array<uint64_t, kWords>& operands,
-                                    Segment bytes, RequestTag tag) {
+                                    Segment bytes, RequestTag tag, uint8_t order = 0) {
         constexpr size_t kHead = kSegment + kWords * sizeof(uint64_t);
         const bool is_inline = tag.flags & IBV_SEND_INLINE;
         // To the adapter, a length of 0 means 2 GiB.
@@ -106,7 +122,8 @@ private:
         ids_[place] = tag.id;
         next_ = static_cast<uint16_t>(first + blocks);
 
-        const uint64_t flags = (tag.flags & IBV_SEND_SIGNALED ? MLX5_WQE_CTRL_CQ_UPDATE : 0) |
+        const uint64_t flags = order |
+                               (tag.flags & IBV_SEND_SIGNALED ? MLX5_WQE_CTRL_CQ_UPDATE : 0) |
                                (tag.flags & IBV_SEND_SOLICITED ? MLX5_WQE_CTRL_SOLICITED : 0);
         put(entry, htobe32(first << 8 | opcode));
         put(entry + 4, htobe32(qpn_ | segments));
@@ -116,7 +133,8 @@ private:
             put(entry + kSegment + 8 * word, operands[word]);
         if (bytes.size != 0 && is_inline) {
             put(entry + kHead, htobe32(bytes.size | MLX5_INLINE_SEG));
-            copy_inline(entry + kHead + sizeof(uint32_t), bytes);
+            // A datagram has the longer header.
+            copy_inline<(kHead == kBlock ? 64 : 32)>(entry + kHead + sizeof(uint32_t), bytes);
         } else if (bytes.size != 0) {
             put(entry + kHead,
                 mlx5_wqe_data_seg{htobe32(bytes.size), htobe32(bytes.key),
