@@ -10,6 +10,7 @@ componentdir = $(libdir)/openib
 bin_PROGRAMS =
 bin_SCRIPTS =
 check_PROGRAMS =
+check_SCRIPTS =
 check_LTLIBRARIES =
 noinst_PROGRAMS =
 noinst_LTLIBRARIES =
@@ -26,7 +27,7 @@ distclean-local:
 
 # Builds the test programs without running them.
 .PHONY: test-programs
-test-programs: all $(check_LTLIBRARIES) $(check_PROGRAMS)
+test-programs: all $(check_LTLIBRARIES) $(check_PROGRAMS) $(check_SCRIPTS)
 
 include btl_openib/Makefile.inc
 include opal/Makefile.inc

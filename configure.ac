@@ -46,6 +46,8 @@ OPENIB_OPTIONAL([unit_tests], [HAVE_TEST_LIBRARIES], [the unit tests])
 PKG_CHECK_MODULES([OPENCL], [OpenCL], [have_opencl=yes], [have_opencl=no])
 AM_CONDITIONAL([HAVE_ACCELERATORS], [test "$OMPI_SERIES" != 4.1])
 AM_CONDITIONAL([HAVE_OPENCL], [test $have_opencl = yes])
+AC_CHECK_PROG([GO], [go], [go])
+AM_CONDITIONAL([HAVE_GO], [test -n "$GO"])
 AM_CONDITIONAL([HAVE_SESSIONS], [test "$OMPI_SERIES" != 4.1])
 
 # Two parts may lack the same library.

@@ -16,12 +16,13 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #     --shared-memory     openib_run's own choice: shared memory within a node
 #     --timeout SECONDS   default 100 (TEST_SECONDS), or 280 in a guest
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
+#     --no-userfaultfd    with that system call refused, as in a container
 #     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
 #     --soft-gpu          the pretend GPU; with TEST_CUDA=1, as the driver of a CUDA build; with
 #                         TEST_CUDA=real, the machine's own GPU instead
 mpi_run() (
     local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
-    local passed=()
+    local passed=() confined=()
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
     [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
@@ -33,6 +34,7 @@ mpi_run() (
         --timeout) seconds=$2 && shift ;;
         --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
+        --no-userfaultfd) confined=("$BUILD/tests/mpi/without_userfaultfd") ;;
         --mtl) own+=("$1") ;;
         --soft-gpu) if [[ -v TEST_CUDA ]]; then use_cuda; else own+=("$1"); fi ;;
         --name-server) own+=(--name-server "$2") && shift ;;
@@ -57,7 +59,7 @@ mpi_run() (
         placement=(-H "$nodes")
     fi
     # Open MPI 5.0 prints an error if a short job ends before its input has been forwarded.
-    with_deadline "$seconds" "${user[@]}" "${cluster[@]}" \
+    with_deadline "$seconds" "${user[@]}" "${cluster[@]}" "${confined[@]}" \
         openib_run "${own[@]}" --oversubscribe --stdin none "${placement[@]}" "${passed[@]}" "$@"
 )
 

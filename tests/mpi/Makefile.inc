@@ -18,6 +18,7 @@ tests_mpi_mpi_tests_SOURCES = \
     tests/mpi/atomics.c \
     tests/mpi/background.c \
     tests/mpi/buffers.c \
+    tests/mpi/cache.c \
     tests/mpi/collectives.c \
     tests/mpi/crowd.c \
     tests/mpi/datatypes.c \
@@ -59,6 +60,19 @@ check_PROGRAMS += tests/mpi/mpi_profiled
 tests_mpi_mpi_profiled_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_profiled_LDFLAGS = -export-dynamic
 tests_mpi_mpi_profiled_LDADD = $(mpi_test_libs)
+
+check_PROGRAMS += tests/mpi/without_userfaultfd
+
+EXTRA_DIST += tests/mpi/slices.go
+if HAVE_GO
+check_SCRIPTS += tests/mpi/slices
+CLEANFILES += tests/mpi/slices
+tests/mpi/slices: tests/mpi/slices.go
+	@$(MKDIR_P) $(@D)
+	$(AM_V_GEN)cache=$$(mktemp -d) && GOCACHE=$$cache GOPATH=$$cache CC='$(CC)' \
+	    CGO_CFLAGS='$(MPI_CPPFLAGS)' CGO_LDFLAGS='$(MPI_LIBS)' $(GO) build -o $@ $<; \
+	    status=$$?; rm -rf $$cache; exit $$status
+endif
 
 if HAVE_SESSIONS
 check_PROGRAMS += tests/mpi/mpi_sessions

@@ -1,6 +1,9 @@
 // A child process must see its own copy of registered memory, and must not disturb the parent's.
+#include <dlfcn.h>
 #include <errno.h>
+#include <pthread.h>
 #include <spawn.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -100,11 +103,47 @@ static void run_program(void) {
     munmap(pages, kBytes);
 }
 
+static atomic_bool forking;
+
+// Each child does what would wait for a lock that it had inherited from a transfer.
+static void* fork_workers(void* unused) {
+    for (int count = 0; count < by_effort(5, 200, 3000); ++count) {
+        const pid_t child = fork();
+        if (child == 0) {
+            alarm(60);
+            munmap(map_pages(kBytes), kBytes);
+            if (fork() == 0) _exit(0);
+            _exit(wait(NULL) < 0 || dlopen("libanl.so.1", RTLD_NOW) == NULL);
+        }
+        await_child(child);
+    }
+    atomic_store(&forking, false);
+    return unused;
+}
+
+static void from_thread(void) {
+    enum { kSmallRendezvous = 20 * kKiB };
+    char* pages = map_pages(kSmallRendezvous);
+    pthread_t forker;
+    atomic_store(&forking, true);
+    CHECK(pthread_create(&forker, NULL, fork_workers, NULL) == 0, "no thread");
+    for (int round = 0, any = true; any; ++round) {
+        bounce_through(pages, kSmallRendezvous, round);
+        const int own = atomic_load(&forking);
+        MPI_Sendrecv(&own, 1, MPI_INT, partner(), 1, &any, 1, MPI_INT, partner(), 1, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+        any = any || own;
+    }
+    pthread_join(forker, NULL);
+    munmap(pages, kSmallRendezvous);
+}
+
 const Test kForkTests[] = {
     {"fork.after_registration", after_registration, kPairs},
     {"fork.before_registration", before_registration, kPairs},
     {"fork.shared_pages", send_shared_pages, kPairs},
     {"fork.during_transfer", during_transfer, kPairs},
     {"fork.run_program", run_program, kPairs},
+    {"fork.from_thread", from_thread, kPairs},
     {0},
 };

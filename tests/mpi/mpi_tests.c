@@ -28,7 +28,7 @@ static const Test* const kTables[] = {
     kFlowTests,       kCollectiveTests, kThreadTests,     kPageTests,        kForkTests,
     kWindowTests,     kAtomicTests,     kTrafficTests,    kFailureTests,     kAccountingTests,
     kMtlTests,        kCrowdTests,      kWindowEdgeTests, kWindowModelTests, kGpuTests,
-    kBackgroundTests, kSignalTests,     kWindowLockTests, kHeldTests,
+    kBackgroundTests, kSignalTests,     kWindowLockTests, kHeldTests,        kCacheTests,
 };
 
 enum { kMostTests = 512 };

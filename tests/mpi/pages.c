@@ -4,12 +4,15 @@
 #include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <spawn.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "tests/mpi/tests.h"
@@ -321,6 +324,85 @@ static void thread_stacks(void) {
     for (int round = 0; round < 3; ++round) run_on_thread(bounce_from_stack, &round);
 }
 
+// What follows bypasses the C library's functions, as Go's and Rust's runtimes can.
+
+static char* map_unhooked(char* where, size_t bytes, int flags) {
+    const long pages =
+        syscall(SYS_mmap, where, bytes, kReadWrite, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+    return (char*)pages;  // NOLINT(performance-no-int-to-ptr)
+}
+
+static char* discard_unhooked(char* buffer) {
+    MUST(syscall(SYS_madvise, buffer, kBytes, MADV_DONTNEED) == 0);
+    return buffer;
+}
+
+static char* remap_unhooked(char* buffer) {
+    MUST(syscall(SYS_munmap, buffer + kPart, kPart) == 0);
+    MUST(map_unhooked(buffer + kPart, kPart, MAP_FIXED_NOREPLACE) == buffer + kPart);
+    return buffer;
+}
+
+static void unhooked_madvise(void) { with_private_pages(discard_unhooked); }
+static void unhooked_mmap(void) { with_private_pages(remap_unhooked); }
+
+static char* discard_huge_page(char* buffer) {
+    MUST(syscall(SYS_madvise, buffer, 2 * kMiB, MADV_DONTNEED) == 0);
+    return buffer;
+}
+
+static void huge_pages(void) {
+    char* pages = map_unhooked(NULL, 2 * (size_t)kMiB, MAP_HUGETLB);
+    MUST(pages != MAP_FAILED);
+    const unsigned long long hits = read_counter("cache_hits");
+    munmap(bounce_and_replace(pages, discard_huge_page), 2 * (size_t)kMiB);
+    CHECK(read_counter("cache_hits") > hits, "huge pages are registered for each use");
+}
+
+static void* unmap_as_thread(void* buffer) {
+    syscall(SYS_munmap, buffer, kBytes);
+    return NULL;
+}
+
+static pthread_t unmapper;
+static bool unmapper_runs;
+
+static void join_unmapper(void) {
+    if (unmapper_runs) pthread_join(unmapper, NULL);
+    unmapper_runs = false;
+}
+
+// The address is ours again while the other thread may still be inside its munmap.
+static char* take_from_unmapper(char* buffer) {
+    join_unmapper();
+    MUST(unmapper_runs = pthread_create(&unmapper, NULL, unmap_as_thread, buffer) == 0);
+    for (const double deadline = now() + 2; now() < deadline; sched_yield()) {
+        if (map_unhooked(buffer, kBytes, MAP_FIXED_NOREPLACE) == buffer) return buffer;
+    }
+    return map_pages(kBytes);  // a third thread has taken it
+}
+
+static void racing_munmap(void) {
+    for (int repeat = 0; repeat < by_effort(2, 10, 10); ++repeat)
+        with_private_pages(take_from_unmapper);
+    join_unmapper();
+}
+
+// Not fork, which would empty the cache.
+static char* empty_from_another_process(char* buffer) {
+    char command[128];
+    snprintf(command, sizeof command, "f=/proc/%d/fd/%d; : >$f && truncate -s %d $f", getpid(),
+             memory_file, kBytes);
+    char* const arguments[] = {"sh", "-c", command, NULL};
+    pid_t child = 0;
+    int status = -1;
+    MUST(posix_spawnp(&child, "sh", NULL, NULL, arguments, environ) == 0);
+    MUST(waitpid(child, &status, 0) == child && status == 0);
+    return buffer;
+}
+
+static void other_process(void) { with_shared_file(empty_from_another_process); }
+
 const Test kPageTests[] = {
     {"pages.munmap", munmap_whole, kPairs},
     {"pages.munmap_part", munmap_part, kPairs},
@@ -345,5 +427,10 @@ const Test kPageTests[] = {
     {"pages.many_releases", many_releases, kPairs},
     {"pages.other_threads", other_threads, kPairs},
     {"pages.thread_stacks", thread_stacks, kPairs | kThreads | kByName},
+    {"unhooked.madvise", unhooked_madvise, kPairs},
+    {"unhooked.mmap", unhooked_mmap, kPairs},
+    {"unhooked.racing_munmap", racing_munmap, kPairs},
+    {"unhooked.other_process", other_process, kPairs},
+    {"unhooked.huge_pages", huge_pages, kPairs | kByName},
     {0},
 };

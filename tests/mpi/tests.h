@@ -27,6 +27,7 @@ extern const Test kCollectiveTests[];
 extern const Test kThreadTests[];
 extern const Test kHeldTests[];
 extern const Test kPageTests[];
+extern const Test kCacheTests[];
 extern const Test kForkTests[];
 extern const Test kGpuTests[];
 extern const Test kWindowTests[];
