@@ -19,7 +19,8 @@ component_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
 TESTS =
-EXTRA_DIST = autogen.sh AUTHORS CONTRIBUTING.md LICENSE contrib/ompi-headers debian openib.spec
+EXTRA_DIST = autogen.sh AUTHORS CONTRIBUTING.md LICENSE NEWS.md contrib/ompi-headers debian \
+	openib.spec
 DISTCLEANFILES = ompi-info.txt
 
 distclean-local:

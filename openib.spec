@@ -6,7 +6,7 @@
 %bcond_without softhca
 
 Name:           openib
-Version:        1.1.0
+Version:        1.2.0
 Release:        1%{?dist}
 Summary:        InfiniBand, RoCE and iWARP transport for Open MPI
 License:        BSD-3-Clause
@@ -49,7 +49,7 @@ load the module openib and use "mpirun --mca btl openib".
 find %{buildroot} -name '*.la' -delete
 mkdir -p %{buildroot}%{_datadir}/modulefiles
 ln -s ../openib/modulefiles/openib %{buildroot}%{_datadir}/modulefiles/openib
-install -m 644 README.md docs/*.md docs/*.svg %{buildroot}%{_datadir}/doc/openib
+install -m 644 README.md NEWS.md docs/*.md docs/*.svg %{buildroot}%{_datadir}/doc/openib
 
 %files
 %license LICENSE
