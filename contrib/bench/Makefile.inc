@@ -58,6 +58,7 @@ EXTRA_DIST += \
     contrib/bench/benchmark/options.py \
     contrib/bench/benchmark/plots.py \
     contrib/bench/benchmark/raw_write.py \
+    contrib/bench/benchmark/registration.py \
     contrib/bench/benchmark/results.py \
     contrib/bench/benchmark/tables.py \
     contrib/bench/benchmark/targets.py \

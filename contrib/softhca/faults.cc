@@ -30,6 +30,7 @@ FaultKind parse_kind(std::string_view text) {
                                           {"fail_create_ah", kFailCreateAh},
                                           {"fail_modify_qp", kFailModifyQp},
                                           {"slow_create_ah", kSlowCreateAh},
+                                          {"slow_register", kSlowRegister},
                                           {"slow_destroy_qp", kSlowDestroyQp}});
 }
 

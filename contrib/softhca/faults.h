@@ -37,6 +37,7 @@ enum class FaultKind : uint8_t {
     kFailModifyQp,
     // These make a verb take its time.
     kSlowCreateAh,
+    kSlowRegister,
     kSlowDestroyQp,
 };
 

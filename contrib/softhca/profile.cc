@@ -207,6 +207,12 @@ void read_costs(Section& section, DeviceProfile& device) {
     section.take("command_us", [&](Text text) {
         device.command_time = std::chrono::microseconds(parse_number(text, 0, UINT32_MAX));
     });
+    section.take("register_us", [&](Text text) {
+        device.register_time = std::chrono::microseconds(parse_number(text, 0, UINT32_MAX));
+    });
+    section.take("register_page_ns", [&](Text text) {
+        device.register_page_time = std::chrono::nanoseconds(parse_number(text, 0, 1'000'000));
+    });
     section.take_number("adapter_qps", device.adapter_qps);
     section.take_number("adapter_ahs", device.adapter_ahs);
     section.take("queue_memory", [&](Text text) {

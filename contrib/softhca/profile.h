@@ -30,6 +30,8 @@ struct DeviceProfile {
     uint32_t max_inline = 512;
     bool ignores_inline = false;
     Duration command_time{};
+    Duration register_time{};
+    Duration register_page_time{};
     uint32_t adapter_qps = UINT32_MAX;
     uint32_t adapter_ahs = UINT32_MAX;
     QueueMemory queue_memory;

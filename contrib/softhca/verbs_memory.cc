@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "contrib/softhca/objects.h"
+#include "contrib/softhca/waits.h"
 
 // The header hides the exported functions behind macros of the same names.
 #undef ibv_reg_mr
@@ -137,6 +138,7 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, u
         const auto address = reinterpret_cast<uintptr_t>(addr);
         const Pages pages = pages_of(address, length);
         fault_in(pages, access);
+        await_registration(owner, pages.bytes / getpagesize());
         auto mr = std::make_unique<MemoryRegion>();
         mr->addr = addr;
         return add_region(std::move(mr), pd, {0, 0, access, address, iova, length}, pages.bytes);

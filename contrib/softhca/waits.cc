@@ -36,6 +36,14 @@ void await_command(Context& context) {
     sleep_exactly_until(done);
 }
 
+void await_registration(Context& context, uint64_t pages) {
+    const DeviceProfile& device = context.profile();
+    const Duration cost =
+        device.register_time + static_cast<int64_t>(pages) * device.register_page_time;
+    if (cost != 0ns) sleep_exactly_until(Clock::now() + cost);
+    await_fault(context, FaultKind::kSlowRegister);
+}
+
 void await_neighbour(Context& context, const ibv_ah_attr& address) {
     if (context.profile().transport != Transport::kRoce || !context.has_port(address.port_num)) {
         return;

@@ -177,6 +177,13 @@ perftest_benchmark_windows() {
 }
 test_case full perftest/benchmark-windows --timeout 400 perftest_benchmark_windows
 
+perftest_benchmark_registration() {
+    expect_success perftest_benchmark -t mtl -m registration --rounds 1
+    expect_count 6 '^\| time with no cache .* [0-9.]+ \|$'
+    perftest_check_json 'my results/results.json' 'not report["failures"]'
+}
+test_case full perftest/benchmark-registration --timeout 200 perftest_benchmark_registration
+
 perftest_benchmark_hung_peer() {
     expect_success perftest_benchmark -t stock -m rate --timeout 0.01
     expect_count 1 '^- stock openib, sweep: hung'

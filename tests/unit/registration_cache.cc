@@ -218,5 +218,17 @@ TEST_F(WatchedCache, NoReleaseWaitsForItAfterItsEndThoughAChildHasItsDescriptor)
     EXPECT_EQ(status, 0) << "the munmap ended only with the child";
 }
 
+TEST_F(WatchedCache, AHitWaitsForNoOtherThreadsRegistration) {
+    char* warm = map();
+    ASSERT_TRUE(is_kept(warm));
+    cluster[0].arm("slow_register ms=2000");
+    const int64_t faults = device_counter("faults");
+    std::atomic<bool> registered = false;
+    const std::jthread other([&] { registered = is_registered_for(Need::kAlways, map(), kBytes); });
+    ASSERT_TRUE(cluster.run_until([&] { return device_counter("faults") != faults; }));
+    EXPECT_TRUE(hits(warm));
+    EXPECT_FALSE(registered);
+}
+
 }  // namespace
 }  // namespace openib::engine_test

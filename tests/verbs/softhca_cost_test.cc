@@ -42,6 +42,18 @@ TEST_F(Costs, CommandsAreCountedForTheDeviceThatRunsThem) {
     EXPECT_EQ(softhca_counter("created_qps", "counted", 0), 1);
 }
 
+TEST_F(Costs, ARegistrationTakesTimeByThePage) {
+    use_device("register_us = 10000\nregister_page_ns = 20000");
+    const Host host;
+    std::vector<std::byte> memory(size_t{1000} * getpagesize());
+    Owned<ibv_mr> region;
+    const auto pin = [&] {
+        region.reset(ibv_reg_mr(host.pd.get(), memory.data(), memory.size(), 0));
+    };
+    EXPECT_GE(time_of(pin), 30ms);
+    EXPECT_TRUE(region);
+}
+
 TEST_F(Costs, TheConnectionManagersCommandsCount) {
     use_device("transport = iwarp");
     const int64_t before = total("commands");

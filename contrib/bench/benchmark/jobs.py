@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from . import instructions, large, windows
+from . import instructions, large, registration, windows
 from .launch import Rig
 from .raw_write import measure_raw_write
 from .results import FLOOR, OTHER_OSC, OURS, Figures, Turns
@@ -20,6 +20,7 @@ MEASUREMENTS = (
     "windows",
     "window-instructions",
     "large",
+    "registration",
     "thread-rate",
     "on-host",
     "memory",
@@ -114,6 +115,9 @@ class Plan:
             return
         if "large" in wanted and rig.device == "softhca":
             yield from self.large_jobs(transport)
+        if "registration" in wanted and rig.device == "softhca" and name in OURS:
+            run = in_one_turn(partial(registration.measure, rig, transport))
+            yield Job("registration", name, registration.QUANTITIES, run, 3)
         if sweep := tuple(test for test in ("latency", "bandwidth", "rate") if test in wanted):
             yield Job("sweep", name, sweep, partial(self.timed, transport, "sweep", sweep))
         if "matching" in wanted:

@@ -49,6 +49,8 @@ UNITS = {
         for who in ("origin", "both")
     },
     **dict.fromkeys(SHARES, "share"),
+    "uncached-message": "ratio",
+    "uncached-stream": "ratio",
     "direct-copies": "copies",
     "on-host": "us",
     "memory": "MiB",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from . import registration
 from .instructions import SIZES
 from .results import FLOOR, OURS, PEERS, UNITS, Key, Results, size_text
 from .targets import Target
@@ -45,6 +46,11 @@ HEADLINES: tuple[tuple[str, Key], ...] = (
     ("share of the link, 64 MiB staged", ("staged-slow-link", 64 << 20)),
     ("share of the GPU's rate, 64 MiB staged", ("staged-slow-gpu", 64 << 20)),
     ("share of the link, 64 MiB by GPUDirect", ("direct", 64 << 20)),
+    *(
+        (f"time with no cache over that with, {size_text(size)} {how}", (quantity, size))
+        for quantity, how in zip(registration.QUANTITIES, ("alone", "in a stream"), strict=True)
+        for size in registration.SIZES
+    ),
     ("us, on one host (floor: ob1, shared memory)", ("on-host", 8)),
     ("MiB of private memory added, 16 ranks", ("memory", 16)),
     ("MiB of private memory added, 128 ranks", ("memory", 128)),
