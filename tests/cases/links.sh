@@ -78,22 +78,26 @@ links_stops() {
 mpi_case quick links/no-path links_stops '.*No path worked for 1 s' \
     'port_down after=100 ms=0 rank=1' --mca btl_openib_reconnect_timeout 1
 
-# A message is registered with its rail and a standby. Both fail for good under the read of one.
+# links_third_adapter [gpu]: a message is registered with its rail and a standby. Both fail for good
+# under the read of one.
 links_third_adapter() {
     need_large_registrations
-    profile three.ini '[device soft0]' '[port 1]' 'wire = rail0' '[device soft1]' '[port 1]' 'wire = rail1' \
-        '[device soft2]' '[port 1]' 'wire = rail2'
+    local rail lines=() launch=() buffers=()
+    for rail in 0 1 2; do lines+=("[device soft$rail]" 'dmabuf = yes' '[port 1]' "wire = rail$rail"); done
+    profile three.ini "${lines[@]}"
+    if (($#)); then gpu_need && launch=(--soft-gpu) buffers=(--gpu all --expect gpu_registrations); fi
     local after # the read that is struck can also be a probe
     for after in 30 35 40; do
         SOFTHCA_FAULTS="port_down op=read after=$after ms=0 device=soft0 rank=1; port_down ms=0 device=soft1 rank=1" \
-            expect_success mpi_run --nodes na:1,nb:1 --profile "$PWD/three.ini" -n 2 "${links_hasty[@]}" \
+            expect_success mpi_run "${launch[@]}" --nodes na:1,nb:1 --profile "$PWD/three.ini" -n 2 "${links_hasty[@]}" \
             --mca btl_openib_max_rails 1 --mca btl_openib_reconnect_timeout 10 --mca btl_base_verbose 30 \
-            "$BUILD/tests/mpi/mpi_tests" --effort light sizes.ping_pong
+            "$BUILD/tests/mpi/mpi_tests" --effort light "${buffers[@]}" sizes.ping_pong
         ! grep -q 'no working adapter has the key' stderr || return 0
     done
     fail "the faults caught no message"
 }
 mpi_case both links/third-adapter links_third_adapter
+mpi_case full links/third-adapter-gpu links_third_adapter gpu
 
 mpi_case quick links/atomic-in-flight links_stops '.*--mca btl_openib_atomics software' \
     'lost_ack op=atomic after=5 rank=0' --mca btl_openib_atomics adapter

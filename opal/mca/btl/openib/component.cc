@@ -31,8 +31,6 @@ int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** pro
     for (size_t index = 0; index < count; ++index) {
         endpoints[index] = endpoint_of(runtime->reach(processes[index]));
         if (endpoints[index] && reachable) opal_bitmap_set_bit(reachable, static_cast<int>(index));
-        if (endpoints[index] && processes[index]->proc_name.jobid != OPAL_PROC_MY_NAME.jobid)
-            patches::follow_communicators(*engine);
     }
     return OPAL_SUCCESS;
 }
@@ -51,6 +49,7 @@ int del_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** /*p
 int register_error(mca_btl_base_module_t* /*module*/, mca_btl_base_module_error_cb_fn_t callback) {
     report_error = callback;
     serve_ob1();
+    patches::follow_communicators(*engine);
     return OPAL_SUCCESS;
 }
 

@@ -6,7 +6,6 @@
 namespace openib::patches {
 namespace {
 
-std::mutex following_mutex;
 // Not destroyed by exit(), which may come before MPI_Finalize.
 ConnectedJobs* connected_jobs = nullptr;
 PmlEntry<mca_pml_base_module_add_comm_fn_t> followed_add;
@@ -26,7 +25,6 @@ int delete_followed(ompi_communicator_t* communicator) noexcept {
 }  // namespace
 
 void follow_communicators(Engine& engine) {
-    const std::lock_guard hold(following_mutex);
     if (connected_jobs) return;
     connected_jobs = new ConnectedJobs(engine);
     followed_delete.install(mca_pml.pml_del_comm, delete_followed);

@@ -5,7 +5,7 @@
 
 namespace openib::patches {
 
-// Thread safe, and may be repeated. The PML must have been selected.
+// The PML must have been selected. Later calls do nothing.
 void follow_communicators(Engine& engine);
 void stop_following_communicators();
 
