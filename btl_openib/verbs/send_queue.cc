@@ -6,7 +6,9 @@ namespace openib {
 
 SendQueue::SendQueue(const WorkQueues& queues, uint32_t max_inline)
     : backend_(queues.backend()),
-      needs_leading_read_(backend_ != Backend::kDirect && queues.device().may_place_out_of_order()),
+      fence_(backend_ != Backend::kDirect && queues.device().may_place_out_of_order()
+                 ? IBV_SEND_FENCE
+                 : 0),
       max_inline_(backend_ == Backend::kDirect ? std::min(max_inline, mlx5::SendRing::kMostInline)
                                                : max_inline),
       direct_(queues.new_send_ring()),
@@ -17,7 +19,15 @@ int SendQueue::send(Segment bytes, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.send(bytes, with_inline(tag, bytes)); });
 }
 
+// The first case, for a header and a little data, compiles to code that calls nothing.
 int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
+    if (backend_ == Backend::kDirect && fits_inline(bytes.size) && bytes.size - 64 <= 64)
+        return direct_.send_datagram(bytes, to, {tag.id, tag.flags | IBV_SEND_INLINE});
+    return send_any_datagram(bytes, to, tag);
+}
+
+[[gnu::noinline]] int SendQueue::send_any_datagram(Segment bytes, const DatagramTarget& to,
+                                                   RequestTag tag) {
     return with_backend(
         [&](auto& queue) { return queue.send_datagram(bytes, to, with_inline(tag, bytes)); });
 }
@@ -38,7 +48,9 @@ int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
 int SendQueue::read_in_order(Segment bytes, RemoteAddress from, RequestTag tag) {
     if (backend_ == Backend::kDirect)
         return direct_.read<mlx5::SendRing::kStrongOrder>(bytes, from, tag);
-    return read(bytes, from, {tag.id, tag.flags | (needs_leading_read_ ? IBV_SEND_FENCE : 0)});
+    tag.flags |= fence_;
+    return backend_ == Backend::kClassic ? classic_.read(bytes, from, tag)
+                                         : extended_.read(bytes, from, tag);
 }
 
 int SendQueue::fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {

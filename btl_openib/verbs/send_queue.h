@@ -32,7 +32,7 @@ public:
     // A read that no earlier write is still behind. If needs_leading_read(), the request before it
     // must be a read: verbs' fence waits only for reads, but those complete after earlier writes.
     int read_in_order(Segment bytes, RemoteAddress from, RequestTag tag);
-    bool needs_leading_read() const { return needs_leading_read_; }
+    bool needs_leading_read() const { return fence_ != 0; }
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag);
     int compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value,
                      RequestTag tag);
@@ -54,6 +54,7 @@ public:
     }
 
 private:
+    int send_any_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
     int write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to);
 
     RequestTag with_inline(RequestTag tag, Segment bytes) const {
@@ -61,7 +62,7 @@ private:
     }
 
     const Backend backend_;
-    const bool needs_leading_read_;
+    const uint8_t fence_;  // IBV_SEND_FENCE, if a read in order needs it
     const uint32_t max_inline_;
     mlx5::SendRing direct_;
     ClassicSends classic_;

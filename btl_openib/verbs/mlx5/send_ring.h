@@ -33,7 +33,8 @@ public:
         return post(MLX5_OPCODE_SEND, std::array<uint64_t, 0>{}, bytes, tag);
     }
 
-    int send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
+    [[gnu::always_inline]] int send_datagram(Segment bytes, const DatagramTarget& to,
+                                             RequestTag tag) {
         static_assert(offsetof(mlx5_wqe_av, key) == 0 && offsetof(mlx5_wqe_av, dqp_dct) == 8);
         // By whole words, which keeps the vector in registers.
         const auto word = [&](size_t index, uint64_t kept = UINT64_MAX) {
