@@ -13,20 +13,29 @@ DirectLocks::DirectLocks(const Setup& setup, RankState& own, Targets& targets, R
                                     : setup.neighbours.front().state) {}
 
 void DirectLocks::lock(Target& target) {
+    const bool exclusive = target.lock_mode == kLockExclusive;
     target.lock = LockState::kRequested;
-    if (target.lock_mode == kLockExclusive && first_) {
-        if (!first_->has_had_writer) first_->has_had_writer = true;
-        requester_.wait([this] { return first_->lazy_readers == 0; });
-    } else if (target.lock_mode == kLockExclusive) {
-        passes_.use(target, Pass::kWriter);
-    }
+    if (exclusive && first_) return lock_beside_lock_all(target);
+    if (exclusive) passes_.use(target, Pass::kWriter);
     for (;; passes_.step_aside(target)) {
         requester_.wait([&] { return target.pass != PassState::kAwaited; });
         if (take_turn(target, [&] { return target.pass == PassState::kInTheWay; })) return;
     }
 }
 
+void DirectLocks::lock_beside_lock_all(Target& target) {
+    if (!first_->has_had_writer) first_->has_had_writer = true;
+    requester_.wait([this] { return first_->lazy_readers == 0; });
+    const bool descends = exclusive_locks_ != 0 && target.rank < highest_locked_;
+    highest_locked_ =
+        exclusive_locks_++ == 0 ? target.rank : std::max(highest_locked_, target.rank);
+    if (descends) ++first_->descending_writers;
+    take_turn(target, [] { return false; });
+    if (descends) --first_->descending_writers;
+}
+
 void DirectLocks::unlock(Target& target) {
+    if (first_ && target.hold == Hold::kExclusive) --exclusive_locks_;
     target.direct->state.lock.leave(std::exchange(target.hold, Hold::kNone));
     tell_owner(target);
 }
@@ -44,21 +53,27 @@ void DirectLocks::end_lazy_lock_all() {
     if (std::exchange(is_lazy_, false)) --first_->lazy_readers;
 }
 
-// The holder of a lock that takes long may want one of ours, so we leave those and start again.
-void DirectLocks::lock_all(const std::vector<Target*>& all) {
+// We wait only with the locks of lower ranks, which is safe beside a writer that goes in rank
+// order. Any other may want one of those, so after a while we leave them too, and start again.
+void DirectLocks::lock_all(std::span<Target* const> all) {
+    const auto leave = [this](std::span<Target* const> some) {
+        for (Target* target : some) {
+            if (target->hold != Hold::kNone) unlock(*target);
+        }
+    };
     Duration patience = std::chrono::microseconds(100);
     for (size_t next = 0; next < all.size();) {
         Target& target = *all[next++];
         if (target.hold != Hold::kNone) continue;
         std::optional<Time> late_at;
         take_turn(target, [&] {
-            if (!late_at) late_at = Clock::now() + patience;
-            if (Clock::now() < *late_at) return false;
-            late_at = Time::max();
-            patience = std::min(2 * patience, kLockPatience);
-            next = 0;
-            for (Target* other : all) {
-                if (other->hold != Hold::kNone) unlock(*other);
+            if (!late_at) {
+                leave(all.subspan(next));
+                late_at = Clock::now() + patience;
+            } else if (next > 1 && (first_->descending_writers != 0 || Clock::now() >= *late_at)) {
+                if (first_->descending_writers == 0)
+                    patience = std::min(2 * patience, kLockPatience);
+                leave(all.first(std::exchange(next, 0)));
             }
             return false;
         });

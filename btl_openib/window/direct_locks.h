@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 
 #include "btl_openib/window/requester.h"
 #include "btl_openib/window/responder.h"
@@ -24,9 +25,10 @@ public:
     // These are for a window that is all mapped. If the first gives false, call lock_all().
     bool begin_lazy_lock_all();
     void end_lazy_lock_all();
-    void lock_all(const std::vector<Target*>& all);
+    void lock_all(std::span<Target* const> all);
 
 private:
+    void lock_beside_lock_all(Target& target);
     bool take_turn(Target& target, const std::function<bool()>& gives_up);
     void tell_owner(Target& target, std::optional<uint32_t> spare_ticket = std::nullopt);
 
@@ -36,6 +38,8 @@ private:
     Passes& passes_;
     RankState* first_;  // rank 0's, if all are mapped
     bool is_lazy_ = false;
+    size_t exclusive_locks_ = 0;
+    uint32_t highest_locked_ = 0;  // since we last had none
 };
 
 }  // namespace openib::window

@@ -37,14 +37,26 @@ bool Passes::use(Target& target, Pass kind) {
     ++users_;
     if (held_ != kind && asked_ == Pass::kNone) ask(kind);
     handle_own_notes();
-    if (held_ == kind) {
+    target.locker = std::this_thread::get_id();
+    if (held_ == kind && (!recalled_ || may_prolong_turn())) {
         target.pass = PassState::kInUse;
         return true;
     }
     --users_;
     target.pass = PassState::kAwaited;
+    if (waiting_.empty() && held_ == kind)
+        remind_at_ = Clock::now() + kLockPatience * (1 + extensions_);
     waiting_.push_back(&target);
     return false;
+}
+
+// A thread that has a lock must be able to take more. Others wait, or their locks could overlap for
+// ever, and they join by the keeper's rule.
+bool Passes::may_prolong_turn() const {
+    const auto is_ours = [](const auto& target) {
+        return target->uses_pass() && target->locker == std::this_thread::get_id();
+    };
+    return users_ == 1 || overstaying_ != 0 || std::ranges::any_of(targets_.all(), is_ours);
 }
 
 void Passes::end_use(Target& target) {
@@ -55,6 +67,7 @@ void Passes::end_use(Target& target) {
         return;
     }
     --users_;
+    overstaying_ -= std::exchange(target.overstays, false);
     give_back_if_due();
     handle_own_notes();
 }
@@ -64,8 +77,14 @@ void Passes::step_aside(Target& target) {
     if (use(target, Pass::kWriter)) resume(target);
 }
 
-void Passes::remind_keeper(Time now) {
-    if (asked_ == Pass::kNone || now < remind_at_) return;
+void Passes::check_overdue(Time now) {
+    if (waiting_.empty() || now < remind_at_) return;
+    if (asked_ == Pass::kNone) {
+        for (const auto& target : targets_.all()) target->overstays = target->uses_pass();
+        overstaying_ = users_;
+        ++extensions_;
+        return admit_waiting();
+    }
     remind_at_ = now + kLockPatience;
     tell_keeper(Notice::kPassOverdue, asked_);
     handle_own_notes();
@@ -74,14 +93,16 @@ void Passes::remind_keeper(Time now) {
 void Passes::ask(Pass kind) {
     held_ = Pass::kNone;
     recalled_ = false;
+    extensions_ = 0;
     asked_ = kind;
     remind_at_ = Clock::now() + kLockPatience;
     tell_keeper(Notice::kAskPass, kind);
 }
 
 void Passes::give_back_if_due() {
-    if (users_ == 0 && std::exchange(recalled_, false))
-        tell_keeper(Notice::kReturnPass, std::exchange(held_, Pass::kNone));
+    if (users_ != 0 || !std::exchange(recalled_, false)) return;
+    tell_keeper(Notice::kReturnPass, std::exchange(held_, Pass::kNone));
+    if (!waiting_.empty()) ask(wanted_);
 }
 
 bool Passes::on_notice(Peer& peer, uint32_t rank, Notice notice, uint64_t value) {
@@ -113,16 +134,17 @@ bool Passes::on_grant(Pass kind) {
     if (kind != asked_) return false;
     asked_ = Pass::kNone;
     held_ = kind;
-    if (kind != wanted_) {  // the target for which we asked has been lost since
-        ask(wanted_);
-        return true;
-    }
+    // They differ if the target for which we asked has been lost since.
+    kind == wanted_ ? admit_waiting() : ask(wanted_);
+    return true;
+}
+
+void Passes::admit_waiting() {
     for (Target* target : std::exchange(waiting_, {})) {
         target->pass = PassState::kInUse;
         ++users_;
         resume(*target);
     }
-    return true;
 }
 
 // A writer that has no lock yet may be waiting for a reader, and the reader for the rank that wants
@@ -130,7 +152,7 @@ bool Passes::on_grant(Pass kind) {
 void Passes::ask_locks_to_step_aside(uint64_t periods) {
     std::vector<Target*> users;
     for (const auto& target : targets_.all()) {
-        if (target->pass == PassState::kNone) continue;
+        if (!target->uses_pass()) continue;
         if (target->lock != LockState::kRequested) return;
         users.push_back(target.get());
     }

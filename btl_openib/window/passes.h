@@ -34,7 +34,7 @@ public:
     void step_aside(Target& target);
 
     // For a rank that is waiting.
-    void remind_keeper(Time now);
+    void check_overdue(Time now);
 
     // False if the notice is malformed.
     bool on_notice(Peer& peer, uint32_t rank, Notice notice, uint64_t value);
@@ -46,6 +46,8 @@ private:
         uint64_t value;
     };
 
+    bool may_prolong_turn() const;
+    void admit_waiting();
     void ask(Pass kind);
     void give_back_if_due();
     bool handle(const Note& note);
@@ -67,6 +69,8 @@ private:
     Pass wanted_ = Pass::kNone;  // by `waiting_`
     bool recalled_ = false;
     size_t users_ = 0;
+    size_t overstaying_ = 0;
+    unsigned extensions_ = 0;  // how often threads have joined since the pass was recalled
     std::vector<Target*> waiting_;
     Time remind_at_;
     std::deque<Note> own_notes_;  // what this rank has told itself

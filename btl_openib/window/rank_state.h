@@ -105,6 +105,7 @@ struct alignas(64) RankState {
     // DirectLocks uses rank 0's, if all ranks share the memory.
     std::atomic<bool> has_had_writer{false};
     std::atomic<uint32_t> lazy_readers{0};
+    std::atomic<uint32_t> descending_writers{0};  // that want a lock below one that they have
 };
 
 }  // namespace openib::window

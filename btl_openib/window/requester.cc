@@ -229,7 +229,7 @@ bool Requester::on_reply(Target& target, uint32_t refused, ByteView body) {
 void Requester::wake_late_targets() {
     targets_.forget_idle();
     const Time now = Clock::now();
-    passes_.remind_keeper(now);
+    passes_.check_overdue(now);
     for (Target* target : targets_.active) {
         if (!target->awaits_reply()) continue;
         if (target->wake_delay == Duration{}) {

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <memory>
+#include <thread>
 
 #include "btl_openib/base/clock.h"
 #include "btl_openib/base/queue.h"
@@ -65,6 +66,7 @@ struct Target {
     bool awaits_reply() const { return answered != asked; }
     bool has_open_requests() const { return last_access > answered; }
     bool has_open_transfers() const { return pieces.first; }
+    bool uses_pass() const { return pass >= PassState::kInUse; }
     bool idle() const {
         return !awaits_reply() && unconfirmed == 0 && retired == started && status == Status::kOk &&
                lock != LockState::kDeferred;
@@ -81,6 +83,8 @@ struct Target {
     uint8_t lock_mode = 0;    // a request's flag; 0 under MPI_MODE_NOCHECK
     Hold hold = Hold::kNone;  // of a direct target
     PassState pass = PassState::kNone;
+    bool overstays = false;  // its use of the pass has kept another thread waiting too long
+    std::thread::id locker;
     bool in_access_group = false;
     bool active = false;  // it is in Targets::active
     bool lost = false;

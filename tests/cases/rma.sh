@@ -21,7 +21,7 @@ mpi_case quick rma/one-node mpi_tests -n 2 -- --effort light "${rma_all[@]}"
 mpi_case quick rma/within-host mpi_tests --shared-memory -n 3 -- --effort light \
     --expect-zero ring_messages,send_messages,datagram_messages,put_bytes,get_bytes rma.allocated
 mpi_case both rma/threads mpi_tests --nodes na:2,nb:1 -n 3 -- --effort light \
-    threads.one_sided atomics.threads windows.model
+    threads.one_sided atomics.threads windows.model locks.threads
 mpi_case quick rma/two-rails mpi_tests --hostile 7 --nodes na:1,nb:1 -n 2 \
     --profile "$SRC/contrib/softhca/profiles/two-rail.ini" --mca btl_openib_stripe_threshold 16384 \
     -- --effort light --seed 5 "${rma_by_default[@]}" windows.model windows.pairs_in_order

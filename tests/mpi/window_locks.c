@@ -1,4 +1,6 @@
 // Orders of locking that must finish.
+#include <pthread.h>
+
 #include "tests/mpi/tests.h"
 #include "tests/mpi/window_types.h"
 
@@ -129,25 +131,126 @@ static void writer_passes_lock_all(void) {
 // Two readers poll for the writer's word. Their long turns overlap, so the lock is never free.
 static void writer_outlasts_readers(void) {
     CHECK(job.size >= 3, "this needs three ranks");
-    const double turn = 0.5;
+    const double turn = 1;
     for (int all = 0; all < 2; ++all) {
         TestWindow window = open_test_window(kCreated, sizeof(int64_t));
-        sleep_seconds(job.rank * turn / 2);
+        const double start = now() + job.rank * turn / 3;
+        sleep_seconds(job.rank * turn / 3);
         if (job.rank == 2) {
             MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window.handle);
             fetch_and_add(&window, 0, 1);
             MPI_Win_unlock(0, window.handle);
         }
         for (int turns = 0, written = job.rank >= 2; !written; ++turns) {
-            CHECK(turns < 30, "the writer starves");
+            CHECK(turns < 20, "the writer starves");
             all ? MPI_Win_lock_all(0, window.handle)
                 : MPI_Win_lock(MPI_LOCK_SHARED, 0, 0, window.handle);
             written = fetch_and_add(&window, 0, 0) != 0;
-            if (!written) sleep_seconds(turn);
+            // By the clock, so that waits do not bring the two into step.
+            while (!written && now() < start + (turns + 1) * turn) sleep_seconds(0.005);
             end_reading(&window, 0, all);
         }
         close_test_window(&window);
     }
+}
+
+// Every rank takes every kind of epoch. The words of all ranks rise together.
+static void mixed(void) {
+    for (WindowKind kind = 0; kind < kWindowKindCount; ++kind) {
+        TestWindow window = open_test_window(kind, sizeof(int64_t));
+        const int64_t zero = 0;
+        int writes = 0;
+        for (int round = 0; round < by_effort(40, 300, 3000); ++round) {
+            const uint64_t choice = key_of(job.seed, job.rank, round) >> 8;
+            const int rank = (int)(choice / 5 % job.size), form = (int)(choice % 5);
+            if (form == 0) write_all(&window, kind % 2 == 0, false), ++writes;
+            if (form == 1) read_all(&window, rank);
+            if (form < 2) continue;
+            MPI_Win_lock(form == 2 ? MPI_LOCK_SHARED : MPI_LOCK_EXCLUSIVE, rank, 0, window.handle);
+            MPI_Accumulate(&zero, 1, MPI_INT64_T, rank, window.starts[rank], 1, MPI_INT64_T,
+                           MPI_SUM, window.handle);
+            if (form != 4) {
+                const int64_t seen = fetch_and_add(&window, rank, 0);
+                CHECK(fetch_and_add(&window, rank, 0) == seen, "a writer came in between");
+            }
+            MPI_Win_unlock(rank, window.handle);
+        }
+        MPI_Allreduce(MPI_IN_PLACE, &writes, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        CHECK(writes != 0 && *(int64_t*)window.memory == writes, "a write was lost");
+        close_test_window(&window);
+    }
+}
+
+typedef struct {
+    const TestWindow* window;
+    int owner;
+} Poll;
+
+static void* poll_exclusively(void* argument) {
+    const Poll* poll = argument;
+    const double turn = 0.1;
+    sleep_seconds(poll->owner * turn / 2);
+    for (int turns = 0, written = 0; !written; ++turns) {
+        CHECK(turns < 100, "MPI_Win_lock_all starves");
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, poll->owner, 0, poll->window->handle);
+        written = fetch_and_add(poll->window, poll->owner, 0) != 0;
+        sleep_seconds(turn);
+        MPI_Win_unlock(poll->owner, poll->window->handle);
+    }
+    return NULL;
+}
+
+// Rank 1's threads poll for rank 0's words, and between them always hold an exclusive lock.
+static void lock_all_outlasts_threads(void) {
+    TestWindow window = open_test_window(kCreated, sizeof(int64_t));
+    if (job.rank == 0) {
+        sleep_seconds(0.15);
+        MPI_Win_lock_all(0, window.handle);
+        for (int owner = 0; owner < 2; ++owner) fetch_and_add(&window, owner, 1);
+        MPI_Win_unlock_all(window.handle);
+    } else if (job.rank == 1) {
+        pthread_t other;
+        Poll polls[] = {{&window, 0}, {&window, 1}};
+        pthread_create(&other, NULL, poll_exclusively, &polls[0]);
+        poll_exclusively(&polls[1]);
+        pthread_join(other, NULL);
+    }
+    close_test_window(&window);
+}
+
+static void* take_short_turns(void* window) {
+    for (int turn = 0; turn < 100; ++turn) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, turn % 2, 0, ((TestWindow*)window)->handle);
+        MPI_Win_unlock(turn % 2, ((TestWindow*)window)->handle);
+    }
+    return NULL;
+}
+
+// Rank 1 keeps an exclusive lock until another of its threads has had others.
+static void thread_passes_lock_all(void) {
+    CHECK(job.size >= 3, "this needs three ranks");
+    TestWindow window = open_test_window(kCreated, sizeof(int64_t));
+    if (job.rank == 0) {
+        hear(1);
+        MPI_Win_lock_all(0, window.handle);
+        CHECK(fetch_and_add(&window, 2, 0) == 1, "the lock came before its holder had left it");
+        MPI_Win_unlock_all(window.handle);
+    } else if (job.rank == 1) {
+        pthread_t other;
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 2, 0, window.handle);
+        tell(0);
+        sleep_seconds(0.03);
+        pthread_create(&other, NULL, take_short_turns, &window);
+        pthread_join(other, NULL);
+        fetch_and_add(&window, 2, 1);
+        MPI_Win_unlock(2, window.handle);
+    }
+    close_test_window(&window);
+}
+
+static void threads(void) {
+    lock_all_outlasts_threads();
+    thread_passes_lock_all();
 }
 
 const Test kWindowLockTests[] = {
@@ -155,5 +258,7 @@ const Test kWindowLockTests[] = {
     {"locks.readers_wait_once", readers_wait_once, 0},
     {"locks.writer_passes_lock_all", writer_passes_lock_all, 0},
     {"locks.writer_outlasts_readers", writer_outlasts_readers, kByName},
+    {"locks.mixed", mixed, 0},
+    {"locks.threads", threads, kThreads | kByName},
     {0},
 };
