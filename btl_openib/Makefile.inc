@@ -17,6 +17,8 @@ libengine_la_SOURCES = \
 	btl_openib/base/limits.h \
 	btl_openib/base/queue.h \
 	btl_openib/base/report_list.h \
+	btl_openib/base/signals.cc \
+	btl_openib/base/signals.h \
 	btl_openib/base/spin_lock.h \
 	btl_openib/base/thread.cc \
 	btl_openib/base/thread.h \

@@ -1,6 +1,4 @@
 libengine_la_SOURCES += \
-	btl_openib/base/signals.cc \
-	btl_openib/base/signals.h \
 	btl_openib/window/direct.cc \
 	btl_openib/window/direct.h \
 	btl_openib/window/direct_locks.cc \

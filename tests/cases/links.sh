@@ -117,7 +117,7 @@ links_locks() {
     links_window_tests=(atomics.locked_increments)
     links_windows 'lost_ack after=300 rate=1% count=4' 1
 }
-links_window_tests=(windows.model atomics.lock_excludes)
+links_window_tests=(windows.model atomics.lock_excludes locks.mixed)
 mpi_case quick links/window-locks links_locks
 mpi_case both links/windows links_windows 'random after=50 rate=1% count=10 ms=30' 1
 mpi_case full links/windows-soak --timeout 900 links_windows 'random after=20 rate=1% count=20 ms=30' {2..21}
