@@ -92,18 +92,24 @@ bool Link::read(Segment bytes, RemoteAddress from) {
                 [&](RequestTag tag) { return queue_.read(bytes, from, tag); });
 }
 
-bool Link::read_in_order(Segment bytes, RemoteAddress from) {
-    if (queue_.needs_leading_read() && !post_leading_read()) [[unlikely]]
-        return false;
+[[gnu::always_inline]] inline bool Link::post_read_in_order(Segment bytes, RemoteAddress from) {
     return post(kConfirmingRequest, true, 0,
                 [&](RequestTag tag) { return queue_.read_in_order(bytes, from, tag); });
 }
 
+bool Link::read_in_order(Segment bytes, RemoteAddress from) {
+    if (queue_.needs_leading_read()) [[unlikely]]
+        return read_behind_another(bytes, from);
+    return post_read_in_order(bytes, from);
+}
+
 // A failed link has nothing left to prove, and may have only one slot.
-[[gnu::noinline]] bool Link::post_leading_read() {
-    return !alive() || post(kSendRequest, false, 0, [&](RequestTag tag) {
+[[gnu::noinline]] bool Link::read_behind_another(Segment bytes, RemoteAddress from) {
+    const auto leading_read = [&](RequestTag tag) {
         return queue_.read(remote_.probe_sink, remote_.probe, tag);
-    });
+    };
+    return (!alive() || post(kSendRequest, false, 0, leading_read)) &&
+           post_read_in_order(bytes, from);
 }
 
 bool Link::fetch_add(Segment result, RemoteAddress word, uint64_t addend) {

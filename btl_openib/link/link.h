@@ -203,7 +203,8 @@ private:
 
     template <class Post>
     bool post(uint64_t kind, bool signal, unsigned flags, Post post);
-    bool post_leading_read();
+    bool post_read_in_order(Segment bytes, RemoteAddress from);
+    bool read_behind_another(Segment bytes, RemoteAddress from);
     bool on_refused_post(int code);
     void repost_own(Buffer* buffer);
     void enter(State state);
