@@ -40,9 +40,9 @@ dynamic_outlive() {
     [[ ! -v GUEST_DEVICE ]] || timeout=20
     export OMPI_MCA_btl_openib_reconnect_timeout=$timeout OMPI_MCA_btl_openib_link_timeout=$((timeout / 2))
     stop_name_server_at_exit
-    (trap - ERR && QUIET=$((timeout + 1)) dynamic_job 3 outlive "$1" "$2") >outliving.out 2>outliving.err &
+    (trap - ERR && dynamic_job 3 outlive "$1" "$2" $((timeout + 1))) >outliving.out 2>outliving.err &
     outliving=$!
-    QUIET=${3-0} capture dynamic_job 2 precede "$1" "$2"
+    capture dynamic_job 2 precede "$1" "$2" "${3-0}"
     expect_count 1 '^ok precede'
     [[ $1 != finalizes ]] || expect_equal 0 "$STATUS"
     STATUS=0

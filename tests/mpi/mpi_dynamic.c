@@ -10,11 +10,12 @@
 static const char kUsage[] =
     "usage: mpi_dynamic spawn|serve|connect ROUNDS stay|leave\n"
     "       mpi_dynamic publish|publish-and-withdraw PORT\n"
-    "       mpi_dynamic outlive|precede dies|finalizes|disconnects-and-dies receive|probe|wait\n"
+    "       mpi_dynamic outlive|precede END receive|probe|wait SECONDS\n"
     "Meets ROUNDS other jobs in turn. With 'stay' it waits, after each, until that job has gone\n"
     "and our transport has released its connections and descriptors.\n"
     "'publish' prints what a lookup then finds, and exits without unpublishing.\n"
-    "'outlive' accepts a job that runs 'precede', is quiet for $QUIET seconds, and ends so.\n";
+    "'outlive' accepts a job that runs 'precede', whose END is dies, finalizes or\n"
+    "disconnects-and-dies. That job is quiet for SECONDS before its end, and 'outlive' after it.\n";
 
 static const char kService[] = "mpi_dynamic";
 
@@ -143,26 +144,25 @@ static void await_the_dead(MPI_Comm other, const char* call) {
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
-static void stay_quiet(void) {
-    const char* seconds = getenv("QUIET");
-    for (const double end = now() + (seconds ? strtod(seconds, NULL) : 0); now() < end;) {
+static void stay_quiet(const char* seconds) {
+    for (const double end = now() + strtod(seconds, NULL); now() < end;) {
         int found = 0;
         MPI_Iprobe(MPI_ANY_SOURCE, 9, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
         sleep_seconds(0.01);
     }
 }
 
-static void outlive(const char* end, const char* call) {
+static void outlive(const char* end, const char* call, const char* seconds) {
     MPI_Comm other = accept_client();
     if (strcmp(end, "dies") == 0) await_the_dead(other, call);
     if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
-    stay_quiet();
+    stay_quiet(seconds);
     if (job.rank == 0) puts("ok outlive");
 }
 
-static void precede(const char* end) {
+static void precede(const char* end, const char* seconds) {
     MPI_Comm other = connect_to_server();
-    stay_quiet();
+    stay_quiet(seconds);
     if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
     MPI_Barrier(MPI_COMM_WORLD);
     if (job.rank == 0) puts("ok precede");
@@ -189,10 +189,10 @@ int main(int argc, char** argv) {
     } else if (argc == 3 && strcmp(argv[1], "publish-and-withdraw") == 0) {
         publish_and_look_up(argv[2]);
         MPI_Unpublish_name(kService, MPI_INFO_NULL, argv[2]);
-    } else if (argc == 4 && strcmp(argv[1], "outlive") == 0) {
-        outlive(argv[2], argv[3]);
-    } else if (argc == 4 && strcmp(argv[1], "precede") == 0) {
-        precede(argv[2]);
+    } else if (argc == 5 && strcmp(argv[1], "outlive") == 0) {
+        outlive(argv[2], argv[3], argv[4]);
+    } else if (argc == 5 && strcmp(argv[1], "precede") == 0) {
+        precede(argv[2], argv[4]);
     } else {
         CHECK(argc == 4, "%s", kUsage);
         const bool known = strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "serve") == 0 ||
