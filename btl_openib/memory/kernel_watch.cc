@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "btl_openib/base/thread.h"
 #include "btl_openib/memory/registration.h"
@@ -11,6 +12,8 @@ namespace openib {
 
 std::vector<AddressRange> KernelWatch::watch(AddressRange pages) {
     const std::lock_guard hold(mutex_);
+    ++watches_since_count_;
+    if (!has_room_) return {};
     // Only private anonymous memory is ever watched, so this spares a look at the mappings.
     if (reader_runs_ && probe(pages) == Verdict::kWatched && userfault_->watch(pages))
         return {pages};
@@ -26,26 +29,35 @@ std::vector<AddressRange> KernelWatch::watch(AddressRange pages) {
 
 bool KernelWatch::watch_part(const Mapping& mapping, AddressRange part) {
     const Verdict before = probe(part);
-    if (before == Verdict::kWatched) return userfault_->watch(part);  // by us, or by another?
-    if (before == Verdict::kUnsure || !has_room_for_a_mapping()) return false;
+    if (before == Verdict::kUnsure) return false;
     // All of it, because mremap cannot grow a mapping that has been split. But the heap grows from
     // its last page, and would otherwise need a further mapping each time.
     AddressRange whole = mapping.range;
     if (mapping.is_heap) whole.end = std::max(whole.end - page_size(), part.end);
-    releases_->mark(whole.begin, whole.size());  // whatever was here before has gone
-    return userfault_->watch(whole);
+    if (before == Verdict::kLost) releases_->mark(whole.begin, whole.size());  // it is a new one
+    // If it is watched already, this asks whether by us. A part of a huge page cannot ask that.
+    if ((before == Verdict::kWatched && userfault_->watch(part)) || userfault_->watch(whole))
+        return true;
+    private_memory_.refuse(mapping.range);
+    return false;
 }
 
-// A watched mapping does not merge with its neighbours, and a process may have only 65,530.
-bool KernelWatch::has_room_for_a_mapping() {
+// A watched mapping does not merge with new neighbours, and a process may have only 65,530. So each
+// watch and each release can add one, and a process that has many is not watched.
+void KernelWatch::tend() {
     constexpr size_t kMostMappings = 16384;
-    constexpr size_t kBetweenCounts = 1024;
-    if (++mappings_added_ % kBetweenCounts == 0) {
-        size_t count = 0;
-        for_each_mapping([&](const Mapping&) { return ++count < kMostMappings; });
-        has_room_ = count < kMostMappings;
-    }
-    return has_room_;
+    constexpr size_t kBetweenCounts = 2048;
+    const std::unique_lock hold(mutex_, std::try_to_lock);
+    if (!hold || !reader_runs_ ||
+        watches_since_count_ + (reads_ - reads_when_counted_) / 2 < kBetweenCounts)
+        return;
+    watches_since_count_ = 0;
+    reads_when_counted_ = reads_;
+    size_t count = 0;
+    for_each_mapping([&](const Mapping&) { return ++count < kMostMappings; });
+    if (!std::exchange(has_room_, count < kMostMappings) || has_room_) return;
+    unwatch_all();
+    releases_->mark_all();
 }
 
 MemoryEvents::Verdict KernelWatch::check(std::span<const AddressRange> parts) {
@@ -68,7 +80,7 @@ MemoryEvents::Verdict KernelWatch::probe(AddressRange range) const {
 }
 
 bool KernelWatch::may_be_discarding() const {
-    return Clock::now() - discarded_at_.load() < std::chrono::seconds(1);
+    return reads_ % 2 != 0 || Clock::now() - discarded_at_.load() < std::chrono::seconds(1);
 }
 
 // A process that registers none of its own buffers needs no thread.

@@ -28,6 +28,7 @@ public:
 
     std::vector<AddressRange> watch(AddressRange pages) override;
     Verdict check(std::span<const AddressRange> parts) override;
+    void tend() override;
     bool may_be_discarding() const override;
 
 private:
@@ -35,7 +36,6 @@ private:
     void read_events();
     Verdict probe(AddressRange range) const;
     bool watch_part(const Mapping& mapping, AddressRange part);
-    bool has_room_for_a_mapping();
     bool unwatch_all() const;
 
     Log& log_;
@@ -43,9 +43,10 @@ private:
     std::optional<Userfault> userfault_{std::in_place};
     PrivateMemory private_memory_;
 
-    std::mutex mutex_;  // for watch(), which alone uses the next three
+    std::mutex mutex_;  // guards the next four
     std::thread reader_;
-    size_t mappings_added_ = 0;
+    uint32_t reads_when_counted_ = 0;
+    size_t watches_since_count_ = 0;
     bool has_room_ = true;
 
     Bell stop_;

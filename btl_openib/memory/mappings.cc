@@ -28,22 +28,14 @@ void for_each_mapping(const std::function<bool(const Mapping&)>& visit) {
 }
 
 std::vector<Mapping> PrivateMemory::mappings_of(AddressRange pages) {
-    const std::lock_guard hold(mutex_);
-    const Time now = Clock::now();
-    if (std::ranges::any_of(refusals_, [&](const Refusal& refusal) {
-            return now < refusal.until && pages.begin < refusal.range.end &&
-                   refusal.range.begin < pages.end;
-        }))
-        return {};
-
+    if (is_refused(pages)) return {};
     std::vector<Mapping> found;
     uintptr_t covered = pages.begin;
     for_each_mapping([&](const Mapping& mapping) {
         if (mapping.range.end <= covered) return true;
         if (mapping.range.begin > covered) return false;
         if (!mapping.is_private_anonymous) {
-            refusals_.at(refused_++ % refusals_.size()) = {mapping.range,
-                                                           now + std::chrono::milliseconds(100)};
+            refuse(mapping.range);
             return false;
         }
         found.push_back(mapping);
@@ -52,6 +44,21 @@ std::vector<Mapping> PrivateMemory::mappings_of(AddressRange pages) {
     });
     if (covered < pages.end) found.clear();
     return found;
+}
+
+void PrivateMemory::refuse(AddressRange range) {
+    const std::lock_guard hold(mutex_);
+    refusals_.at(refused_++ % refusals_.size()) = {range,
+                                                   Clock::now() + std::chrono::milliseconds(100)};
+}
+
+bool PrivateMemory::is_refused(AddressRange pages) {
+    const Time now = Clock::now();
+    const std::lock_guard hold(mutex_);
+    return std::ranges::any_of(refusals_, [&](const Refusal& refusal) {
+        return now < refusal.until && pages.begin < refusal.range.end &&
+               refusal.range.begin < pages.end;
+    });
 }
 
 }  // namespace openib

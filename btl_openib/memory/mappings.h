@@ -26,6 +26,8 @@ class PrivateMemory {
 public:
     // The mappings that hold `pages`, or none unless all of those are private and anonymous.
     std::vector<Mapping> mappings_of(AddressRange pages);
+    // mappings_of() gives nothing in this range for a while.
+    void refuse(AddressRange range);
 
 private:
     // Reading the list costs more than a registration, so the last refusals stand for a while.
@@ -33,6 +35,8 @@ private:
         AddressRange range;
         Time until;
     };
+
+    bool is_refused(AddressRange pages);
 
     std::mutex mutex_;
     std::array<Refusal, 16> refusals_{};

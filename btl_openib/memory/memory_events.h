@@ -38,6 +38,8 @@ public:
     virtual std::vector<AddressRange> watch(AddressRange /*pages*/) { return {}; }
     // Before each reuse. With no parts it only brings the log up to date.
     virtual Verdict check(std::span<const AddressRange> /*parts*/) { return Verdict::kWatched; }
+    // Several times a second.
+    virtual void tend() {}
     // A discard is marked before it happens, so pages that nobody is using can still go after that.
     virtual bool may_be_discarding() const { return false; }
 };

@@ -76,8 +76,9 @@ RegistrationCache::Entry* RegistrationCache::reuse(const Wanted& wanted) {
         busy_.splice(busy_.end(), idle_, entry->place);
         idle_bytes_ -= entry->pages.size();
     }
+    const auto parts = entry->own ? std::span<AddressRange>() : entry->watched;
     hold.unlock();
-    const MemoryEvents::Verdict verdict = events_.check(entry->watched);
+    const MemoryEvents::Verdict verdict = events_.check(parts);
     hold.lock();
     apply_releases();
     if (verdict == MemoryEvents::Verdict::kWatched && entry->indexed) return entry;
@@ -91,9 +92,9 @@ RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need
     // Our own memory is watched too where that is possible, in case the program discards it.
     std::vector<AddressRange> watched;
     if (limits_.keep_idle) watched = events_.watch(wanted.pages);
-    const bool own = is_own(wanted.pages);
-    const bool keeps = own || !watched.empty();
-    if (own) watched.clear();
+    Lock hold(mutex_);
+    const bool keeps = !watched.empty() || is_own(wanted.pages);
+    hold.unlock();
     const auto spans_a_discard = [&] {
         return need == Need::kAhead && events_.may_be_discarding();
     };
@@ -101,7 +102,7 @@ RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need
         (!keeps && need == Need::kOrCopy && wanted.pages.size() <= kLeastWorthOneUse))
         return nullptr;
 
-    Entry* entry = reserve(wanted, std::move(watched), keeps);
+    Entry* entry = reserve(wanted, std::move(watched));
     auto registration = !entry ? nullptr : evict_until([&] {
         return registrar_.pin(reinterpret_cast<void*>(wanted.pages.begin), wanted.pages.size(),
                               wanted.rights, wanted.devices);
@@ -110,7 +111,7 @@ RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need
     if (!entry) return nullptr;
 
     const bool usable = registration && !spans_a_discard();
-    Lock hold(mutex_);
+    hold.lock();
     if (!usable) {
         unindex(*entry);
         hold.unlock();
@@ -125,8 +126,7 @@ RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need
 
 // The entry is in the index before its pages are pinned, so that no release can pass it by.
 RegistrationCache::Entry* RegistrationCache::reserve(const Wanted& wanted,
-                                                     std::vector<AddressRange> watched,
-                                                     bool keeps) {
+                                                     std::vector<AddressRange> watched) {
     const uint64_t token = wanted.rights & kRemoteAtomic ? random_word() | 1 : 0;
     const size_t size = wanted.pages.size();
     Lock hold(mutex_);
@@ -138,9 +138,10 @@ RegistrationCache::Entry* RegistrationCache::reserve(const Wanted& wanted,
     Entry& entry = busy_.emplace_back();
     static_cast<Wanted&>(entry) = wanted;
     entry.place = std::prev(busy_.end());
+    entry.own = is_own(wanted.pages);
     entry.watched = std::move(watched);
     entry.remote.atomic_token = token;
-    if (keeps) {
+    if (entry.own || !entry.watched.empty()) {
         entry.indexed = index_.emplace(wanted.pages.begin, &entry);
         longest_ = std::max(longest_, size);
     }
@@ -160,15 +161,15 @@ void RegistrationCache::disown(const void* address) {
     Lock hold(mutex_);
     const auto block = own_.extract(reinterpret_cast<uintptr_t>(address));
     if (!block) return;
-    const AddressRange pages = pages_of(block.key(), block.mapped() - block.key());
-    releases_.mark(pages.begin, pages.size());
-    apply_releases();
+    for_each_overlap(pages_of(block.key(), block.mapped() - block.key()), [this](Entry& entry) {
+        entry.own = false;
+        if (entry.watched.empty()) forget(entry);
+    });
     unlock_and_sweep(hold);
 }
 
 // A page that a block shares with its neighbours stays for as long as the block does.
-bool RegistrationCache::is_own(AddressRange pages) {
-    const std::lock_guard hold(mutex_);
+bool RegistrationCache::is_own(AddressRange pages) const {
     const auto after = own_.lower_bound(pages.begin + page_size());
     if (after == own_.begin()) return false;
     const auto [begin, end] = *std::prev(after);
@@ -215,6 +216,7 @@ std::optional<RemoteKey> RegistrationCache::key_for_atomic(uint64_t token, uint6
 }
 
 void RegistrationCache::drop_released() {
+    events_.tend();
     Lock hold(mutex_);
     apply_releases();
     unlock_and_sweep(hold);
@@ -237,16 +239,24 @@ RegistrationCache::Entry* RegistrationCache::find(const Wanted& wanted) {
     return nullptr;
 }
 
+template <class Visit>
+void RegistrationCache::for_each_overlap(AddressRange pages, Visit visit) {
+    auto at = index_.lower_bound(pages.begin - std::min(pages.begin, longest_));
+    while (at != index_.end() && at->first < pages.end) {
+        Entry& entry = *(at++)->second;
+        if (entry.pages.end > pages.begin) visit(entry);
+    }
+}
+
 void RegistrationCache::apply_releases() {
     releases_.drain([this](uintptr_t begin, uintptr_t end) {
-        auto at = index_.lower_bound(begin - std::min(begin, longest_));
-        while (at != index_.end() && at->first < end) {
-            Entry& entry = *(at++)->second;
-            if (entry.pages.end <= begin) continue;
-            unindex(entry);
-            if (entry.users == 0) retire(entry);
-        }
+        for_each_overlap({begin, end}, [this](Entry& entry) { forget(entry); });
     });
+}
+
+void RegistrationCache::forget(Entry& entry) {
+    unindex(entry);
+    if (entry.users == 0) retire(entry);
 }
 
 void RegistrationCache::unindex(Entry& entry) {

@@ -71,7 +71,7 @@ public:
     // The key of the word at `address`, if a peer that shows `token` may apply an atomic to it.
     std::optional<RemoteKey> key_for_atomic(uint64_t token, uint64_t address);
 
-    // Unpins pages that the application has given back.
+    // Unpins pages that the application has given back. For several times a second.
     void drop_released();
 
     // Makes room for a queue. False if nothing was idle.
@@ -93,7 +93,8 @@ private:
 
     struct Entry : Region, Wanted {
         unsigned users = 1;
-        std::vector<AddressRange> watched;           // to check before reuse; none if it is our own
+        bool own = false;  // then `watched` needs no check
+        std::vector<AddressRange> watched;
         std::unique_ptr<Registration> registration;  // null while it is being made
         Entries::iterator place;                     // in busy_ or idle_
         std::optional<Index::iterator> indexed;      // unset: never to be reused
@@ -101,8 +102,7 @@ private:
 
     Entry* reuse(const Wanted& wanted);
     Entry* add(const Wanted& wanted, Need need);
-    Entry* reserve(const Wanted& wanted, std::vector<AddressRange> watched, bool keeps);
-    bool is_own(AddressRange pages);
+    Entry* reserve(const Wanted& wanted, std::vector<AddressRange> watched);
     template <class Pin>
     std::unique_ptr<Registration> evict_until(Pin pin);
     bool evict(size_t most);
@@ -110,8 +110,12 @@ private:
     void unlock_and_sweep(Lock& hold);
 
     // These need the lock.
+    bool is_own(AddressRange pages) const;
     Entry* find(const Wanted& wanted);
+    template <class Visit>
+    void for_each_overlap(AddressRange pages, Visit visit);
     void apply_releases();
+    void forget(Entry& entry);
     void unindex(Entry& entry);
     bool evict_oldest();
     void retire(Entry& idle);

@@ -354,9 +354,12 @@ static char* discard_huge_page(char* buffer) {
 static void huge_pages(void) {
     char* pages = map_unhooked(NULL, 2 * (size_t)kMiB, MAP_HUGETLB);
     MUST(pages != MAP_FAILED);
-    const unsigned long long hits = read_counter("cache_hits");
-    munmap(bounce_and_replace(pages, discard_huge_page), 2 * (size_t)kMiB);
-    CHECK(read_counter("cache_hits") > hits, "huge pages are registered for each use");
+    bounce_and_replace(pages, discard_huge_page);
+    bounce_through(pages + kBytes, kBytes, 0);
+    const unsigned long long misses = read_counter("cache_misses");
+    bounce_through(pages + kBytes, kBytes, 1);
+    CHECK(read_counter("cache_misses") == misses, "huge pages are registered for each use");
+    munmap(pages, 2 * (size_t)kMiB);
 }
 
 static void* unmap_as_thread(void* buffer) {

@@ -13,6 +13,7 @@
 #include "btl_openib/base/report_list.h"
 #include "btl_openib/memory/cache_mode.h"
 #include "btl_openib/memory/kernel_watch.h"
+#include "btl_openib/memory/pages.h"
 #include "tests/unit/engine_rig.h"
 
 namespace openib::engine_test {
@@ -154,6 +155,32 @@ TEST_F(WatchedCache, SeesTheProgramDiscardOurOwnMemory) {
     ASSERT_TRUE(is_kept(pages));
     syscall(SYS_madvise, pages, kBytes, MADV_DONTNEED);
     EXPECT_FALSE(hits(pages));
+}
+
+TEST_F(WatchedCache, GoesOnKeepingWhatItDisownsUntilItsPagesGo) {
+    char* pages = map();
+    cache->own(pages, kBytes);
+    ASSERT_TRUE(is_kept(pages));
+    cache->disown(pages);
+    EXPECT_TRUE(hits(pages));
+    map(kPrivate | MAP_FIXED, pages);
+    EXPECT_FALSE(hits(pages));
+}
+
+// Unwatched, each new page would merge with its neighbours again.
+TEST_F(WatchedCache, StopsWatchingBeforeTheProcessRunsOutOfMappings) {
+    constexpr size_t kPages = 24000;
+    const Pages pages(kPages * page_size() + 1);
+    ASSERT_TRUE(is_kept(pages.data()));
+    for (size_t page = 0; page < kPages; page += 2) {
+        syscall(SYS_mmap, pages.data() + page * page_size(), page_size(), PROT_READ | PROT_WRITE,
+                kPrivate | MAP_FIXED, -1, 0);
+        if (page % 1000 == 0) cache->drop_released();
+    }
+    size_t mappings = 0;
+    for_each_mapping([&](const Mapping&) { return ++mappings != 0; });
+    EXPECT_LT(mappings, 22000U);
+    EXPECT_FALSE(is_kept(pages.data()));
 }
 
 // The address is free again before the kernel has reported the munmap.
