@@ -18,6 +18,8 @@ inline constexpr size_t kMaxQueuePairsPerRail = 8;
 // Messages with this tag or a higher one are delivered even while the application is outside MPI.
 inline constexpr uint8_t kFirstBackgroundTag = 0xfb;
 constexpr bool is_background(uint32_t tag) { return tag >= kFirstBackgroundTag; }
+// Nobody waits for a message with this tag, so it is dropped if its peer may have finished.
+inline constexpr uint8_t kDispensableTag = 0xf7;
 // The engine's own.
 inline constexpr uint8_t kDetourTag = 0xfe;
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/base/limits.h"
 #include "btl_openib/base/queue.h"
 #include "btl_openib/memory/buffer_pool.h"
 
@@ -52,6 +53,15 @@ public:
         --count_;
         bytes_ -= sizeof(Buffer) + message->size;
         return message;
+    }
+
+    // Only if no other foreground message waits.
+    void drop_dispensable() {
+        for (const Buffer* message = foreground_.messages.front(); message;
+             message = message->next) {
+            if (message->tag != kDispensableTag) return;
+        }
+        while (has_foreground()) release(pop(foreground_));
     }
 
     bool empty() const { return count_ == 0; }

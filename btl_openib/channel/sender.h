@@ -137,6 +137,7 @@ public:
     void unbind();
     // Drops everything. Messages that were held back complete as failed, or as sent.
     void drop_backlog(bool failed);
+    void drop_dispensable() { backlog_.drop_dispensable(); }
     void drop_numbered();
     // Starts from this number, with what was never acknowledged numbered anew. False if that
     // cannot be done because a part of a message may have gone. There must be no link.

@@ -27,12 +27,17 @@ bool shares_a_fence(const Worker& worker, const Peer& peer) {
     return peer.name.job == worker.process.name.job && worker.config.carriers.has_name_service;
 }
 
-// A peer whose link was parked may yet answer what we have sent, and must not count that as lost.
+// A peer that has not answered a goodbye may yet send, and must not count that as lost.
 void plan_farewell(Worker& worker, const Peer& peer) {
-    if (peer.connected() || peer.datagrams.has_address() || peer.traffic() == 0 || peer.is_self ||
-        shares_a_fence(worker, peer) || !peer.contact.has_card())
+    if (peer.heard_goodbye || peer.traffic() == 0 || peer.is_self || shares_a_fence(worker, peer))
         return;
-    const std::optional<Path> path = best_datagram_path(worker, peer);
+    std::optional<Path> path;
+    if (const DatagramAddress address = peer.datagrams.address(); address.destination) {
+        path = address.destination->path;
+        path->remote_datagram_qpn = address.qpn;
+    } else if (peer.contact.has_card()) {
+        path = best_datagram_path(worker, peer);
+    }
     if (path || worker.config.carriers.has_name_service)
         worker.farewells.owe(peer.name, peer.contact.secret, path.value_or(name_service_path()));
 }
@@ -143,14 +148,15 @@ Time await_return(Worker& worker, Peer& peer, Time now) {
 
 Time part(Worker& worker, Peer& peer, Time now) {
     if (peer.open()) {
+        peer.sender.drop_dispensable();
         if (!may_say_goodbye(worker, peer, now))
             return now + (peer.has_work() ? worker.timeouts.ping : kNextLook);
-        plan_farewell(worker, peer);
         start_leaving(worker, peer);
     }
     hang_up(worker, peer);
     if (peer.state == State::kLeaving) {
         if (const Time due = exchange_goodbyes(worker, peer, now); due != kNever) return due;
+        plan_farewell(worker, peer);
         worker.peers.set_state(peer, State::kClosing);
     }
     if (peer.state == State::kClosing) {

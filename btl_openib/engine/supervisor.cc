@@ -95,6 +95,7 @@ void give_up(Worker& worker, Peer& peer) {
             connection.note_fault(link->path(), {Cause::kNoAnswer});
     }
     hang_up(worker, peer);
+    peer.sender.drop_dispensable();
     if (!peer.has_work()) return;
     const double seconds = seconds_of(worker.timeouts.reconnect);
     const std::optional<Fault>& fault = connection.first_fault;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/base/limits.h"
 
 namespace openib::match {
 
@@ -23,6 +24,7 @@ enum class Opcode : uint8_t {
     kCancel,        // Cancel
     kCancelled,     // the Cancel that it answers
 };
+static_assert(static_cast<uint8_t>(Opcode::kCredit) == kDispensableTag);
 inline constexpr auto kFirstOpcode = static_cast<uint8_t>(Opcode::kEager);
 inline constexpr auto kLastOpcode = static_cast<uint8_t>(Opcode::kCancelled);
 

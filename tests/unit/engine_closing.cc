@@ -115,6 +115,46 @@ TEST(Closing, APeerWhoseLinkWasParkedHearsOfItWhereThereIsNoFence) {
     }
 }
 
+// Nothing can carry a goodbye there once the link has gone.
+TEST(Closing, ACreditForAPeerThatHasGoneInSilenceIsNoLoss) {
+    for (const bool closes_at_once : {true, false}) {
+        Layout layout{.device = kIwarp};
+        layout.config.carriers.has_name_service = false;
+        layout.config.carriers.name_service_priority = 0;
+        layout.config.idle_link_timeout = 10ms;
+        layout.config.reconnect_timeout = 200ms;
+        Cluster cluster(layout);
+        cluster[1].send(0, 8);
+        ASSERT_TRUE(cluster.settle());
+        ASSERT_TRUE(cluster.run_until([&] { return cluster.total(&Counters::parkings) == 2; }));
+        cluster[1].close();
+        Engine& engine = *cluster[0].engine;
+        Peer& gone = cluster[0].peer(1);
+        engine.send(gone, engine.allocate(gone, 8), kDispensableTag, 8, nullptr);
+        if (!closes_at_once) cluster.run_for(800ms);
+        cluster[0].close();
+        EXPECT_EQ(cluster[0].reports("lost"), std::vector<std::string>{});
+    }
+}
+
+TEST(Closing, APeerOnDatagramsHearsOfItThoughTheFirstGoodbyesAreLost) {
+    Layout layout;
+    layout.config.carriers.has_name_service = false;
+    layout.config.carriers.name_service_priority = 0;
+    layout.config.use_datagrams = true;
+    layout.config.reconnect_timeout = 1s;
+    Cluster cluster(layout);
+    cluster[1].send(0, 8);
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster.run_for(50ms);
+    cluster[1].arm("datagram_loss count=4");
+    cluster[1].close();
+    cluster[0].send(1, 8);
+    cluster[0].close();
+    EXPECT_EQ(cluster[0].reports("lost"), std::vector<std::string>{});
+}
+
 // For the sanitizers, and the rig's check that all is given back.
 TEST(Closing, WorkThatIsStillPendingIsGivenBack) {
     for (const char* device : {"", kIwarp}) {
