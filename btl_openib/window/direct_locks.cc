@@ -1,6 +1,11 @@
 #include "btl_openib/window/direct_locks.h"
 
 namespace openib::window {
+namespace {
+
+constexpr uint32_t kWaryEpochs = 64;
+
+}  // namespace
 
 DirectLocks::DirectLocks(const Setup& setup, RankState& own, Targets& targets, Requester& requester,
                          Responder& responder, Passes& passes)
@@ -24,14 +29,34 @@ void DirectLocks::lock(Target& target) {
 }
 
 void DirectLocks::lock_beside_lock_all(Target& target) {
-    if (!first_->has_had_writer) first_->has_had_writer = true;
-    requester_.wait([this] { return first_->lazy_readers == 0; });
-    const bool descends = exclusive_locks_ != 0 && target.rank < highest_locked_;
-    highest_locked_ =
-        exclusive_locks_++ == 0 ? target.rank : std::max(highest_locked_, target.rank);
-    if (descends) ++first_->descending_writers;
-    take_turn(target, [] { return false; });
-    if (descends) --first_->descending_writers;
+    if (exclusive_locks_ == 0) make_way_for_starving_readers();
+    for (;; unlock(target), target.lock = LockState::kRequested) {
+        requester_.wait([this] { return keep_readers_wary(), first_->lazy_readers == 0; });
+        const bool descends = exclusive_locks_ != 0 && target.rank < highest_locked_;
+        highest_locked_ =
+            exclusive_locks_++ == 0 ? target.rank : std::max(highest_locked_, target.rank);
+        if (descends) ++first_->descending_writers;
+        take_turn(target, [this] { return keep_readers_wary(), false; });
+        if (descends) --first_->descending_writers;
+        // Readers can have become lazy while we waited, but cannot while we hold a lock.
+        keep_readers_wary();
+        if (first_->lazy_readers == 0) return;
+    }
+}
+
+// It seldom writes, since all the host's writers share that line.
+void DirectLocks::keep_readers_wary() {
+    if (first_->wary_epochs < kWaryEpochs / 2) first_->wary_epochs = kWaryEpochs;
+}
+
+// Such a reader may be waiting for a rank that waits for us, so we wait once for each of its
+// restarts, and longer each time that it was in vain.
+void DirectLocks::make_way_for_starving_readers() {
+    if (first_->starving_readers == 0 || first_->restarts == restarts_seen_) return;
+    const Time until = Clock::now() + way_made_for_;
+    requester_.wait([&] { return first_->starving_readers == 0 || Clock::now() >= until; });
+    restarts_seen_ = first_->restarts;
+    way_made_for_ = first_->starving_readers == 0 ? kLockPatience : 2 * way_made_for_;
 }
 
 void DirectLocks::unlock(Target& target) {
@@ -40,12 +65,12 @@ void DirectLocks::unlock(Target& target) {
     tell_owner(target);
 }
 
-// Of us and the first writer, at least one sees the other.
+// Of us and a writer, at least one sees the other.
 bool DirectLocks::begin_lazy_lock_all() {
-    if (first_->has_had_writer) return false;
+    if (first_->wary_epochs != 0) return false;
     ++first_->lazy_readers;
     is_lazy_ = true;
-    if (first_->has_had_writer) end_lazy_lock_all();
+    if (first_->wary_epochs != 0) end_lazy_lock_all();
     return is_lazy_;
 }
 
@@ -62,6 +87,8 @@ void DirectLocks::lock_all(std::span<Target* const> all) {
         }
     };
     Duration patience = std::chrono::microseconds(100);
+    constexpr unsigned kStarvingFrom = 4;
+    unsigned restarts = 0;
     for (size_t next = 0; next < all.size();) {
         Target& target = *all[next++];
         if (target.hold != Hold::kNone) continue;
@@ -71,13 +98,17 @@ void DirectLocks::lock_all(std::span<Target* const> all) {
                 leave(all.subspan(next));
                 late_at = Clock::now() + patience;
             } else if (next > 1 && (first_->descending_writers != 0 || Clock::now() >= *late_at)) {
-                if (first_->descending_writers == 0)
-                    patience = std::min(2 * patience, kLockPatience);
+                if (first_->descending_writers == 0) patience *= 2;
+                if (++restarts == kStarvingFrom) ++first_->starving_readers;
+                ++first_->restarts;
                 leave(all.first(std::exchange(next, 0)));
             }
             return false;
         });
     }
+    if (restarts >= kStarvingFrom) --first_->starving_readers;
+    uint32_t wary = first_->wary_epochs;
+    if (wary != 0) first_->wary_epochs.compare_exchange_strong(wary, wary - 1);
 }
 
 // False if `gives_up`, which is asked while it waits, says so.

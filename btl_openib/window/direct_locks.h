@@ -12,7 +12,7 @@ namespace openib::window {
 // Every function is called with the targets' lock, and drops it while it waits.
 //
 // If all parts are mapped, it does the job of Passes with no message: MPI_Win_lock_all locks each
-// rank at its first use only until the window sees an exclusive lock, and from then on all at once.
+// rank at its first use only if the window has seen no exclusive lock lately, and else all at once.
 class DirectLocks {
 public:
     DirectLocks(const Setup& setup, RankState& own, Targets& targets, Requester& requester,
@@ -29,6 +29,8 @@ public:
 
 private:
     void lock_beside_lock_all(Target& target);
+    void keep_readers_wary();
+    void make_way_for_starving_readers();
     bool take_turn(Target& target, const std::function<bool()>& gives_up);
     void tell_owner(Target& target, std::optional<uint32_t> spare_ticket = std::nullopt);
 
@@ -40,6 +42,8 @@ private:
     bool is_lazy_ = false;
     size_t exclusive_locks_ = 0;
     uint32_t highest_locked_ = 0;  // since we last had none
+    uint32_t restarts_seen_ = 0;
+    Duration way_made_for_ = kLockPatience;
 };
 
 }  // namespace openib::window

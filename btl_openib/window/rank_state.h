@@ -103,9 +103,12 @@ struct alignas(64) RankState {
     // Calls of MPI_Win_complete that MPI_Win_wait has yet to count.
     std::atomic<uint32_t> completions{0};
     // DirectLocks uses rank 0's, if all ranks share the memory.
-    std::atomic<bool> has_had_writer{false};
+    std::atomic<uint32_t> wary_epochs{0};  // of MPI_Win_lock_all, until it may be lazy again
     std::atomic<uint32_t> lazy_readers{0};
     std::atomic<uint32_t> descending_writers{0};  // that want a lock below one that they have
+    // Calls of MPI_Win_lock_all that keep having to start again, and how often they have.
+    std::atomic<uint32_t> starving_readers{0};
+    std::atomic<uint32_t> restarts{0};
 };
 
 }  // namespace openib::window

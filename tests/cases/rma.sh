@@ -47,6 +47,8 @@ mpi_case full rma/few-links-everything --timeout 900 rma_few_links_everything
 
 mpi_case quick rma/locks mpi_tests --nodes na:2,nb:1 -n 3 -- --effort light locks
 mpi_case quick rma/locks-one-node mpi_tests -n 3 -- --effort light locks
+test_case quick rma/locks-in-shared-memory mpi_tests -n 8 -- --effort light \
+    locks.descending_writers locks.rare_writer
 mpi_case full rma/locks-hostile mpi_tests --hostile 8 --nodes na:1,nb:2,nc:1 -n 4 \
     --mca osc_openib_defer_locks 0 -- locks locks.writer_outlasts_readers
 

@@ -218,6 +218,44 @@ static void lock_all_outlasts_threads(void) {
     close_test_window(&window);
 }
 
+// Writers poll for rank 0's words, each with two locks that it takes from the top down.
+static void lock_all_outlasts_descending_writers(void) {
+    const int writers = job.size / 2;
+    const double turn = 0.02;
+    TestWindow window = open_test_window(kAllocated, sizeof(int64_t));
+    if (job.rank == 0) {
+        sleep_seconds(5 * turn);
+        MPI_Win_lock_all(0, window.handle);
+        for (int owner = 0; owner < writers; ++owner) fetch_and_add(&window, owner, 1);
+        MPI_Win_unlock_all(window.handle);
+    } else if (job.rank <= writers) {
+        const int owner = job.rank - 1;
+        sleep_seconds(owner * turn / writers);
+        for (int turns = 0, written = 0; !written; ++turns) {
+            CHECK(turns < 100, "MPI_Win_lock_all starves");
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, owner + writers, 0, window.handle);
+            MPI_Win_lock(MPI_LOCK_EXCLUSIVE, owner, 0, window.handle);
+            written = fetch_and_add(&window, owner, 0) != 0;
+            sleep_seconds(turn);
+            MPI_Win_unlock(owner + writers, window.handle);
+            MPI_Win_unlock(owner, window.handle);
+        }
+    }
+    close_test_window(&window);
+}
+
+// Between the writers' turns, the readers go back to locking each rank at its first use.
+static void rare_writer(void) {
+    for (int ascends = 0; ascends < 2; ++ascends) {
+        TestWindow window = open_test_window(kAllocated, sizeof(int64_t));
+        for (int round = 0; round < by_effort(1500, 10000, 100000); ++round) {
+            const bool writes = round % 150 == 50 * (job.rank % 3);
+            writes ? write_all(&window, ascends, false) : read_all(&window, round);
+        }
+        close_test_window(&window);
+    }
+}
+
 static void* take_short_turns(void* window) {
     for (int turn = 0; turn < 100; ++turn) {
         MPI_Win_lock(MPI_LOCK_EXCLUSIVE, turn % 2, 0, ((TestWindow*)window)->handle);
@@ -258,6 +296,8 @@ const Test kWindowLockTests[] = {
     {"locks.readers_wait_once", readers_wait_once, 0},
     {"locks.writer_passes_lock_all", writer_passes_lock_all, 0},
     {"locks.writer_outlasts_readers", writer_outlasts_readers, kByName},
+    {"locks.descending_writers", lock_all_outlasts_descending_writers, kByName},
+    {"locks.rare_writer", rare_writer, kByName},
     {"locks.mixed", mixed, 0},
     {"locks.threads", threads, kThreads | kByName},
     {0},
