@@ -39,9 +39,9 @@ void transfer_in_extents(Engine& engine, Transfer& whole, DeviceSet devices,
         extent->local = static_cast<std::byte*>(whole.local) + done;
         extent->remote_address = whole.remote_address + done;
         extent->size = Extents().after(done, total);
-        extent->region = extent->registered = engine.register_memory(
-            extent->local, extent->size, whole.op == Transfer::Op::kGet ? kGetDestination : 0,
-            devices);
+        extent->region = extent->registered =
+            engine.register_memory(extent->local, extent->size,
+                                   whole.op == Transfer::Op::kGet ? kGetDestination : 0, devices);
         done += extent->size;
         start(*extent);
     }

@@ -251,7 +251,7 @@ void DirectCache::refuse(const Terms& terms, int cause) {
     const std::string text = fmt::format(
         "an adapter refuses GPU memory ({}), so it is copied through the host. GPUDirect needs "
         "dma-buf in the drivers of the GPU and of every adapter in use, or a peer-memory module "
-        "such as nvidia-peermem. For ROCm's dma-buf, see btl_openib_gpu_kernel_config.",
+        "such as nvidia-peermem. For ROCm's dma-buf, see btl_openib_gpu_kernel_config_file.",
         std::generic_category().message(cause));
     config_.direct == true ? log_.report("gpu-direct", text) : log_.trace(text);
 }

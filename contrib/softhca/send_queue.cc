@@ -1,7 +1,5 @@
 #include "contrib/softhca/send_queue.h"
 
-#include <ranges>
-
 #include "contrib/softhca/queue_pair.h"
 #include "contrib/softhca/queues.h"
 
@@ -141,15 +139,16 @@ bool SendQueue::waits_for_late_packets(const Request& request) const {
     const auto fetches = [](const Request& earlier) { return earlier.message.fetches(); };
     return !can_pass || request.order == Order::kStrong ||
            (request.order == Order::kFenced &&
-            std::ranges::any_of(requests_ | std::views::take(delivered_), fetches));
+            std::any_of(requests_.begin(), requests_.begin() + static_cast<ptrdiff_t>(delivered_),
+                        fetches));
 }
 
 // What has been acknowledged is ahead of this request on the target's bus.
 void SendQueue::pass_late_packets(const Request& request) {
     for (const auto& packet : std::exchange(on_target_bus_, {})) packet->land(context_.fabric());
     if (late_ == 0 || !request.message.fetches()) return;
-    for (const Request& earlier : requests_ | std::views::take(delivered_)) {
-        if (earlier.late_packet) earlier.late_packet->overtaken = true;
+    for (size_t earlier = 0; earlier < delivered_; ++earlier) {
+        if (const auto& packet = requests_[earlier].late_packet) packet->overtaken = true;
     }
 }
 

@@ -81,7 +81,7 @@ mpi_case full gpu/direct-uncached gpu_direct -n 2 --mca btl_openib_gpu_cached_by
 # gpu_use_rocm KERNEL-OPTION...
 gpu_use_rocm() {
     printf 'CONFIG_%s=y\n' "$@" >kernel-config
-    export SOFTGPU_DMABUF=hsa OMPI_MCA_btl_openib_gpu_kernel_config=$SCRATCH/kernel-config
+    export SOFTGPU_DMABUF=hsa OMPI_MCA_btl_openib_gpu_kernel_config_file=$SCRATCH/kernel-config
 }
 
 gpu_freed_memory() {

@@ -89,21 +89,18 @@ static void own_memory(void) {
     }
 }
 
-// The code of a function that has been patched differs from the library's file.
+// The code of a function that has been patched differs from the library's file. Open MPI 5.0's own
+// components patch the other mapping functions.
 static void c_library_is_whole(void) {
-    void* library = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
-    const char* names[] = {"mmap", "munmap", "mremap", "madvise", "sbrk", "ftruncate"};
-    for (int i = 0; i < COUNT_OF(names); ++i) {
-        const char* code = dlsym(library, names[i]);
-        char stored[16];
-        Dl_info info;
-        CHECK(dladdr(code, &info) != 0, "no %s", names[i]);
-        const int file = open(info.dli_fname, O_RDONLY);
-        CHECK(pread(file, stored, sizeof stored, code - (char*)info.dli_fbase) == sizeof stored &&
-                  memcmp(stored, code, sizeof stored) == 0,
-              "%s has been patched", names[i]);
-        close(file);
-    }
+    const char* code = dlsym(dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD), "sbrk");
+    char stored[16];
+    Dl_info info;
+    CHECK(dladdr(code, &info) != 0, "no sbrk");
+    const int file = open(info.dli_fname, O_RDONLY);
+    CHECK(pread(file, stored, sizeof stored, code - (char*)info.dli_fbase) == sizeof stored &&
+              memcmp(stored, code, sizeof stored) == 0,
+          "sbrk has been patched");
+    close(file);
 }
 
 const Test kCacheTests[] = {

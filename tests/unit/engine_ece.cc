@@ -19,7 +19,9 @@ void expect_agreement(const Ends& ends, uint8_t CarrierConfig::*carrier, bool cr
     CarrierConfig& carriers = layout.config.carriers;
     carriers.datagram_priority = carriers.rdmacm_priority = carriers.name_service_priority = 0;
     carriers.*carrier = 1;
-    const auto connected = [](const char* device) { return softhca_counter("ece_options", device, 0); };
+    const auto connected = [](const char* device) {
+        return softhca_counter("ece_options", device, 0);
+    };
     Cluster cluster(layout);
     cluster.patience = 10s;
     cluster[0].send(1, 8);

@@ -19,8 +19,9 @@ protected:
 
     // As in making a communicator, both ends do it together.
     void depend() {
-        const std::jthread other(
-            [this] { cluster_[1].engine->depend_on(std::array{ProcessName{1, 0}}); });
+        const std::jthread other([this] {
+            cluster_[1].engine->depend_on(std::array{ProcessName{1, 0}});
+        });
         cluster_[0].engine->depend_on(std::array{ProcessName{2, 1}});
     }
 

@@ -100,7 +100,8 @@ TEST(Placement, APutIsVisibleWhenItCompletesThoughReadsOvertakeWrites) {
         softhca_set_hostile(1);
         for (uint64_t round = 0; round < 100; ++round) {
             cluster[0].put(1, 64, sample(round, 64));
-            // The first has a read of its own. The second has a get behind it, in every other round.
+            // The first has a read of its own. The second has a get behind it, in every other
+            // round.
             cluster[0].put(1, 4096, sample(round, 6000));
             if (round % 2 == 0) cluster[0].get(1, 0, zeros);
             ASSERT_TRUE(cluster.settle());

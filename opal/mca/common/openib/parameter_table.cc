@@ -215,7 +215,7 @@ void add_gpus(ParameterBuilder& add) {
     add.number(
         "gpu_cached_bytes", SETTING(gpu.cached_bytes), 0, INT64_MAX,
         "Most bytes of GPU memory kept registered for reuse; with CUDA, whole allocations count");
-    add.text("gpu_kernel_config", SETTING(gpu.kernel_config),
+    add.text("gpu_kernel_config_file", SETTING(gpu.kernel_config),
              "The kernel's build configuration, which decides on ROCm's dma-buf; by default it is "
              "sought in /boot and /lib/modules");
     add.number("gpu_staging_bytes", SETTING(gpu.staging_bytes), int64_t{64} << 10,

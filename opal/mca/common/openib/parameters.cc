@@ -129,7 +129,7 @@ void register_parameters(const mca_base_component_t* /*component*/) {
     static bool yes = true;
     static bool cuda_gdr = kBuiltWithCuda && OMPI_MAJOR_VERSION > 4;
     static bool driver_gdr =
-        gpu::has_gpudirect_driver(std::string(bare_value(text_of("gpu_kernel_config"))));
+        gpu::has_gpudirect_driver(std::string(bare_value(text_of("gpu_kernel_config_file"))));
     register_constant("have_fork_support", "Read-only: a process may fork", &yes);
     register_constant("have_cuda_gdr", "Read-only: built with GPUDirect for CUDA", &cuda_gdr);
     register_constant("have_driver_gdr", "Read-only: a driver for GPUDirect is loaded",
