@@ -130,7 +130,7 @@ uint32_t Sender::kept_in_background() const {
 }
 
 // The line whose oldest message may have a number now, or null.
-Backlog::Line* Sender::admissible(bool foreground_may_go) {
+[[gnu::always_inline]] inline Backlog::Line* Sender::admissible(bool foreground_may_go) {
     if (backlog_.empty() || next_ - released_ >= kWindow) return nullptr;
     return backlog_.next(foreground_may_go && !paused_);
 }
@@ -142,8 +142,8 @@ bool Sender::admit_to_link() {
     if (!line || !link_->takes_data()) return false;
     const size_t room =
         std::min<size_t>(link_->remote().receive_payload, context_.pools.largest_payload());
-    const bool admitted = (has_credit && admit_batch(*line, room)) || admit_to_ring(*line) ||
-                          (has_credit && admit_fragment(*line, room));
+    const bool admitted = (has_credit && backlog_.may_batch(*line) && admit_batch(*line, room)) ||
+                          admit_to_ring(*line) || (has_credit && admit_fragment(*line, room));
     if (admitted) backlog_.note_turn(*line);
     return admitted;
 }
@@ -165,7 +165,7 @@ bool Sender::admit_to_ring(Backlog::Line& line) {
 
 // A batch has the tag of its first message, which tells the line that all of them are from.
 bool Sender::admit_batch(Backlog::Line& line, size_t room) {
-    if (!context_.config.coalesce || !backlog_.may_batch(line)) return false;
+    if (!context_.config.coalesce) return false;
     const uint8_t tag = line.messages.front()->tag;
     size_t size = 0;
     size_t count = 0;
@@ -263,7 +263,7 @@ Buffer* Sender::next_fragment(size_t room) {
     if (unposted_ == 0) {
         Backlog::Line* line = admissible(true);
         if (!line) return nullptr;
-        if (!admit_batch(*line, room)) admit_fragment(*line, room);
+        if (!backlog_.may_batch(*line) || !admit_batch(*line, room)) admit_fragment(*line, room);
         backlog_.note_turn(*line);
     }
     return first_unposted_;
