@@ -3,6 +3,8 @@
 #include <string_view>
 #include <utility>
 
+#include "opal/mca/common/openib/runtime.h"
+
 namespace openib::patches {
 namespace {
 
@@ -36,6 +38,8 @@ int query_for_rdma(ompi_win_t* window, void** base, size_t size, OscUnit unit,
                                                                  communicator, info, flavor);
     window_is_ours = ours >= 0;
     if (window_is_ours) return ours;
+    // 4.1's would have the BTL reach every rank, and nothing would ever release them.
+    if (OMPI_MAJOR_VERSION == 4 && Runtime::running()) return -1;
     return rdma_functions.query(window, base, size, unit, communicator, info, flavor);
 }
 
