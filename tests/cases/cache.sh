@@ -36,12 +36,19 @@ test_case quick cache/modes cache_modes
 # cache_watched MPI_RUN-ARGS...
 cache_watched() {
     mpi_tests -n 2 "$@" -- --effort light --expect get_bytes cache.watched cache.own_memory \
-        cache.c_library_is_whole "${cache_all[@]}"
+        "${cache_all[@]}"
 }
 
 cache_refused() {
     mpi_tests -n 2 --no-userfaultfd "$@" -- --effort light --expect get_bytes cache.own_memory \
-        cache.c_library_is_whole "${cache_all[@]}"
+        "${cache_all[@]}"
+}
+
+# Open MPI 5.0 loads UCX's library, which would patch it too.
+cache_leaves_c_library() {
+    export UCX_MEM_EVENTS=no UCX_MEM_MMAP_HOOK_MODE=none
+    mpi_tests -n 2 -- pages.munmap cache.c_library_is_whole
+    mpi_tests -n 2 --no-userfaultfd -- pages.munmap cache.c_library_is_whole
 }
 
 cache_hooked() {
@@ -70,6 +77,7 @@ cache_huge_pages() {
 
 mpi_case both cache/softhca cache_watched
 mpi_case quick cache/softhca-refused cache_refused
+test_case quick cache/c-library cache_leaves_c_library
 mpi_case quick cache/softhca-hooks cache_hooked
 mpi_case quick cache/rxe --guest '' cache_watched "${cache_user[@]}"
 mpi_case quick cache/rxe-refused --guest '' cache_refused "${cache_user[@]}"
