@@ -13,7 +13,8 @@ class Backlog {
 public:
     struct Line {
         Queue<Buffer> messages;
-        uint32_t segmented = 0;  // bytes of the oldest that have left
+        uint32_t segmented : 31 = 0;  // bytes of the oldest that have left
+        uint32_t went_last : 1 = 0;
     };
 
     Backlog() = default;
@@ -36,11 +37,11 @@ public:
         const Buffer* foreground = foreground_may_go ? foreground_.messages.front() : nullptr;
         const Buffer* background = background_.messages.front();
         if (!background) return foreground ? &foreground_ : nullptr;
-        const bool yields = foreground && background_went_last_ &&
+        const bool yields = foreground && background_.went_last &&
                             reached(background->request, foreground->request);
         return yields ? &foreground_ : &background_;
     }
-    void note_turn(const Line& line) { background_went_last_ = &line == &background_; }
+    void note_turn(const Line& line) { background_.went_last = &line == &background_; }
     // Whether more than its oldest message may leave in one turn.
     bool may_batch(const Line& line) const {
         return line.messages.front()->next && line.segmented == 0 &&
@@ -75,12 +76,12 @@ public:
 private:
     friend struct EngineTables;
 
+    // Every peer has one, so the counts fill the lines' padding.
+    [[no_unique_address]] Line foreground_;
     uint32_t count_ = 0;
+    [[no_unique_address]] Line background_;
     uint32_t pushed_ = 0;
     size_t bytes_ = 0;
-    Line foreground_;
-    Line background_;
-    bool background_went_last_ = false;
 };
 
 }  // namespace openib
