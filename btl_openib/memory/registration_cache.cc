@@ -1,6 +1,7 @@
 #include "btl_openib/memory/registration_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "btl_openib/base/bytes.h"
 

@@ -1,5 +1,7 @@
 #include "btl_openib/window/layout.h"
 
+#include <utility>
+
 namespace openib::window {
 namespace {
 

@@ -1,5 +1,7 @@
 #include "btl_openib/window/pass_keeper.h"
 
+#include <utility>
+
 namespace openib::window {
 namespace {
 
