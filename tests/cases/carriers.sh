@@ -12,7 +12,7 @@ carriers_everything() {
 for carrier in udcm rdmacm pmix; do
     mpi_case full carriers/$carrier carriers_everything \
         --profile "$SRC/contrib/softhca/profiles/roce.ini" --mca btl_openib_cpc_include $carrier
-    test_case full carriers/rxe-$carrier --guest '' --timeout 900 carriers_everything \
+    mpi_case full carriers/rxe-$carrier --guest '' --timeout 900 carriers_everything \
         --mca btl_openib_cpc_include $carrier
 done
 mpi_case full carriers/rc-only carriers_everything --profile "$SRC/contrib/softhca/profiles/rc-only.ini"

@@ -21,7 +21,7 @@ cluster_few_look_ups() {
     need_series 4.1
     cluster_tests "$1" -n 6 --mca orte_pmix_server_max_reqs 32 -- crowd.once crowd.publish
 }
-test_case quick cluster/look-ups-rc-only cluster_few_look_ups 'ud = no'
+mpi_case quick cluster/look-ups-rc-only cluster_few_look_ups 'ud = no'
 test_case full cluster/look-ups-idle-iwarp cluster_few_look_ups \
     '[device irdma0];transport = iwarp;[port 1];gid.0 = link-local'
 test_case full cluster/66-ranks-rc-only --alone mpi_tests --profile "$cluster_profiles/rc-only.ini" \
@@ -51,7 +51,7 @@ cluster_without_deadlines() {
         grep -q 'recovered the connection' stderr || fail "$faults broke nothing"
     done
 }
-test_case quick cluster/faults-without-deadlines cluster_without_deadlines
+mpi_case quick cluster/faults-without-deadlines cluster_without_deadlines
 
 # cluster_full_node MPI_RUN-ARGS...
 cluster_full_node() {
@@ -92,7 +92,7 @@ mpi_case both cluster/two-links mpi_tests -n 5 "${cluster_two_links[@]}" -- --ef
     --expect datagram_messages "${mpi_everything[@]}"
 mpi_case quick cluster/two-links-iwarp cluster_tests 'transport = iwarp' -n 4 "${cluster_two_links[@]}" \
     -- --effort light --expect parkings contact collectives rma.fence
-test_case quick cluster/two-links-stopped-rank cluster_tests 'transport = iwarp' -n 4 \
+mpi_case quick cluster/two-links-stopped-rank cluster_tests 'transport = iwarp' -n 4 \
     "${cluster_two_links[@]}" --mca btl_openib_link_timeout 2 -- crowd.past_stopped
 for device in '' '--device siw'; do
     mpi_case full "cluster/two-links-$([[ $device ]] && echo siw || echo rxe)" --guest "$device" \

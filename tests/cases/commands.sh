@@ -30,7 +30,7 @@ test_case quick commands/info-reads-files commands_info_reads_files
 
 commands_misspelt_parameter() {
     printf '%s\n' 'btl_openib_Summary=1' '# btl_openib_verbos = 1' 'btl_openib_of_2040 = 1' >site.conf
-    OMPI_MCA_mca_base_param_files=$PWD/site.conf expect_success mpi_run --mtl \
+    OMPI_MCA_mca_base_param_files=$PWD/site.conf expect_success mpi_run \
         --mca btl_openib_if_inclde x --mca mtl_openib_eager_limt 1 -n 2 "$BUILD/examples/pingpong"
     expect_count 1 '"btl_openib_if_inclde" is not a parameter.* mean btl_openib_if_include\?'
     expect_count 1 '"mtl_openib_eager_limt" .* mean mtl_openib_eager_limit\?'

@@ -33,10 +33,8 @@ mpi_case full devices/mana-failovers --timeout 300 links_seeded mana 2 3 4
 devices_unknown_part_is_silent() {
     profile odd '[device novel_7]' 'vendor = 0xabcdef' 'part = 31337'
     devices_work odd odd
-    # Another PML is selected, and we are loaded all the same.
-    expect_output '^ok contact' with_profiles odd odd -- --mtl -- contact
 }
-test_case quick devices/unknown-part devices_unknown_part_is_silent
+mpi_case both devices/unknown-part devices_unknown_part_is_silent
 
 devices_none() {
     need_softhca
@@ -52,7 +50,7 @@ test_case quick devices/none devices_none
 
 devices_unusable() {
     profile shut '[device soft0]' 'open_error = EACCES'
-    OMPI_MCA_btl=^tcp expect_success mpi_run --profile "$SCRATCH/shut" -n 2 "$BUILD/examples/pingpong"
+    OMPI_MCA_btl=^tcp expect_success mpi_run --btl --profile "$SCRATCH/shut" -n 2 "$BUILD/examples/pingpong"
     expect_count 1 '^openib: .*soft0.*Permission denied.*other transports'
     need_large_registrations
     profile gap '[device soft0]' '[device soft1]' '[port 1]' 'state = down' '[device soft2]'
@@ -74,7 +72,7 @@ devices_filters() {
     expect_count 1 '^openib: [^:]*: [^r].*sfot0'
     expect_count 2 '^openib: .*connected rank . on .*soft1:1.*soft1:1.*MTU 4096.*udcm'
 }
-test_case quick devices/filters devices_filters
+mpi_case quick devices/filters devices_filters
 
 devices_forced_carrier() {
     devices_shipped roce --mca btl_openib_cpc_include "$1" \
@@ -89,7 +87,7 @@ devices_impossible_carrier() {
     expect_failure_once '^openib: .*btl_openib_cpc_include' with_profiles ib ib -- \
         --mca btl_openib_cpc_include rdmacm -- contact
 }
-test_case quick devices/impossible-carrier devices_impossible_carrier
+mpi_case quick devices/impossible-carrier devices_impossible_carrier
 
 # What the device grants.
 

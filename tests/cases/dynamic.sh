@@ -72,9 +72,9 @@ mpi_case full dynamic/dead-job-probe dynamic_outlive dies probe
 mpi_case full dynamic/quiet-then-dead-job-wait dynamic_outlive dies wait 7
 mpi_case quick dynamic/finalized-job dynamic_outlive finalizes receive
 mpi_case full dynamic/disconnected-job dynamic_outlive disconnects-and-dies receive
-test_case full dynamic/dead-job-iwarp dynamic_on_iwarp dynamic_outlive dies receive 7
-test_case full dynamic/finalized-job-iwarp dynamic_on_iwarp dynamic_outlive finalizes receive
-test_case full dynamic/rxe-dead-job --guest '' dynamic_outlive dies receive
+mpi_case full dynamic/dead-job-iwarp dynamic_on_iwarp dynamic_outlive dies receive 7
+mpi_case full dynamic/finalized-job-iwarp dynamic_on_iwarp dynamic_outlive finalizes receive
+mpi_case full dynamic/rxe-dead-job --guest '' dynamic_outlive dies receive
 mpi_case full dynamic/server-exits-first dynamic_meet connect serve
 mpi_case full dynamic/republish dynamic_republish
 mpi_case full dynamic/spawn-pmix dynamic_with_carrier pmix dynamic_spawn

@@ -44,12 +44,6 @@ fabric_used_ports() {
     jq -r 'select(.scope == "port" and .bytes > 0) | "\(.device):\(.port)"' stats | sort -u | xargs
 }
 
-# fabric_over_tcp MPI_RUN-ARGS...: a job that may fall back on TCP succeeds.
-fabric_over_tcp() {
-    expect_success mpi_run --mca btl openib,tcp,self --mca btl_tcp_if_include lo "$@" -n 2 \
-        "$BUILD/examples/pingpong"
-}
-
 # openib_info
 
 fabric_info_text() {

@@ -72,7 +72,7 @@ for ranks in leaders followers all; do
         -n 4 -- --effort light --gpu $ranks sizes "${gpu_semantics[@]}" windows.model
 done
 
-test_case full gpu/direct-in-background gpu_direct --mtl -n 2 -- --effort light --gpu all \
+test_case full gpu/direct-in-background gpu_direct -n 2 -- --effort light --gpu all \
     background.receiver_absent
 
 mpi_case full gpu/direct-uncached gpu_direct -n 2 --mca btl_openib_gpu_cached_bytes 0 \
@@ -140,7 +140,7 @@ gpu_direct_at_one_end() {
 }
 mpi_case full gpu/direct-at-one-end gpu_direct_at_one_end
 
-test_case quick gpu/windows gpu_tests --hostile 5 --nodes na:2,nb:1 -n 3 -- --effort light \
+mpi_case quick gpu/windows gpu_tests --hostile 5 --nodes na:2,nb:1 -n 3 -- --effort light \
     --gpu leaders windows.model
 for ranks in followers all; do
     mpi_case full gpu/windows-$ranks gpu_tests --hostile 6 --nodes na:2,nb:1 -n 3 \
@@ -211,7 +211,7 @@ mpi_case full gpu/direct-faults-iwarp --timeout 400 gpu_direct_under_faults iwar
 # The launcher's fence in MPI_Finalize sometimes waits for the dead rank, over any transport.
 gpu_peer_survived() {
     need_series 5.0 6.0
-    TEST_FLAGS=$SCRATCH expect_success mpi_run --soft-gpu --with-ft ulfm -n 3 \
+    TEST_FLAGS=$SCRATCH expect_success mpi_run --btl --soft-gpu --with-ft ulfm -n 3 \
         --mca async_mpi_finalize 1 --mca btl_openib_reconnect_timeout 2 \
         "$BUILD/tests/mpi/mpi_tests" --gpu all survive.being_read
     expect_count 1 '^ok survive'

@@ -49,7 +49,7 @@ END
         .remote.port == "soft0:1" and .cause != "" and (.time | test("^20")))'
     expect_equal '11 11' "$(grep -c '^12 openib: job .* failed' syslog) $(grep -c '^13 .* recovered' syslog)"
 }
-test_case quick health/every-outage health_every_outage
+mpi_case quick health/every-outage health_every_outage
 
 # The adapter retries for 2 s of the 3, which are part of the pause.
 health_whole_pause() {
@@ -110,7 +110,7 @@ health_stopped() {
     expect_count 1 '^openib: '
 }
 mpi_case quick health/stopped-before-contact health_stopped late
-test_case quick health/stopped-with-a-link health_stopped 'stream'
+mpi_case quick health/stopped-with-a-link health_stopped 'stream'
 test_case full health/stopped-on-datagrams health_stopped late --mca btl_openib_use_datagrams 1
 test_case full health/stopped-without-pmix-carrier health_stopped late --mca btl_openib_cpc_include udcm
 test_case full health/stopped-on-iwarp health_stopped late --profile "$SRC/contrib/softhca/profiles/iwarp.ini"
@@ -123,7 +123,7 @@ health_running_but_unreachable() {
     ((STATUS != 0 && STATUS != 124)) || fail "status $STATUS"
     grep -q 'No path worked for 2 s .* The peer is running' stderr || fail "the peer was not called running"
 }
-test_case quick health/running-but-unreachable health_running_but_unreachable
+mpi_case quick health/running-but-unreachable health_running_but_unreachable
 test_case full health/running-but-unreachable-iwarp health_running_but_unreachable 'transport = iwarp'
 
 # With the default timeouts, so only an immediate answer beats the deadline.
@@ -143,7 +143,7 @@ health_verb_forbidden() {
             health_forbidden -n 2 "$BUILD/tests/mpi/mpi_watched" late
     done
 }
-test_case quick health/verb-forbidden health_verb_forbidden
+mpi_case quick health/verb-forbidden health_verb_forbidden
 test_case full health/rxe-setgid --guest '' health_forbidden -n 2 "$BUILD/tests/mpi/mpi_watched" setgid
 
 # 18 ranks make a tree of three levels.
@@ -157,7 +157,7 @@ health_summary_json() {
             .counters.send_bytes == ($ranks | map(.counters.send_bytes) | add) and .counters.send_bytes > 0))' \
         summary.jsonl
 }
-test_case quick health/summary-json health_summary_json 3
+mpi_case quick health/summary-json health_summary_json 3
 mpi_case full health/summary-of-many health_summary_json 18
 
 health_summary_total() {
@@ -189,4 +189,4 @@ health_summary_by_peer() {
         (.peer_list | map(del(.job))) == [{rank: 1, state: "datagrams", parkings: 0, retransmissions: $all}]' \
         summary.jsonl
 }
-test_case quick health/summary-by-peer health_summary_by_peer
+mpi_case quick health/summary-by-peer health_summary_by_peer

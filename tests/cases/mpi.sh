@@ -14,7 +14,7 @@ mpi_case quick mpi/32-ranks mpi_tests -n 32 -- --effort light --expect connectio
     contact.rank_0 collectives.all_to_all
 mpi_case both mpi/threads mpi_tests -n 2 -- --expect $mpi_paths threads
 mpi_case quick mpi/counters mpi_tests -n 2 -- counters
-test_case quick mpi/truncation-mtl mpi_tests --mtl -n 2 -- matching.rendezvous_truncation
+test_case quick mpi/truncation mpi_tests -n 2 -- matching.rendezvous_truncation
 
 # mpi_first_contacts 'TEST...' MPI_RUN-ARGS...: a job for each test, which makes the first contact.
 mpi_first_contacts() {
@@ -113,7 +113,7 @@ mpi_peer_killed() {
 # The launcher's fence in MPI_Finalize sometimes waits for the dead rank, over any transport.
 mpi_peer_survived() {
     need_series 5.0 6.0
-    TEST_FLAGS=$SCRATCH expect_success mpi_run --with-ft ulfm -n 4 --mca async_mpi_finalize 1 \
+    TEST_FLAGS=$SCRATCH expect_success mpi_run --btl --with-ft ulfm -n 4 --mca async_mpi_finalize 1 \
         --mca btl_openib_reconnect_timeout 2 "$BUILD/tests/mpi/mpi_tests" "survive.$1"
     expect_count 1 '^ok survive'
 }

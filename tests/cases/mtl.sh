@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What is the MTL's own. The cases of the other areas run over it too, as NAME-mtl.
+# What is the MTL's own. The cases of the other areas run over it too, unless they say --btl.
 source "$SRC/tests/lib/mpi_tests.sh"
 
 mtl_semantics=(buffers datatypes modes matching matching.rendezvous_truncation collectives
@@ -7,15 +7,15 @@ mtl_semantics=(buffers datatypes modes matching matching.rendezvous_truncation c
 mtl_messages=ring_messages,send_messages
 mtl_adapter_paths=$mtl_messages,get_bytes
 
-test_case quick mtl/own mpi_tests --mtl -n 2 --mca mtl_openib_unexpected_limit 4m -- \
+test_case quick mtl/own mpi_tests -n 2 --mca mtl_openib_unexpected_limit 4m -- \
     mtl.budget mtl.cancelled_sends mtl.freed_context
 # 3.2 MB go ahead of the receives, on 2.1 MB of credit.
-test_case quick mtl/send-ahead mpi_tests --mtl -n 4 --mca mtl_openib_unexpected_limit 5600k -- \
+test_case quick mtl/send-ahead mpi_tests -n 4 --mca mtl_openib_unexpected_limit 5600k -- \
     mtl.send_ahead mtl.freed_at_finalize
 
 mtl_budget_used_up() {
     local launcher
-    mpi_run --mtl -n 2 --mca mtl_openib_unexpected_limit 1m "$BUILD/tests/mpi/mpi_tests" \
+    mpi_run -n 2 --mca mtl_openib_unexpected_limit 1m "$BUILD/tests/mpi/mpi_tests" \
         mtl.send_ahead 2>messages &
     launcher=$!
     until grep -E 'rank [01] has waited .* 8000 bytes .*mtl_openib_unexpected_limit' messages; do
@@ -27,20 +27,20 @@ test_case quick mtl/budget-used-up mtl_budget_used_up
 
 # mtl_shortcuts_are on|off MPI_RUN-ARGS...
 mtl_shortcuts_are() {
-    expect_success mpi_run --mtl -n 2 --mca btl_openib_verbose 1 "${@:2}" "$BUILD/examples/pingpong"
+    expect_success mpi_run -n 2 --mca btl_openib_verbose 1 "${@:2}" "$BUILD/examples/pingpong"
     expect_count 2 "MTL shortcuts are $1"
 }
 test_case quick mtl/shortcuts-on mtl_shortcuts_are on
 test_case full mtl/shortcuts-off mtl_shortcuts_are off --mca mtl_openib_shortcuts no
-test_case quick mtl/shared-memory mpi_tests --mtl --shared-memory -n 3 -- --effort light \
+test_case quick mtl/shared-memory mpi_tests --shared-memory -n 3 -- --effort light \
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.allocated
-test_case quick mtl/shared-memory-off mpi_tests --mtl --shared-memory -n 2 \
+test_case quick mtl/shared-memory-off mpi_tests --shared-memory -n 2 \
     --mca mtl_openib_shared_memory no -- --effort light --expect $mtl_adapter_paths sizes.ping_pong
 
 # What 4.1 does when it is built without cross-memory attach, or a container forbids that.
 mtl_emulated_single_copy() {
     need_series 4.1
-    mpi_tests --mtl --shared-memory -n 2 --mca btl_vader_single_copy_mechanism emulated -- \
+    mpi_tests --shared-memory -n 2 --mca btl_vader_single_copy_mechanism emulated -- \
         --effort light --expect-zero $mtl_messages sizes
 }
 test_case quick mtl/shared-memory-emulated-copy mtl_emulated_single_copy
@@ -48,38 +48,38 @@ test_case quick mtl/shared-memory-emulated-copy mtl_emulated_single_copy
 mtl_without_single_copy() {
     local off=(--mca btl_vader_single_copy_mechanism none)
     [[ $OMPI_SERIES == 4.1 ]] || off=(--mca smsc '^cma,knem,xpmem')
-    mpi_tests --mtl --shared-memory -n 2 "${off[@]}" -- --expect-zero $mtl_messages \
+    mpi_tests --shared-memory -n 2 "${off[@]}" -- --expect-zero $mtl_messages \
         sizes "${mtl_semantics[@]}"
 }
 test_case full mtl/shared-memory-without-single-copy mtl_without_single_copy
-test_case full mtl/shared-memory-everything mpi_tests --mtl --shared-memory -n 4 -- \
+test_case full mtl/shared-memory-everything mpi_tests --shared-memory -n 4 -- \
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads exit.staggered
-test_case full mtl/shared-memory-budget mpi_tests --mtl --shared-memory -n 2 \
+test_case full mtl/shared-memory-budget mpi_tests --shared-memory -n 2 \
     --mca mtl_openib_unexpected_limit 4m -- mtl.budget
-test_case quick mtl/without-shortcuts mpi_tests --mtl -n 2 --mca mtl_openib_shortcuts no -- \
+test_case quick mtl/without-shortcuts mpi_tests -n 2 --mca mtl_openib_shortcuts no -- \
     --effort light sizes.ping_pong modes matching matching.rendezvous_truncation
 
 # The shortcuts would hide every message from it.
 mtl_monitored() {
-    OMPI_MCA_pml=^ob1,ucx expect_success mpi_run --mtl -n 2 --mca pml_monitoring_enable 2 \
+    OMPI_MCA_pml=^ob1,ucx expect_success mpi_run -n 2 --mca pml_monitoring_enable 2 \
         --mca pml_monitoring_enable_output 3 --mca pml_monitoring_filename "$SCRATCH/seen" \
         "$BUILD/examples/pingpong"
     capture cat "$SCRATCH"/seen.*.prof
     expect_count 2 '^E\s+[01]\s+[01]\s+[0-9]+ bytes\s+[0-9]{3,} msgs'
 }
 test_case full mtl/monitored mtl_monitored
-test_case full mtl/least-budget mpi_tests --mtl -n 3 --mca mtl_openib_unexpected_limit 0 -- \
+test_case full mtl/least-budget mpi_tests -n 3 --mca mtl_openib_unexpected_limit 0 -- \
     --effort light contact sizes "${mtl_semantics[@]}" flow overlap threads
 for limit in 100 200k; do
-    test_case full mtl/eager-limit-$limit mpi_tests --mtl -n 2 --mca mtl_openib_eager_limit $limit \
+    test_case full mtl/eager-limit-$limit mpi_tests -n 2 --mca mtl_openib_eager_limit $limit \
         -- --effort light sizes datatypes modes flow
 done
-test_case full mtl/without-btl mpi_tests --mtl -n 2 --mca btl self -- --expect $mtl_adapter_paths \
+test_case full mtl/without-btl mpi_tests -n 2 --mca btl self -- --expect $mtl_adapter_paths \
     contact sizes.ping_pong
 
 # mtl_expect_pml PML MPI_RUN-ARGS...: Open MPI chooses between the two by itself.
 mtl_expect_pml() {
-    OMPI_MCA_pml=^ucx OMPI_MCA_mtl=^ofi,psm,psm2 expect_success mpi_run -n 2 \
+    OMPI_MCA_pml=^ucx OMPI_MCA_mtl=^ofi,psm,psm2 expect_success mpi_run --btl -n 2 \
         --mca pml_base_verbose 10 "${@:2}" "$BUILD/tests/mpi/mpi_tests" mtl.freed_context
     expect_count 2 "select: component $1 selected"
 }
@@ -93,5 +93,5 @@ mtl_selection() {
 test_case quick mtl/selection mtl_selection
 
 test_case quick mtl/bad-parameter expect_failure_once \
-    '^openib: .*mtl_openib_eager_limit is .4x.: expected' mpi_run --mtl -n 2 \
+    '^openib: .*mtl_openib_eager_limit is .4x.: expected' mpi_run -n 2 \
     --mca mtl_openib_eager_limit 4x "$BUILD/tests/mpi/mpi_tests" contact

@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2016 # Markdown's backquotes
 # The btl_openib_* parameters: the manual, the stock component's names, and malformed values.
+source "$SRC/tests/lib/mpi_tests.sh"
 
 parameters_page=$SRC/docs/parameters.md
 parameters_of_stock=$SRC/tests/cases/stock-parameters.conf
@@ -46,7 +47,7 @@ parameters_stock_job() {
     OMPI_MCA_mca_base_param_files=$parameters_of_stock expect_output '^ok ' mpi_run -n 2 \
         "$BUILD/tests/mpi/mpi_tests" --effort light --expect ring_messages,get_bytes contact sizes
 }
-test_case quick parameters/stock-job parameters_stock_job
+mpi_case both parameters/stock-job parameters_stock_job
 
 parameters_malformed_values() {
     local name names

@@ -64,7 +64,7 @@ paths_partitions() {
     paths_work second third
     expect_failure_once '^openib: .*no path.*partition' with_profiles second apart -- -- contact
 }
-test_case quick paths/partitions paths_partitions
+mpi_case quick paths/partitions paths_partitions
 
 paths_adapters_before_second_ports() {
     profile four '[device soft0]' '[port 1]' '[port 2]' '[device soft1]' '[port 1]' '[port 2]'
@@ -73,14 +73,14 @@ paths_adapters_before_second_ports() {
         --expect rail0_bytes,rail1_bytes --expect-zero rail2_bytes,rail3_bytes sizes.ping_pong
     (($(device_count reads soft0) > 0 && $(device_count reads soft1) > 0)) || fail "an adapter was idle"
 }
-test_case quick paths/adapters-before-second-ports paths_adapters_before_second_ports
+mpi_case quick paths/adapters-before-second-ports paths_adapters_before_second_ports
 
 paths_dead_end() {
     profile mute '[device soft0]' '[port 1]' 'silent = yes'
     expect_failure_once '^openib: .*rank . on .*soft0:1.*no answer.*reconnect_timeout' \
         with_profiles mute mute -- --mca btl_openib_reconnect_timeout 1 -- contact
 }
-test_case quick paths/dead-end paths_dead_end
+mpi_case quick paths/dead-end paths_dead_end
 
 paths_lossy_handshakes() {
     SOFTHCA_FAULTS='seed=5; datagram_loss rate=30%; datagram_repeat rate=30%; datagram_reorder rate=30%' \

@@ -30,7 +30,7 @@ rigs_pretend_nodes() {
 test_case quick rigs/pretend-nodes rigs_pretend_nodes
 
 rigs_over_tcp() {
-    expect_output 'intact' mpi_run --mca btl tcp,self "$@" -n 2 "$BUILD/examples/pingpong"
+    expect_output 'intact' mpi_run --btl --mca btl tcp,self "$@" -n 2 "$BUILD/examples/pingpong"
 }
 
 # rigs_rping ADDRESS: from host1 to host2.

@@ -52,7 +52,7 @@ test_case quick rma/locks-in-shared-memory mpi_tests -n 8 -- --effort light \
 mpi_case full rma/locks-hostile mpi_tests --hostile 8 --nodes na:1,nb:2,nc:1 -n 4 \
     --mca osc_openib_defer_locks 0 -- locks locks.writer_outlasts_readers
 
-test_case quick rma/write-barrier mpi_tests --mtl -n 2 -- signals.windows signals.receives
+test_case quick rma/write-barrier mpi_tests -n 2 -- signals.windows signals.receives
 test_case quick rma/file-size-limit mpi_tests -n 2 -- signals.file_size_limit
 
 # rma_in_dev_shm MOUNT-OPTIONS MPI_RUN-ARG...: as in a container.
@@ -106,8 +106,8 @@ rma_with_flags() {
             --expect-zero "$unused" rma.fence windows.large atomics.lock_excludes
     done
 }
-test_case quick rma/send-only rma_with_flags 305
-test_case full rma/other-flags rma_with_flags 1 3 9
+mpi_case quick rma/send-only rma_with_flags 305
+mpi_case full rma/other-flags rma_with_flags 1 3 9
 
 # The ranks that have a port must make the same choice as those that have none.
 rma_without_port() {
@@ -115,7 +115,7 @@ rma_without_port() {
     profile down '[device soft0]' '[port 1]' 'state = down'
     local first
     for first in down up; do
-        expect_success with_profiles $first down -- --nodes na:1,nb:1 --mca btl openib,tcp,self \
+        expect_success with_profiles $first down -- --btl --nodes na:1,nb:1 --mca btl openib,tcp,self \
             --mca btl_tcp_if_include "$([[ $OMPI_SERIES == 4.1 ]] && echo lo || echo pretend0)" \
             -- rma.fence atomics.lock_excludes
         expect_count 2 '^ok '

@@ -6,15 +6,15 @@ run_show='echo "$(hostname) pml=$OMPI_MCA_pml btl=$OMPI_MCA_btl mtl=$OMPI_MCA_mt
 run_reaches_every_context() {
     [[ $OMPI_SERIES == 4.1 ]] || skip "Debian 13's mpirun crashes on several programs"
     need_softhca
-    expect_silent mpi_run --shared-memory --nodes na:1,nb:1 \
+    expect_silent mpi_run --btl --shared-memory --nodes na:1,nb:1 \
         -n 1 sh -c "$run_show" : -n 1 sh -c "$run_show"
     expect_count 2 '^n[ab] pml=ob1 btl=openib,self,(vader|sm) mtl= .*libsofthca.so$'
 }
 
 run_user_settings_win() {
-    expect_output 'pml=cm .* mtl=openib' mpi_run --mtl -n 1 sh -c "$run_show"
+    expect_output 'pml=cm .* mtl=openib' mpi_run -n 1 sh -c "$run_show"
     OMPI_MCA_pml=mine expect_output 'pml=mine btl=tcp,self ' \
-        mpi_run --mtl --mca btl tcp,self -n 1 sh -c "$run_show"
+        mpi_run --mca btl tcp,self -n 1 sh -c "$run_show"
 }
 
 run_keeps_user_preloads() {

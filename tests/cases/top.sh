@@ -3,7 +3,7 @@
 source "$SRC/tests/lib/watched.sh"
 
 top_wrong_tag() {
-    watched_start 2 --mtl "$@" -- wrong-tag
+    watched_start 2 "$@" -- wrong-tag
     eventually watched_shows '.waits[0].kind == "mismatch"'
     expect_equal 'rank 1 waits for tag 24 from rank 0 in halo \"x\"\x1b[2J, but rank 0 has sent tag 42' \
         "$(jq -r '.waits[0].text' top.json)"
@@ -26,7 +26,7 @@ test_case quick top/locks top_locks
 
 top_whole_job() {
     ((EUID == 0)) || skip "without root, two pretend clusters cannot see into each other"
-    watched_start 3 --mtl --nodes na:1,nb:1,nc:1 -- ring
+    watched_start 3 --nodes na:1,nb:1,nc:1 -- ring
     eventually watched_shows '.waits[0].text ==
         "rank 0 waits for rank 1, which waits for rank 2, which waits for rank 0"'
     # Pretend nodes share /proc, so each is told which rank is its own.
@@ -68,7 +68,7 @@ top_datagram_peers() {
 test_case quick top/datagram-peers top_datagram_peers
 
 top_parked_peers() {
-    watched_start 2 --mtl --mca btl_openib_idle_link_timeout 0.2 -- wrong-tag
+    watched_start 2 --mca btl_openib_idle_link_timeout 0.2 -- wrong-tag
     eventually watched_shows '.hosts[0].ranks[0].peers[0] | .state == "known" and .parkings == 1'
 }
 test_case quick top/parked-peers top_parked_peers
@@ -101,7 +101,7 @@ top_flapping_port() {
 test_case full top/flapping-port --guest '--memory 2048' top_flapping_port
 
 top_computing_and_stopped() {
-    watched_start 2 --mtl -- compute
+    watched_start 2 -- compute
     kill -STOP "$(<pid.1)"
     eventually watched_shows '.waits[0].text == "rank 1 is stopped"'
     expect_success watched_shows '[.hosts[0].ranks[] | (.posted | length), .posted_omitted] ==
@@ -133,7 +133,7 @@ top_names_stay_text() {
     local name=$'a"b\\c\n\033[2J\xff{}%s'
     need_command promtool prometheus
     use_pretend_nodes
-    watched_start 2 --mtl -- chat 4096
+    watched_start 2 -- chat 4096
     top_pretend_port "$name"
     top_as_host() {
         unshare --map-root-user --uts python3 -c 'import os, socket, sys
@@ -160,7 +160,7 @@ test_case full top/names-stay-text top_names_stay_text
 
 # Without root, the job is another user's only in a guest.
 top_only_for_the_owner() {
-    watched_start 2 --user unlimited --mtl -- ring
+    watched_start 2 --user unlimited -- ring
     top_ranks_seen_by() {
         setpriv --reuid "$1" --regid "$1" --clear-groups openib_top --json | jq '.hosts[0].ranks | length'
     }
@@ -171,7 +171,7 @@ test_case full top/only-for-the-owner --guest '' top_only_for_the_owner
 top_killed_job_leaves_nothing() {
     export TMPDIR=$SCRATCH/tmp
     mkdir tmp
-    watched_start 2 --mtl -- ring
+    watched_start 2 -- ring
     expect_success watched_shows '.hosts[0].ranks | length == 2'
     # What openib_top reads has no name in any file system.
     expect_equal 0 "$(find -L "/proc/$(<pid.0)/fd" -maxdepth 1 -type f -links +0 -printf '%p\n' |
@@ -185,7 +185,7 @@ test_case quick top/killed-job-leaves-nothing top_killed_job_leaves_nothing
 
 top_terminal() {
     need_command tmux tmux
-    watched_start 2 --mtl -- wrong-tag
+    watched_start 2 -- wrong-tag
     top_tmux() { TMUX_TMPDIR=$SCRATCH tmux -f /dev/null -S socket "$@"; }
     top_screen_has() { top_tmux capture-pane -p >screen && grep -Eq -- "$1" screen; }
     trap 'top_tmux kill-server; watched_kill' EXIT

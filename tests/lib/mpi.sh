@@ -17,15 +17,14 @@ export OMPI_CC=${OMPI_CC-gcc} OMPI_FC=${OMPI_FC-gfortran}
 #     --timeout SECONDS   default 100 (TEST_SECONDS), or 280 in a guest
 #     --user MEMLOCK      in a guest: as nobody, with this limit (KiB, unlimited, or SOFT:HARD)
 #     --no-userfaultfd    with that system call refused, as in a container
-#     --mtl               pml cm with our MTL; TEST_MTL=1 in the environment does the same
+#     --btl               pml ob1 with our BTL, and not the MTL; TEST_BTL=1 does the same
 #     --soft-gpu          the pretend GPU; with TEST_CUDA=1, as the driver of a CUDA build; with
 #                         TEST_CUDA=real, the machine's own GPU instead
 mpi_run() (
     local seconds=${TEST_SECONDS-100} nodes='' shared_memory=no own=() placement=() user=() cluster=()
-    local passed=() confined=()
+    local passed=() confined=() btl=${TEST_BTL-0}
     [[ -v GUEST_DEVICE ]] && seconds=280
     [[ $DEVICE == softhca ]] && own+=(--soft)
-    [[ ${TEST_MTL-} == 1 ]] && own+=(--mtl)
     while (($#)); do
         case $1 in
         --profile) need_softhca && export SOFTHCA_PROFILE=$2 && shift ;;
@@ -35,7 +34,7 @@ mpi_run() (
         --user) user=(guest user "$2") && chmod a+rwx "$SCRATCH" && shift ;;
         --shared-memory) shared_memory=yes ;;
         --no-userfaultfd) confined=("$BUILD/tests/mpi/without_userfaultfd") ;;
-        --mtl) own+=("$1") ;;
+        --btl) btl=1 ;;
         --soft-gpu) if [[ -v TEST_CUDA ]]; then use_cuda; else own+=("$1"); fi ;;
         --name-server) own+=(--name-server "$2") && shift ;;
         --mca) passed+=("${@:1:3}") && shift 2 ;;
@@ -44,6 +43,8 @@ mpi_run() (
         esac
         shift
     done
+    [[ $btl != 1 ]] || own+=(--btl)
+    [[ $btl == 1 ]] || own+=(--mtl)
     [[ $shared_memory == yes ]] || export OMPI_MCA_btl=${OMPI_MCA_btl-openib,self}
     allow_oversubscription
     # A sanitizer's run-time, which must come before an instrumented softhca. Only the ranks get it:

@@ -5,23 +5,23 @@ mpi_semantics=(buffers datatypes modes matching collectives)
 # shellcheck disable=SC2034 # used by the cases
 mpi_everything=(contact sizes "${mpi_semantics[@]}" flow overlap exit.staggered)
 
-# mpi_case TIER NAME [OPTION VALUE]... COMMAND...: as test_case, for the BTL. The same over the MTL
-# becomes NAME-mtl, in the full tier; the TIER "both" makes the two of them quick.
+# mpi_case TIER NAME [OPTION VALUE]... COMMAND...: as test_case, for the MTL. The same over the BTL
+# becomes NAME-btl, in the full tier; the TIER "both" makes the two of them quick.
 mpi_case() {
-    local btl_tier=$1 mtl_tier=full name=$2 options=()
+    local mtl_tier=$1 btl_tier=full name=$2 options=()
     shift 2
-    if [[ $btl_tier == both ]]; then btl_tier=quick mtl_tier=quick; fi
+    if [[ $mtl_tier == both ]]; then btl_tier=quick mtl_tier=quick; fi
     while [[ $1 == --* ]]; do
         [[ $1 == --alone ]] || { options+=("$1") && shift; }
         options+=("$1")
         shift
     done
-    test_case "$btl_tier" "$name" "${options[@]}" "$@"
-    test_case "$mtl_tier" "$name-mtl" "${options[@]}" over_mtl "$@"
+    test_case "$mtl_tier" "$name" "${options[@]}" "$@"
+    test_case "$btl_tier" "$name-btl" "${options[@]}" over_btl "$@"
 }
 
-over_mtl() {
-    export TEST_MTL=1
+over_btl() {
+    export TEST_BTL=1
     "$@"
 }
 
@@ -39,7 +39,7 @@ mpi_tests() {
 
 # over_tcp COMMAND...: its jobs use the TCP BTL, on one host, as the control for a run over openib.
 over_tcp() {
-    TEST_MTL=0 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo "$@"
+    TEST_BTL=1 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo "$@"
 }
 
 # need_library NAME DEBIAN-PACKAGE

@@ -105,7 +105,8 @@ static void await_release(unsigned long long own_connections, int most_descripto
 static void await_forgetting(void) {
     const double deadline = now() + kDeadlineSeconds;
     const char* pml = getenv("OMPI_MCA_pml");
-    while (pml && strcmp(pml, "cm") == 0 && read_counter("peers") >= (unsigned)job.size) {
+    if (pml && strcmp(pml, "ob1") == 0) return;
+    while (read_counter("peers") >= (unsigned)job.size) {
         CHECK(now() < deadline, "%llu peers remain", read_counter("peers"));
         sleep_seconds(0.02);
     }
