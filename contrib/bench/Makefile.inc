@@ -56,6 +56,7 @@ EXTRA_DIST += \
     contrib/bench/benchmark/launch.py \
     contrib/bench/benchmark/lockstep.py \
     contrib/bench/benchmark/options.py \
+    contrib/bench/benchmark/parity.py \
     contrib/bench/benchmark/plots.py \
     contrib/bench/benchmark/raw_write.py \
     contrib/bench/benchmark/registration.py \
@@ -64,5 +65,6 @@ EXTRA_DIST += \
     contrib/bench/benchmark/targets.py \
     contrib/bench/benchmark/transports.py \
     contrib/bench/benchmark/windows.py \
+    contrib/bench/layouts.c \
     contrib/bench/prepare \
     contrib/bench/run

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from . import plots, tables
+from . import parity, plots, tables
 from .instructions import profile_paths
 from .jobs import Job, Plan
 from .launch import CORES, GUEST_DEVICES, PRELOADS, Rig
@@ -115,9 +115,10 @@ def report(options: Options, rig: Rig, results: Results) -> None:
     device = DEVICE_TITLES[options.device]
     machine = f"{len(CORES)} cores of {processor()}"
     judged = judge_all(results, counts_driver=options.device == "connectx")
+    judged += parity.targets(results)
     targets = [target for target in judged if target.transport in options.transports]
     text = f"Measured on {device}, with {machine}. Rounds: {options.rounds}.\n\n"
-    text += tables.render(results, targets)
+    text += parity.render(results) + tables.render(results, targets)
     (options.out / "results.md").write_text(text)
     document = {
         "device": options.device,
@@ -144,6 +145,8 @@ def main() -> int:
         prepare("packages", *packages)
     prefix = options.prefix or prepare("stage", str(options.build or prepare("configure")))
     conda = prepare_conda() if "conda-ucx" in options.transports else None
+    wants_layouts = any(each in parity.MEASUREMENTS for each in options.measurements)
+    layouts = prepare("layouts") / "layouts" if wants_layouts else None
     logs = options.out / "logs"
     logs.mkdir(parents=True, exist_ok=True)
     if options.device in GUEST_DEVICES and not in_guest:
@@ -164,7 +167,7 @@ def main() -> int:
             )
     device_env = device_environment(options.device, prefix)
     rig = Rig(options.device, device_env, prefix, logs, options.timeout)
-    plan = Plan(rig, options.measurements, options.seconds, options.sizes)
+    plan = Plan(rig, options.measurements, options.seconds, options.sizes, layouts)
     run_rounds(plan.jobs(transports), options.rounds, results)
     report(options, rig, results)
     # A peer's failure is a finding, and a missed target depends on the machine. Ours is an error.

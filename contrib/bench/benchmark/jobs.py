@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from . import instructions, large, registration, windows
+from . import instructions, large, parity, registration, windows
 from .launch import Rig
 from .raw_write import measure_raw_write
 from .results import FLOOR, OTHER_OSC, OURS, Figures, Turns
@@ -23,6 +24,7 @@ MEASUREMENTS = (
     "registration",
     "thread-rate",
     "on-host",
+    *parity.MEASUREMENTS,
     "memory",
     "peer-memory",
 )
@@ -74,6 +76,7 @@ class Plan:
     measurements: Sequence[str]
     seconds: float
     sizes: str | None
+    layouts: Path | None  # the program of the parity jobs, if there are any
 
     def timed(self, transport: Transport, name: str, tests: Sequence[str], *more: str) -> Turns:
         arguments = ["-t", ",".join(tests), "--seconds", str(self.seconds), *more]
@@ -107,6 +110,13 @@ class Plan:
             run = in_one_turn(partial(large.measure_gpu, rig, transport))
             yield Job("gpu", name, large.GPU_QUANTITIES, run, 3)
 
+    def parity_jobs(self, transport: Transport, program: Path) -> Iterator[Job]:
+        for job, place in parity.MEASUREMENTS.items():
+            if job in self.measurements and (place != "slow-link" or self.rig.device == "softhca"):
+                how = (program, place, self.seconds, self.sizes)
+                run = partial(parity.measure, self.rig, transport, *how)
+                yield Job(job, transport.name, (job,), run)
+
     def jobs_of(self, transport: Transport) -> Iterator[Job]:
         rig, name, wanted = self.rig, transport.name, self.measurements
         run: Callable[[], Turns]
@@ -130,6 +140,8 @@ class Plan:
         if "on-host" in wanted and name == "mtl":
             run = partial(measure_on_host, rig, transport.with_shared_memory(), self.seconds)
             yield Job("on-host", name, ("on-host",), run)
+        if self.layouts and name in OURS:
+            yield from self.parity_jobs(transport, self.layouts)
         if "instructions" in wanted:
             for case in instructions.cases_for(transport, self.sizes):
                 run = in_one_turn(partial(instructions.count, rig, transport, case))

@@ -5,7 +5,7 @@ import os
 import shlex
 import socket
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -86,17 +86,31 @@ class Rig:
     def timed_perftest(
         self, transport: Transport, job: str, arguments: Sequence[str], threads: int, weight: float
     ) -> Turns:
+        command = [str(transport.perftest), "--json", *arguments, "--lockstep"]
+        output = yield from self.in_turns(
+            transport, job, lambda turns: [*command, turns], threads, weight
+        )
+        return read_figures(transport, output, self.logs / f"{job}.{transport.name}.log")
+
+    def in_turns(
+        self,
+        transport: Transport,
+        job: str,
+        program: Callable[[str], Sequence[str]],
+        threads: int,
+        weight: float,
+    ) -> Generator[None, None, list[str]]:
+        """`program` makes the command from the socket that gives the turns. Returns its output."""
         log = self.logs / f"{job}.{transport.name}.log"
         with TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"{folder}/turns")
             listener.listen()
-            command = [*self.mpirun(transport, threads=threads), str(transport.perftest), "--json"]
-            command += [*arguments, "--lockstep", listener.getsockname()]
+            command = [*self.mpirun(transport, threads=threads), *program(listener.getsockname())]
             # Its clock also runs during the turns of its rivals.
             process = self.start(command, log, weight * len(NAMES))
             try:
                 yield from take_turns(process, listener, 2, self.patience * weight)
-                return read_figures(transport, finish(process, log), log)
+                return finish(process, log)
             except TimeoutError:
                 raise RunFailed(f"hung; see {log}") from None
             finally:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import parity
 from .jobs import MEASUREMENTS
 from .launch import GUEST_DEVICES
 from .results import OTHER_OSC
@@ -84,10 +85,10 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "-m",
         "--measure",
-        type=list_of(MEASUREMENTS),
+        type=list_of((*MEASUREMENTS, "parity")),
         action="extend",
         metavar="LIST",
-        help=f"of {', '.join(MEASUREMENTS)} (default: all; in a guest "
+        help=f"of {', '.join(MEASUREMENTS)}, or parity for all parity-* (default: all; in a guest "
         f"{', '.join(GUEST_MEASUREMENTS)})",
     )
     add("--hardware", action="store_true", help="refuse to fall back on softhca")
@@ -132,6 +133,8 @@ def parse_options() -> Options:
             parser.error("conda-ucx needs micromamba on the PATH")
         transports = [name for name in transports if name != "conda-ucx"]
     measurements = given.measure or (GUEST_MEASUREMENTS if guest else MEASUREMENTS)
+    if "parity" in measurements:
+        measurements = [*measurements, *parity.MEASUREMENTS]
     if device == "connectx":
         if set(given.measure or []) - {"instructions"}:
             parser.error("times on the ConnectX model mean nothing; it only counts instructions")

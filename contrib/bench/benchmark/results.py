@@ -104,7 +104,7 @@ class Results:
             {
                 "name": name,
                 "parameter": parameter,
-                "unit": UNITS[name],
+                "unit": "us" if name.startswith("parity/") else UNITS[name],
                 "transport": transport,
                 "median": median(values),
                 "samples": values,

@@ -89,7 +89,7 @@ def make_transport(name: str, prefix: Path, conda: Conda | None, mca: dict[str, 
     """`mca` holds the user's parameters, which only our transports get."""
     perftest = prefix / "bin/openib_perftest"
     if name in OURS:
-        launcher = (str(prefix / "bin/openib_run"), *(["--mtl"] if name == "mtl" else []))
+        launcher = (str(prefix / "bin/openib_run"), f"--{name}")
         return Transport(name, launcher, perftest, {"btl": "openib,self", **mca})
     if name in OTHER_OSC:
         other = {"osc": name.removeprefix("osc-")}
