@@ -36,17 +36,19 @@ Region* Lender::expose(const void* address, size_t size) {
 }
 
 void Lender::on_request(Peer& peer, const Message& request) {
+    engine_.retain(peer);
     waiting_.push_back({&peer, request});
 }
 
 void Lender::on_return(const Peer& peer, uint32_t loan) {
     const auto found = lent_.find(loan);
     if (found == lent_.end() || found->second.peer != &peer) return;
-    pool_.give_back(found->second.chunk);
+    end(found->second);
     lent_.erase(found);
 }
 
 // Its adapter may still be reading what it was lent, and must not find another peer's data there.
+// A lost peer is never freed, so it needs no release.
 void Lender::on_peer_lost(const Peer& peer) {
     std::erase_if(waiting_, [&](const Loan& loan) { return loan.peer == &peer; });
     pool_.write_off(
@@ -79,12 +81,11 @@ bool Lender::is_exposed(const Message& request) const {
 
 void Lender::fill(Loan loan, StagingPool::Chunk& chunk) {
     const Message& request = loan.request;
-    if (!is_exposed(request)) {
-        pool_.give_back(&chunk);
-        send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
-        return;
-    }
     loan.chunk = &chunk;
+    if (!is_exposed(request)) {
+        send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
+        return end(loan);
+    }
     loan.copy = accelerator_.start_copy(chunk.bytes(), loan.source(), request.size,
                                         Accelerator::Direction::kToHost);
     copying_.push_back(loan);
@@ -97,8 +98,13 @@ void Lender::announce(const Loan& loan) {
     const Message offer{Message::Kind::kLoan, ticket,
                         loan.request.piece,   reinterpret_cast<uintptr_t>(loan.chunk->bytes()),
                         loan.request.size,    loan.chunk->region()->remote.keys};
-    if (!send(engine_, *loan.peer, offer)) return pool_.give_back(loan.chunk);
+    if (!send(engine_, *loan.peer, offer)) return end(loan);
     lent_.emplace(ticket, loan);
+}
+
+void Lender::end(const Loan& loan) {
+    pool_.give_back(loan.chunk);
+    engine_.release(*loan.peer);
 }
 
 // A reader that has left MPI keeps its loans. That must not stop the other readers for good, so one

@@ -34,7 +34,7 @@ private:
     };
 
     struct Loan {
-        Peer* peer;
+        Peer* peer;  // retained, or one of another job could be freed
         Message request;
         StagingPool::Chunk* chunk = nullptr;
         Accelerator::Event* copy = nullptr;
@@ -45,6 +45,7 @@ private:
     bool is_exposed(const Message& request) const;
     void fill(Loan loan, StagingPool::Chunk& chunk);
     void announce(const Loan& loan);
+    void end(const Loan& loan);
     void relieve_stall();
 
     Engine& engine_;

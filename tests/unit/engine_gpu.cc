@@ -270,6 +270,8 @@ protected:
         std::optional<gpu::GpuMemory> memory;
     };
 
+    explicit GpuTransfers(bool job_per_node = false) : cluster_(layout(job_per_node)) {}
+
     void open(const gpu::Config& config) {
         for (unsigned index = 0; index < ranks_.size(); ++index) {
             Rank& rank = ranks_[index];
@@ -314,8 +316,8 @@ protected:
         return std::ranges::equal(ByteView(cluster_[rank].window(), expected.size()), expected);
     }
 
-    static Layout layout() {
-        Layout layout{.nodes = 3, .port = "bytes_per_second = 20M"};
+    static Layout layout(bool job_per_node) {
+        Layout layout{.nodes = 3, .port = "bytes_per_second = 20M", .job_per_node = job_per_node};
         layout.config.reconnect_timeout = 200ms;
         return layout;
     }
@@ -324,7 +326,7 @@ protected:
 
     SilentGpuLog log_;
     std::list<Awaited> transfers_;
-    Cluster cluster_{layout()};
+    Cluster cluster_;
     std::array<Rank, 3> ranks_;
 };
 
@@ -370,6 +372,29 @@ TEST_F(GpuTransfers, TheEngineHasFinishedBeforeTheirMemoryGoes) {
     cluster_[0].close();
     EXPECT_TRUE(window_has_the_data(1));
     EXPECT_EQ(cluster_[0].reports(), std::vector<std::string>{});
+}
+
+class GpuTransfersBetweenJobs : public GpuTransfers {
+protected:
+    GpuTransfersBetweenJobs() : GpuTransfers(true) {}
+};
+
+TEST_F(GpuTransfersBetweenJobs, AReaderIsNotFreedWhileItHasLoans) {
+    open({.direct = false, .staging_bytes = kLeastStaging});
+    const auto peers = [this] { return cluster_[0].counters().peers; };
+    cluster_[1].in_mpi = false;
+    const Awaited& transfer = read(1, 0);
+    ASSERT_TRUE(cluster_.run_until([&] { return ranks_[0].counters.gpu_staged_bytes != 0; }));
+    cluster_[0].release(1);
+    cluster_[0].release(2);
+    ASSERT_TRUE(cluster_.run_until([&] { return peers() < 2; }));
+    cluster_.run_for(200ms);
+    ASSERT_EQ(peers(), 1U);
+
+    cluster_[1].in_mpi = true;
+    ASSERT_TRUE(cluster_.run_until([&] { return transfer.ended; }));
+    EXPECT_TRUE(window_has_the_data(1));
+    EXPECT_TRUE(cluster_.run_until([&] { return peers() == 0; }));
 }
 
 }  // namespace
