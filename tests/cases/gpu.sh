@@ -322,6 +322,17 @@ gpu_constants() {
 }
 test_case quick gpu/constants gpu_constants
 
+# Opening the pipe would block.
+gpu_kernel_is_left_unread() {
+    gpu_with_modules '' true || skip "needs root or user namespaces"
+    mkfifo kernel-config
+    allow_oversubscription
+    expect_success gpu_with_modules amdgpu timeout 60 openib_run --soft --oversubscribe --stdin none \
+        --mca btl_openib_gpu_kernel_config_file "$SCRATCH/kernel-config" -n 2 \
+        "$BUILD/tests/mpi/mpi_tests" contact
+}
+test_case quick gpu/kernel-unread-without-gpu gpu_kernel_is_left_unread
+
 gpu_cuda_constants() {
     gpu_need_cuda
     gpu_constants

@@ -112,6 +112,13 @@ bool user_set_leave_pinned() {
     return opal_leave_pinned > 0 && source != MCA_BASE_VAR_SOURCE_DEFAULT;
 }
 
+// The answer can cost a search of the kernel's configuration, which ranks without a GPU are spared.
+bool has_driver_for_gpudirect() {
+    const bool is_rank = ompi_mpi_state != OMPI_MPI_STATE_NOT_INITIALIZED;
+    return (!is_rank || buffers_may_be_on_devices()) &&
+           gpu::has_gpudirect_driver(std::string(bare_value(text_of("gpu_kernel_config_file"))));
+}
+
 }  // namespace
 
 void register_parameters(const mca_base_component_t* /*component*/) {
@@ -128,8 +135,7 @@ void register_parameters(const mca_base_component_t* /*component*/) {
     }
     static bool yes = true;
     static bool cuda_gdr = kBuiltWithCuda && OMPI_MAJOR_VERSION > 4;
-    static bool driver_gdr =
-        gpu::has_gpudirect_driver(std::string(bare_value(text_of("gpu_kernel_config_file"))));
+    static bool driver_gdr = has_driver_for_gpudirect();
     register_constant("have_fork_support", "Read-only: a process may fork", &yes);
     register_constant("have_cuda_gdr", "Read-only: built with GPUDirect for CUDA", &cuda_gdr);
     register_constant("have_driver_gdr", "Read-only: a driver for GPUDirect is loaded",
