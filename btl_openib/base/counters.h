@@ -48,6 +48,7 @@ struct Counters {
     uint64_t rings = 0;
     uint64_t link_cap = 0;
     uint64_t queue_bytes = 0;
+    uint64_t budget_overdrafts = 0;
 
     // A rail is counted by its local port; ports past the fourth share the last counter.
     uint64_t& rail_bytes(unsigned port) {
@@ -128,6 +129,8 @@ inline constexpr std::array kCounterFields = {
                  true},
     CounterField{"queue_bytes", &Counters::queue_bytes,
                  "Bytes that an adapter would pin for the queues that exist now, estimated", true},
+    CounterField{"budget_overdrafts", &Counters::budget_overdrafts,
+                 "Times that a sender was let beyond the budget of unexpected messages"},
 };
 static_assert(kCounterFields.size() * sizeof(uint64_t) == sizeof(Counters));
 

@@ -233,6 +233,10 @@ public:
     // As it was published.
     const Card& card() const { return process_.card; }
     Counters counters();
+    // For what the layers above count. From any thread.
+    void count(uint64_t Counters::*counter, int64_t amount) {
+        add_atomically(worker_.counters.*counter, amount);
+    }
     // Every other process that it knows, in no order.
     std::vector<PeerSummary> peer_summaries();
 

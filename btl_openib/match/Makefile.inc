@@ -1,4 +1,5 @@
 libengine_la_SOURCES += \
+	btl_openib/match/awaited.h \
 	btl_openib/match/background.h \
 	btl_openib/match/budget.cc \
 	btl_openib/match/budget.h \
@@ -7,7 +8,10 @@ libengine_la_SOURCES += \
 	btl_openib/match/engine_endpoint.h \
 	btl_openib/match/hash_table.h \
 	btl_openib/match/limits.h \
+	btl_openib/match/loans.cc \
+	btl_openib/match/loans.h \
 	btl_openib/match/matching_lock.h \
+	btl_openib/match/message.h \
 	btl_openib/match/named_contexts.cc \
 	btl_openib/match/named_contexts.h \
 	btl_openib/match/posted.h \

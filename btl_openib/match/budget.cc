@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kLeastShare = size_t{64} << 10;
 constexpr int64_t kBusySendersCredit = int64_t{4} << 20;
 constexpr int64_t kLongestRefundInterval = int64_t{1} << 20;
-constexpr uint64_t kMostCredit = uint64_t{1} << 60;
+constexpr int64_t kMostCredit = int64_t{1} << 60;
 
 }  // namespace
 
@@ -21,9 +21,10 @@ UnexpectedBudget::UnexpectedBudget(const Limits& limits)
       grantable_(reserve_ / 2) {}
 
 bool UnexpectedBudget::deliver_credit(Endpoint& from, ByteView bytes) {
-    const auto credit = read_plain<uint64_t>(bytes);
-    if (!credit || *credit > kMostCredit - from.credit) return false;
-    from.credit += static_cast<int64_t>(*credit);
+    const auto change = read_plain<int64_t>(bytes);
+    if (!change || *change > kMostCredit - from.credit || *change < -kMostCredit - from.credit)
+        return false;
+    from.credit += *change;
     return true;
 }
 
@@ -42,15 +43,9 @@ void UnexpectedBudget::take_back_grant(Endpoint& from) {
     reserve_ += std::exchange(from.granted, 0);
 }
 
-bool UnexpectedBudget::take_reserve(int64_t bytes) {
-    if (bytes > reserve_) return false;
-    reserve_ -= bytes;
-    return true;
-}
-
 void UnexpectedBudget::refund(Endpoint& from, int64_t extra) const {
     const int64_t owed = refund_interval_ - std::exchange(from.until_refund, refund_interval_);
-    if (owed + extra != 0) from.send_control(Opcode::kCredit, static_cast<uint64_t>(owed + extra));
+    change_credit(from, owed + extra);
 }
 
 }  // namespace openib::match

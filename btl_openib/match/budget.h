@@ -7,8 +7,8 @@
 namespace openib::match {
 
 // Half of the budget is shared evenly among the senders, as credit for eager messages. The other
-// half is the reserve. It buffers the small messages of senders that have run out of credit, and
-// up to half of it may be granted to such senders as further credit.
+// half is the reserve, for senders that have run out of credit. Up to half of it may be granted to
+// them for good, and Loans lends the rest.
 class UnexpectedBudget {
 public:
     explicit UnexpectedBudget(const Limits& limits);
@@ -41,8 +41,15 @@ public:
     // For an endpoint that is about to be destroyed.
     void take_back_grant(Endpoint& from);
 
-    // False, with nothing taken, if the reserve has too little.
-    bool take_reserve(int64_t bytes);
+    // Adds to the sender's credit, or takes from it even what it has spent.
+    static void change_credit(Endpoint& from, int64_t by) {
+        if (by != 0) from.send_control(Opcode::kCredit, by);
+    }
+    // Makes the next refund smaller.
+    static void withhold(Endpoint& from, int64_t bytes) { from.until_refund += bytes; }
+
+    int64_t reserve() const { return reserve_; }
+    void take_reserve(int64_t bytes) { reserve_ -= bytes; }
     void return_reserve(int64_t bytes) { reserve_ += bytes; }
 
 private:

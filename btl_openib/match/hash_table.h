@@ -49,6 +49,11 @@ public:
         --size_;
     }
 
+    // Gives back the buckets of a table that was deep and is empty.
+    void shrink() {
+        if (size_ == 0 && mask_ >= kMostIdleBuckets) rebuild(kFewestBuckets);
+    }
+
     // The earliest with exactly this key, or null.
     [[gnu::always_inline]] ListNode* find(const Envelope& key) const {
         const ListNode& bucket = bucket_of(key);
@@ -63,6 +68,7 @@ private:
     friend struct StatusTables;
 
     static constexpr size_t kFewestBuckets = 256;
+    static constexpr size_t kMostIdleBuckets = 65536;
 
     // Runs of 16 tags get neighbouring buckets, which spares cache misses in a deep queue.
     [[gnu::always_inline]] ListNode& bucket_of(const Envelope& key) const {

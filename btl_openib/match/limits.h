@@ -14,7 +14,8 @@ struct Limits {
     size_t pull_window = size_t{512} << 10;
     // From this size on, a rendezvous goes on while the application is outside MPI.
     size_t background_bytes = SIZE_MAX;
-    // Called, under the lock, whenever a small send has to wait because the budget is used up.
+    // Called, under the lock, when a small send has to wait. Protocol::on_polling must follow
+    // from then on.
     void (*on_exhausted)() = nullptr;
 };
 

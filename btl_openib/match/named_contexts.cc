@@ -37,8 +37,9 @@ void NamedContexts::close(uint32_t number) {
     free_numbers_.push_back(number);
 }
 
-void NamedContexts::add_endpoints_in_use(EndpointSet& in_use) const {
+size_t NamedContexts::add_endpoints_in_use(EndpointSet& in_use) const {
     for (const auto& [alias, number] : aliases_) in_use.insert(alias.first);
+    return aliases_.size();
 }
 
 }  // namespace openib::match

@@ -20,7 +20,8 @@ public:
     // Forgets the name and its aliases. The number will be used again.
     void close(uint32_t number);
 
-    void add_endpoints_in_use(EndpointSet& in_use) const;
+    // Gives how many aliases it has looked at.
+    size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
     using SenderAlias = std::pair<const Endpoint*, uint32_t>;

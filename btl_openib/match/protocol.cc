@@ -13,17 +13,20 @@ constexpr uint32_t kClosedContext = UINT32_MAX;
 
 std::byte* data_of(Message& message) { return reinterpret_cast<std::byte*>(&message + 1); }
 
-// The message whose sender waits under that id. A buffered one no longer depends on its receive.
-Message* find_awaited(UnexpectedMessages& messages, const Endpoint& from, uint64_t id) {
-    for (auto* entry = messages.first(); entry; entry = messages.after(*entry)) {
-        auto* message = static_cast<Message*>(entry);
-        if (message->endpoint != &from || message->opcode == Opcode::kEager) continue;
-        if (message->opcode == Opcode::kSynchronous
-                ? message->id == id
-                : message->rendezvous->id == id && !message->rendezvous->buffered)
-            return message;
-    }
-    return nullptr;
+constexpr size_t kEntriesLookedAtPerCall = 1024;
+
+template <class Kind>
+Kind& new_message(Endpoint& from, Opcode opcode, const Envelope& envelope, SendId id, size_t size,
+                  size_t data_size) {
+    auto& message = *new (::operator new(sizeof(Kind) + data_size)) Kind;
+    message.envelope = envelope;
+    message.opcode = opcode;
+    message.claimed = false;
+    message.id = id;
+    message.size = size;
+    message.endpoint = &from;
+    message.number = 0;
+    return message;
 }
 
 }  // namespace
@@ -57,6 +60,7 @@ bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool syn
     send.is_receive = false;
     send.outcome = Outcome::kDone;
     send.sent = 0;
+    send.id = 0;
     const size_t size = send.data.size;
     if (size > to.eager_limit || !UnexpectedBudget::spend(to, size)) {
         if (rendezvous_sender_.start(to, envelope, send, synchronous,
@@ -101,6 +105,7 @@ void Protocol::cancel(Receive& receive) {
 void Protocol::claim(Message& message) {
     unexpected_.remove(message);
     claimed_.add(message);
+    message.claimed = true;
 }
 
 void Protocol::receive_claimed(Message& message, Receive& receive) {
@@ -113,25 +118,43 @@ void Protocol::announce(Endpoint& to, const ContextName& name) {
 }
 
 void Protocol::close_context(uint32_t context) {
-    for (UnexpectedEntry* next = unexpected_.first(); next;) {
-        auto& message = static_cast<Message&>(*std::exchange(next, unexpected_.after(*next)));
-        if (message.envelope.context == context) discard(message);
+    while (UnexpectedEntry* entry = unexpected_.find_in(context)) {
+        auto& message = static_cast<Message&>(*entry);
+        // With credit its send would have ended without a receive, so it ends now.
+        if (const auto* announced = as_announced(message); announced && announced->is_blocked())
+            message.endpoint->send_control(Opcode::kFin, message.id);
+        discard(message);
     }
     named_contexts_.close(context);
-    rendezvous_receiver_.buffer_blocked();
+    buffer_admitted();
+}
+
+unsigned Protocol::on_polling(Time now) {
+    const unsigned allowed = loans_.on_polling(now);
+    buffer_admitted();
+    return allowed;
 }
 
 EndpointSet Protocol::endpoints_in_use() {
     EndpointSet in_use;
+    size_t entries = 0;
     for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
         for (auto* message = messages->first(); message; message = messages->after(*message)) {
             in_use.insert(static_cast<Message*>(message)->endpoint);
+            ++entries;
         }
     }
-    named_contexts_.add_endpoints_in_use(in_use);
-    rendezvous_sender_.add_endpoints_in_use(in_use);
-    rendezvous_receiver_.add_endpoints_in_use(in_use);
+    entries += named_contexts_.add_endpoints_in_use(in_use);
+    entries += rendezvous_sender_.add_endpoints_in_use(in_use);
+    entries += rendezvous_receiver_.add_endpoints_in_use(in_use);
+    calls_until_look_ = entries / kEntriesLookedAtPerCall;
     return in_use;
+}
+
+std::optional<EndpointSet> Protocol::endpoints_in_use_if_due() {
+    if (calls_until_look_ == 0) return endpoints_in_use();
+    --calls_until_look_;
+    return std::nullopt;
 }
 
 // For a buffer that is too small or not contiguous.
@@ -144,14 +167,20 @@ void Protocol::accept(Message& message, Receive& receive) {
     Endpoint& from = *message.endpoint;
     receive.is_receive = true;
     receive.ListNode::next = nullptr;
-    if (message.opcode == Opcode::kReadyToSend) {
+    awaited_.remove(message);
+    const bool any_debtors = loans_.any();
+    if (any_debtors) [[unlikely]]
+        loans_.on_leaving(message);
+    if (const AnnouncedMessage* announced = as_announced(message)) {
         receive.envelope = message.envelope;
-        rendezvous_receiver_.match(*message.rendezvous, receive);
+        rendezvous_receiver_.match(*announced->rendezvous, receive);
     } else {
         if (message.opcode == Opcode::kSynchronous) from.send_control(Opcode::kFin, message.id);
         finish_eager(from, receive, message.envelope, {data_of(message), message.size});
     }
     ::operator delete(&message);
+    if (any_debtors) [[unlikely]]
+        buffer_admitted();
 }
 
 bool Protocol::deliver_other(Endpoint& from, Opcode opcode, ByteView bytes) {
@@ -228,7 +257,7 @@ bool Protocol::deliver_unmatched(Endpoint& from, ByteView bytes) {
             return true;
         }
     }
-    keep(from, Opcode::kEager, envelope, data);
+    keep_eager(from, Opcode::kEager, envelope, 0, data);
     return true;
 }
 
@@ -242,7 +271,7 @@ bool Protocol::deliver_synchronous(Endpoint& from, ByteView bytes) {
     } else if (header->envelope.context == kClosedContext) {
         consumed(from, data.size());
     } else {
-        keep(from, Opcode::kSynchronous, header->envelope, data).id = header->id;
+        keep_eager(from, Opcode::kSynchronous, header->envelope, header->id, data);
     }
     return true;
 }
@@ -255,18 +284,14 @@ bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
     background.on_announced(ready->size);
     if (ready->flags & ReadyToSend::kLacksCredit) budget_.grant(from);
 
-    const bool may_buffer = ready->flags & ReadyToSend::kMayBuffer;
     if (Receive* receive = posted_.take(ready->envelope)) {
         receive->envelope = ready->envelope;
         rendezvous_receiver_.match(*rendezvous, *receive);
     } else if (ready->envelope.context == kClosedContext) {
-        if (may_buffer) from.send_control(Opcode::kFin, ready->id);
+        if (ready->flags & ReadyToSend::kMayBuffer) from.send_control(Opcode::kFin, ready->id);
         rendezvous_receiver_.abandon(*rendezvous);
     } else {
-        Message& message = keep(from, Opcode::kReadyToSend, ready->envelope, {});
-        message.size = ready->size;
-        message.rendezvous = rendezvous;
-        if (may_buffer) rendezvous_receiver_.buffer(*rendezvous);
+        keep_announced(from, *ready, *rendezvous);
     }
     return true;
 }
@@ -275,19 +300,13 @@ bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
 bool Protocol::deliver_cancel(Endpoint& from, ByteView bytes) {
     const auto cancel = read_plain<Cancel>(bytes);
     if (!cancel) return false;
-    if (find_awaited(claimed_, from, cancel->id) ||
-        rendezvous_receiver_.is_fetching(from, cancel->id))
+    awaited_.start({&unexpected_, &claimed_});
+    Message* message = awaited_.find(from, cancel->id);
+    if (message ? message->claimed : rendezvous_receiver_.is_fetching(from, cancel->id))
         return true;
     from.send_control(Opcode::kCancelled, *cancel);
-    Message* message = find_awaited(unexpected_, from, cancel->id);
-    if (!message) return true;
-    if (message->opcode == Opcode::kSynchronous) {
-        discard(*message);
-    } else {
-        unexpected_.remove(*message);
-        rendezvous_receiver_.withdraw(*message->rendezvous);
-        ::operator delete(message);
-    }
+    if (message) discard(*message);
+    buffer_admitted();
     return true;
 }
 
@@ -300,25 +319,55 @@ bool Protocol::translate(const Endpoint& from, Envelope& envelope) const {
     return true;
 }
 
-Message& Protocol::keep(Endpoint& from, Opcode opcode, const Envelope& envelope, ByteView data) {
-    auto& message = *new (::operator new(sizeof(Message) + data.size())) Message;
-    message.envelope = envelope;
-    message.opcode = opcode;
-    message.size = data.size();
-    message.endpoint = &from;
+void Protocol::keep_eager(Endpoint& from, Opcode opcode, const Envelope& envelope, SendId id,
+                          ByteView data) {
+    auto& message = new_message<Message>(from, opcode, envelope, id, data.size(), data.size());
     copy_short(data_of(message), data.data(), data.size());
     unexpected_.add(message);
-    return message;
+    awaited_.add(message);
+    if (loans_.any()) [[unlikely]]
+        loans_.on_kept(message);
 }
 
+// The service thread brings none that may be buffered, as admitting can involve any endpoint.
+void Protocol::keep_announced(Endpoint& from, const ReadyToSend& ready,
+                              RendezvousReceive& rendezvous) {
+    auto& message = new_message<AnnouncedMessage>(from, Opcode::kReadyToSend, ready.envelope,
+                                                  ready.id, ready.size, 0);
+    message.next = nullptr;
+    message.rendezvous = &rendezvous;
+    message.may_buffer = ready.flags & ReadyToSend::kMayBuffer;
+    message.buffered = false;
+    unexpected_.add(message);
+    awaited_.add(message);
+    if (message.may_buffer) {
+        loans_.block(message);
+        buffer_admitted();
+        if (loans_.any_blocked() && limits_.on_exhausted) limits_.on_exhausted();
+    } else if (loans_.any()) {
+        loans_.on_kept(message);
+    }
+}
+
+// Keeps the lock.
 void Protocol::discard(Message& message) {
-    if (message.opcode == Opcode::kReadyToSend) {
-        rendezvous_receiver_.abandon(*message.rendezvous);
+    unexpected_.remove(message);
+    awaited_.remove(message);
+    if (loans_.any()) loans_.on_leaving(message);
+    if (const AnnouncedMessage* announced = as_announced(message)) {
+        rendezvous_receiver_.abandon(*announced->rendezvous);
     } else {
         consumed(*message.endpoint, message.size);
     }
-    unexpected_.remove(message);
     ::operator delete(&message);
+}
+
+void Protocol::buffer_admitted() {
+    while (AnnouncedMessage* message = loans_.admit()) {
+        awaited_.remove(*message);
+        message->buffered = true;
+        rendezvous_receiver_.buffer(*message->rendezvous);
+    }
 }
 
 }  // namespace openib::match

@@ -1,6 +1,8 @@
 // MPI's matching and the eager protocol, and the way in to the rendezvous.
 #pragma once
 
+#include "btl_openib/match/awaited.h"
+#include "btl_openib/match/loans.h"
 #include "btl_openib/match/named_contexts.h"
 #include "btl_openib/match/posted.h"
 #include "btl_openib/match/rendezvous_receiver.h"
@@ -8,15 +10,6 @@
 #include "btl_openib/match/unexpected.h"
 
 namespace openib::match {
-
-// A message that came before its receive. An eager one's data follows it in memory.
-struct Message : UnexpectedEntry {
-    Opcode opcode;
-    SendId id;  // for kSynchronous
-    size_t size;
-    Endpoint* endpoint;
-    RendezvousReceive* rendezvous;  // for kReadyToSend
-};
 
 // It never calls the application: requests that end wait for take_finished(), so the caller can
 // complete them with no lock held and with the protocol ready for further calls.
@@ -59,7 +52,9 @@ public:
     void cancel(const Send& send) { rendezvous_sender_.cancel(send); }
 
     Message* probe(const Envelope& pattern) {
-        return static_cast<Message*>(unexpected_.find(pattern));
+        auto* message = static_cast<Message*>(unexpected_.find(pattern));
+        if (message && pattern.source == kAnySource) loans_.on_found_by_wildcard(*message);
+        return message;
     }
     // Hides a probed message from matching, until receive_claimed.
     void claim(Message& message);
@@ -109,13 +104,17 @@ public:
     void close_context(uint32_t context);
 
     InitialCredit initial_credit() const { return budget_.initial_credit(); }
-    // The small send that has waited longest for room in the budget.
-    std::optional<RendezvousReceiver::Blocked> oldest_blocked() const {
-        return rendezvous_receiver_.oldest_blocked();
-    }
+    // Says that this process is waiting in MPI, for which the budget may give way; see Loans. It is
+    // of no use unless has_debtors(). Gives how many senders have been allowed beyond the budget.
+    unsigned on_polling(Time now);
+    bool has_debtors() const { return loans_.any(); }
+    // The bytes that they hold, or may send, beyond it.
+    int64_t overdrawn() const { return loans_.overdrawn(); }
 
     // Any other endpoint may be given to forget(), and then destroyed.
     EndpointSet endpoints_in_use();
+    // That looks at everything that waits. After a long look this gives nothing for many calls.
+    std::optional<EndpointSet> endpoints_in_use_if_due();
     void forget(Endpoint& endpoint) { budget_.take_back_grant(endpoint); }
 
     // Add a receive before it is started, and only while is_locked().
@@ -148,8 +147,11 @@ private:
     bool deliver_ready_to_send(Endpoint& from, ByteView bytes);
     bool deliver_cancel(Endpoint& from, ByteView bytes);
     bool translate(const Endpoint& from, Envelope& envelope) const;
-    Message& keep(Endpoint& from, Opcode opcode, const Envelope& envelope, ByteView data);
+    void keep_eager(Endpoint& from, Opcode opcode, const Envelope& envelope, SendId id,
+                    ByteView data);
+    void keep_announced(Endpoint& from, const ReadyToSend& ready, RendezvousReceive& rendezvous);
     void discard(Message& message);
+    void buffer_admitted();
 
     PostedReceives posted_;
     Finished finished_;
@@ -159,11 +161,13 @@ private:
     const Limits limits_;
     const Packer packer_;
     UnexpectedBudget budget_{limits_};
+    Loans loans_{budget_};
     UnexpectedMessages claimed_;
+    AwaitedMessages awaited_;
+    size_t calls_until_look_ = 0;
     NamedContexts named_contexts_;
     RendezvousSender rendezvous_sender_{limits_, packer_, lock_, finished_.plain};
-    RendezvousReceiver rendezvous_receiver_{limits_,   packer_, lock_,
-                                            finished_, budget_, background};
+    RendezvousReceiver rendezvous_receiver_{limits_, packer_, lock_, finished_, background};
 };
 
 }  // namespace openib::match

@@ -3,14 +3,6 @@
 #include <algorithm>
 
 namespace openib::match {
-namespace {
-
-int64_t cost_of_buffering(const RendezvousReceive& rendezvous) {
-    return UnexpectedBudget::cost_of(rendezvous.size + sizeof rendezvous +
-                                     sizeof(RendezvousReceive::Buffered));
-}
-
-}  // namespace
 
 RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& ready,
                                             ByteView first_extent) {
@@ -30,25 +22,13 @@ RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& r
 }
 
 void RendezvousReceiver::match(RendezvousReceive& rendezvous, Receive& receive) {
-    // The service thread gets no further, as buffering can involve any endpoint.
-    if (!rendezvous.buffered && !rendezvous.blocked) return begin(rendezvous, receive);
-    if (rendezvous.buffered) {
-        rendezvous.buffered->matched = &receive;
-        hand_over_buffered(rendezvous);
-    } else {
-        unblock(rendezvous);
-        begin(rendezvous, receive);
-    }
-    buffer_blocked();
+    if (!rendezvous.buffered) return begin(rendezvous, receive);
+    rendezvous.buffered->matched = &receive;
+    hand_over_buffered(rendezvous);
 }
 
 void RendezvousReceiver::abandon(RendezvousReceive& rendezvous) {
     rendezvous.abandoned = true;
-    if (rendezvous.blocked) {
-        // With credit its send would have ended without a receive, so it ends now.
-        unblock(rendezvous);
-        rendezvous.endpoint->send_control(Opcode::kFin, rendezvous.id);
-    }
     if (rendezvous.buffered) {
         hand_over_buffered(rendezvous);
     } else if (!rendezvous.more_extents) {
@@ -56,42 +36,23 @@ void RendezvousReceiver::abandon(RendezvousReceive& rendezvous) {
     }
 }
 
-void RendezvousReceiver::withdraw(RendezvousReceive& rendezvous) {
-    if (rendezvous.blocked) unblock(rendezvous);
-    abandon(rendezvous);
-    buffer_blocked();
-}
-
-bool RendezvousReceiver::is_fetching(const Endpoint& from, uint64_t id) const {
-    return std::ranges::any_of(active_, [&](const RendezvousReceive& rendezvous) {
-        return rendezvous.endpoint == &from && rendezvous.id == id && rendezvous.receive &&
-               !(rendezvous.buffered && rendezvous.buffered->whole);
-    });
+bool RendezvousReceiver::is_fetching(const Endpoint& from, uint64_t id) {
+    if (!fetching_) {
+        fetching_.emplace();
+        for (const RendezvousReceive& rendezvous : active_) {
+            if (rendezvous.receive && !(rendezvous.buffered && rendezvous.buffered->whole))
+                fetching_->emplace(rendezvous.endpoint, rendezvous.id);
+        }
+    }
+    return fetching_->contains({&from, id});
 }
 
 void RendezvousReceiver::buffer(RendezvousReceive& rendezvous) {
-    rendezvous.blocked = true;
-    blocked_.splice(blocked_.end(), active_, rendezvous.place);
-    ++blocked_changes_;
-    buffer_blocked();
-    if (!blocked_.empty() && limits_.on_exhausted) limits_.on_exhausted();
-}
-
-void RendezvousReceiver::buffer_blocked() {
-    while (!blocked_.empty() && budget_.take_reserve(cost_of_buffering(blocked_.front()))) {
-        RendezvousReceive& rendezvous = blocked_.front();
-        unblock(rendezvous);
-        rendezvous.buffered = std::make_unique<RendezvousReceive::Buffered>();
-        RendezvousReceive::Buffered& buffered = *rendezvous.buffered;
-        buffered.bytes.resize(rendezvous.size);
-        buffered.fetch.data = {buffered.bytes.data(), rendezvous.size, nullptr};
-        begin(rendezvous, buffered.fetch);
-    }
-}
-
-std::optional<RendezvousReceiver::Blocked> RendezvousReceiver::oldest_blocked() const {
-    if (blocked_.empty()) return std::nullopt;
-    return Blocked{blocked_.front().endpoint->process(), blocked_.front().size, blocked_changes_};
+    rendezvous.buffered = std::make_unique<RendezvousReceive::Buffered>();
+    RendezvousReceive::Buffered& buffered = *rendezvous.buffered;
+    buffered.bytes.resize(rendezvous.size);
+    buffered.fetch.data = {buffered.bytes.data(), rendezvous.size, nullptr};
+    begin(rendezvous, buffered.fetch);
 }
 
 bool RendezvousReceiver::deliver_extent(Endpoint& from, ByteView bytes) {
@@ -128,14 +89,12 @@ bool RendezvousReceiver::deliver_data(Endpoint& from, ByteView bytes) {
     }
     ask_for_more(from, pulls);
     if (pulls.queue.empty()) pulls_.erase(found);
-    buffer_blocked();
     return true;
 }
 
-void RendezvousReceiver::add_endpoints_in_use(EndpointSet& in_use) const {
-    for (const auto* list : {&active_, &blocked_}) {
-        for (const RendezvousReceive& rendezvous : *list) in_use.insert(rendezvous.endpoint);
-    }
+size_t RendezvousReceiver::add_endpoints_in_use(EndpointSet& in_use) const {
+    for (const RendezvousReceive& rendezvous : active_) in_use.insert(rendezvous.endpoint);
+    return active_.size();
 }
 
 bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView bytes) {
@@ -159,6 +118,7 @@ bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView byte
 void RendezvousReceiver::begin(RendezvousReceive& rendezvous, Receive& receive) {
     receive.fit(rendezvous.size);
     rendezvous.receive = &receive;
+    if (fetching_) fetching_->emplace(rendezvous.endpoint, rendezvous.id);
     rendezvous.may_read = receive.data.is_contiguous();
     advance(rendezvous);
 }
@@ -213,11 +173,9 @@ void RendezvousReceiver::on_read(Completion& completion) {
     rendezvous.endpoint->end_read(read);
     const auto guard = self.lock_.guard();
     if (self.background_.closed) return;
-    const bool buffered = rendezvous.buffered != nullptr;
     if (read.failed) rendezvous.receive->outcome = Outcome::kPeerLost;
     --rendezvous.reads_under_way;
     self.finish_if_whole(rendezvous);
-    if (buffered) self.buffer_blocked();
 }
 
 // The window bounds what the sender has packed and cannot send yet, however many messages wait.
@@ -243,6 +201,7 @@ void RendezvousReceiver::finish_if_whole(RendezvousReceive& rendezvous) {
         return;
     }
     rendezvous.endpoint->send_control(Opcode::kFin, rendezvous.id);
+    if (fetching_) fetching_->erase({rendezvous.endpoint, rendezvous.id});
     if (rendezvous.buffered) {
         rendezvous.buffered->whole = true;
         rendezvous.reads.clear();
@@ -263,14 +222,7 @@ void RendezvousReceiver::hand_over_buffered(RendezvousReceive& rendezvous) {
         if (buffered.fetch.outcome == Outcome::kPeerLost) receive->outcome = Outcome::kPeerLost;
         finish(*receive);
     }
-    budget_.return_reserve(cost_of_buffering(rendezvous));
     active_.erase(rendezvous.place);
-}
-
-void RendezvousReceiver::unblock(RendezvousReceive& rendezvous) {
-    rendezvous.blocked = false;
-    active_.splice(active_.end(), blocked_, rendezvous.place);
-    ++blocked_changes_;
 }
 
 }  // namespace openib::match

@@ -6,10 +6,12 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "btl_openib/base/queue.h"
 #include "btl_openib/match/background.h"
-#include "btl_openib/match/budget.h"
+#include "btl_openib/match/endpoint.h"
+#include "btl_openib/match/limits.h"
 #include "btl_openib/match/matching_lock.h"
 
 namespace openib::match {
@@ -46,27 +48,18 @@ struct RendezvousReceive {
     bool may_read = true;
     bool starting_reads = false;  // a thread is doing that, with the lock released
     bool pulling = false;
-    bool blocked = false;    // it waits for the budget to have room
-    bool abandoned = false;  // its context has been closed
+    bool abandoned = false;  // its context has been closed, or its send cancelled
 };
 
 // Called under the matching lock, which it releases while it starts a read.
 class RendezvousReceiver {
 public:
-    struct Blocked {
-        ProcessName sender;
-        size_t size;
-        uint64_t changes;  // grows whenever a message starts or stops being blocked
-    };
-
     RendezvousReceiver(const Limits& limits, const Packer& packer, MatchingLock& lock,
-                       Finished& finished, UnexpectedBudget& budget,
-                       const BackgroundReceives& background)
+                       Finished& finished, const BackgroundReceives& background)
         : limits_(limits),
           packer_(packer),
           lock_(lock),
           finished_(finished),
-          budget_(budget),
           background_(background) {}
 
     // Null if the first extent is malformed. Keeps the lock. match() or abandon() must follow, at
@@ -76,22 +69,18 @@ public:
     // Keeps the lock.
     void abandon(RendezvousReceive& rendezvous);
 
-    // For an unmatched message that its sender has cancelled, and that is not buffered.
-    void withdraw(RendezvousReceive& rendezvous);
     // Whether that send's data is being fetched, so that a kFin will follow.
-    bool is_fetching(const Endpoint& from, uint64_t id) const;
+    bool is_fetching(const Endpoint& from, uint64_t id);
 
-    // For an unmatched message with kMayBuffer: fetches it as soon as the budget has room.
+    // Fetches an unmatched message into memory of its own.
     void buffer(RendezvousReceive& rendezvous);
-    // For when the budget may have gained room.
-    void buffer_blocked();
-    std::optional<Blocked> oldest_blocked() const;
 
     // Both are false if the message is malformed.
     bool deliver_extent(Endpoint& from, ByteView bytes);
     bool deliver_data(Endpoint& from, ByteView bytes);
 
-    void add_endpoints_in_use(EndpointSet& in_use) const;
+    // Gives how many messages it has looked at.
+    size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
     // The messages being pulled from one endpoint. kData belongs to the first.
@@ -109,7 +98,6 @@ private:
     void ask_for_more(Endpoint& from, Pulls& pulls) const;
     void finish_if_whole(RendezvousReceive& rendezvous);
     void hand_over_buffered(RendezvousReceive& rendezvous);
-    void unblock(RendezvousReceive& rendezvous);
     void finish(Receive& receive) {
         (lock_.is_taken() ? finished_.locked : finished_.plain).push(&receive);
     }
@@ -118,13 +106,11 @@ private:
     const Packer& packer_;
     MatchingLock& lock_;
     Finished& finished_;
-    UnexpectedBudget& budget_;
     const BackgroundReceives& background_;
 
-    // Each is in one of these two.
     std::list<RendezvousReceive> active_;
-    std::list<RendezvousReceive> blocked_;
-    uint64_t blocked_changes_ = 0;
+    // By id. Only cancelling needs it, so it is kept from the first is_fetching() on.
+    std::optional<std::set<std::pair<const Endpoint*, uint64_t>>> fetching_;
     std::map<std::pair<const Endpoint*, uint64_t>, RendezvousReceive*> awaiting_extents_;  // by id
     std::map<const Endpoint*, Pulls> pulls_;
 };

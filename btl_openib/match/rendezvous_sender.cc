@@ -104,13 +104,11 @@ bool RendezvousSender::deliver_fin(Endpoint& from, ByteView bytes) {
 }
 
 void RendezvousSender::cancel(const Send& send) {
-    const auto found = std::ranges::find_if(pending_, [&](const Pending& pending) {
-        return pending.state != State::kFree && pending.send == &send;
-    });
-    if (found == pending_.end() || found->ticket != 0) return;
-    found->ticket = ++last_ticket_;
-    const auto id = static_cast<uint64_t>(found - pending_.begin());
-    found->endpoint->send_control(Opcode::kCancel, Cancel{id, found->ticket});
+    if (send.id >= pending_.size()) return;
+    Pending& pending = pending_[send.id];
+    if (pending.state == State::kFree || pending.send != &send || pending.ticket != 0) return;
+    pending.ticket = ++last_ticket_;
+    pending.endpoint->send_control(Opcode::kCancel, Cancel{send.id, pending.ticket});
 }
 
 // If the message had been received, its kFin came first.
@@ -124,10 +122,11 @@ bool RendezvousSender::deliver_cancelled(Endpoint& from, ByteView bytes) {
     return true;
 }
 
-void RendezvousSender::add_endpoints_in_use(EndpointSet& in_use) const {
+size_t RendezvousSender::add_endpoints_in_use(EndpointSet& in_use) const {
     for (const Pending& pending : pending_) {
         if (pending.endpoint) in_use.insert(pending.endpoint);
     }
+    return pending_.size();
 }
 
 SendId RendezvousSender::add(State state, Endpoint& to, Send& send) {
@@ -135,7 +134,7 @@ SendId RendezvousSender::add(State state, Endpoint& to, Send& send) {
         free_ids_.push_back(pending_.size());
         pending_.emplace_back();
     }
-    const SendId id = free_ids_.back();
+    const SendId id = send.id = free_ids_.back();
     free_ids_.pop_back();
     pending_[id].state = state;
     pending_[id].send = &send;

@@ -29,7 +29,8 @@ public:
     bool deliver_clear_to_send(Endpoint& from, ByteView bytes);
     bool deliver_fin(Endpoint& from, ByteView bytes);
 
-    void add_endpoints_in_use(EndpointSet& in_use) const;
+    // Gives how many entries it has looked at.
+    size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
     friend struct StatusTables;

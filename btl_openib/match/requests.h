@@ -77,6 +77,7 @@ struct Send : Request, Completion {
 
     Protocol* protocol;
     size_t sent;  // where the next kData starts
+    SendId id;    // while it waits for the receiver
 };
 
 // The part of a send's data that has yet to go into a message.

@@ -11,16 +11,27 @@ UnexpectedEntry* owner_in_table(const ListNode& node, Shape shape) {
     return owner_of(node, offsetof(UnexpectedEntry, by_pattern) + shape * sizeof(ListNode));
 }
 
+constexpr Shape kAllWild = kWildSource | kWildTag;
+constexpr int32_t kAnyNegativeTag = kAnyTag - 1;
+
+// As pattern_for, but the table of kAllWild has only two keys for each context.
+Envelope key_for(const Envelope& message, Shape shape) {
+    if (shape == kAllWild && message.tag < 0) return {message.context, kAnySource, kAnyNegativeTag};
+    return pattern_for(message, shape);
+}
+
 }  // namespace
 
 Envelope UnexpectedMessages::KeyOf::operator()(const ListNode& node) const {
-    return pattern_for(owner_in_table(node, shape)->envelope, shape);
+    return key_for(owner_in_table(node, shape)->envelope, shape);
 }
 
 void UnexpectedMessages::remove(UnexpectedEntry& message) {
     message.in_order.unlink();
     for (Shape shape = 0; shape < kShapes; ++shape) {
-        if (message.by_pattern[shape].linked()) tables_[shape].erase(message.by_pattern[shape]);
+        if (!message.by_pattern[shape].linked()) continue;
+        tables_[shape].erase(message.by_pattern[shape]);
+        tables_[shape].shrink();
     }
 }
 
@@ -28,8 +39,17 @@ UnexpectedEntry* UnexpectedMessages::find(const Envelope& pattern) {
     const Shape shape = shape_of(pattern);
     UnexpectedEntry* oldest = first();
     if (!oldest || pattern_for(oldest->envelope, shape) == pattern) return oldest;
+    return look_up(shape, pattern);
+}
+
+UnexpectedEntry* UnexpectedMessages::find_in(uint32_t context) {
+    UnexpectedEntry* found = look_up(kAllWild, {context, kAnySource, kAnyTag});
+    return found ? found : look_up(kAllWild, {context, kAnySource, kAnyNegativeTag});
+}
+
+UnexpectedEntry* UnexpectedMessages::look_up(Shape shape, const Envelope& key) {
     hash_newcomers(shape);
-    const ListNode* found = tables_[shape].find(pattern);
+    const ListNode* found = tables_[shape].find(key);
     return found ? owner_in_table(*found, shape) : nullptr;
 }
 
@@ -45,7 +65,7 @@ void UnexpectedMessages::hash_newcomers(Shape shape) {
         last_hashed = last_hashed->previous;
     }
     for (UnexpectedEntry* message = at(last_hashed->next); message; message = after(*message)) {
-        tables_[shape].insert(message->by_pattern[shape], pattern_for(message->envelope, shape));
+        tables_[shape].insert(message->by_pattern[shape], key_for(message->envelope, shape));
     }
 }
 

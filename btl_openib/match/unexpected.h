@@ -29,6 +29,9 @@ public:
     // The earliest message that matches, or null.
     UnexpectedEntry* find(const Envelope& pattern);
 
+    // One of the context's messages, or null.
+    UnexpectedEntry* find_in(uint32_t context);
+
     // For walking in order of arrival; null at the end.
     UnexpectedEntry* first() { return at(in_order_.next); }
     UnexpectedEntry* after(const UnexpectedEntry& message) { return at(message.in_order.next); }
@@ -42,6 +45,7 @@ private:
     };
 
     UnexpectedEntry* at(ListNode* place);
+    UnexpectedEntry* look_up(Shape shape, const Envelope& key);
     void hash_newcomers(Shape shape);
 
     ListNode in_order_{};

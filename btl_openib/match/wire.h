@@ -19,7 +19,7 @@ enum class Opcode : uint8_t {
     kClearToSend,   // ClearToSend
     kData,          // data
     kFin,           // SendId
-    kCredit,        // a count of bytes, in 64 bits
+    kCredit,        // a signed count of bytes, in 64 bits
     kAlias,         // Alias
     kCancel,        // Cancel
     kCancelled,     // the Cancel that it answers

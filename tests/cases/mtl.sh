@@ -7,23 +7,43 @@ mtl_semantics=(buffers datatypes modes matching matching.rendezvous_truncation c
 mtl_messages=ring_messages,send_messages
 mtl_adapter_paths=$mtl_messages,get_bytes
 
-test_case quick mtl/own mpi_tests -n 2 --mca mtl_openib_unexpected_limit 4m -- \
-    mtl.budget mtl.cancelled_sends mtl.freed_context
-# 3.2 MB go ahead of the receives, on 2.1 MB of credit.
-test_case quick mtl/send-ahead mpi_tests -n 4 --mca mtl_openib_unexpected_limit 5600k -- \
-    mtl.send_ahead mtl.freed_at_finalize
+test_case quick mtl/own mpi_tests -n 2 -- mtl.cancelled_sends mtl.freed_context \
+    mtl.freed_at_finalize
 
-mtl_budget_used_up() {
-    local launcher
-    mpi_run -n 2 --mca mtl_openib_unexpected_limit 1m "$BUILD/tests/mpi/mpi_tests" \
-        mtl.send_ahead 2>messages &
-    launcher=$!
-    until grep -E 'rank [01] has waited .* 8000 bytes .*mtl_openib_unexpected_limit' messages; do
-        kill -0 "$launcher" || fail "the job ended without saying why it waits: $(<messages)"
-        sleep 0.2
-    done
+mtl_bounded=(mtl.slow_receiver mtl.memory_returns)
+test_case quick mtl/budget-holds mpi_tests -n 2 --mca mtl_openib_unexpected_limit 4m -- \
+    "${mtl_bounded[@]}"
+
+# mtl_budget_gives_way LIMIT MPI_RUN-ARGS... -- MPI_TESTS-ARGS...
+mtl_budget_gives_way() {
+    mpi_tests -n 3 --mca mtl_openib_unexpected_limit "$@" --expect budget_overdrafts \
+        mtl.ahead_of_every_wait mtl.send_ahead mtl.ahead_of_the_end
 }
-test_case quick mtl/budget-used-up mtl_budget_used_up
+test_case quick mtl/budget-gives-way mtl_budget_gives_way 256k --nodes na:1,nb:2 --
+test_case quick mtl/budget-gives-way-threads mtl_budget_gives_way 0 --shared-memory -- \
+    mtl.ahead_among_threads
+test_case full mtl/budget-gives-way-hostile mtl_budget_gives_way 0 --hostile 1 -- \
+    mtl.ahead_among_threads
+
+# The instructions of each job in tests/unit/match_depth.cc, at one depth and at four times that.
+mtl_linear_in_depth() {
+    need_command valgrind valgrind
+    unit_need tests/unit/unit_tests
+    expect_success valgrind --quiet --tool=callgrind --collect-atstart=no \
+        --toggle-collect=counted_job --dump-after=counted_job --callgrind-out-file=counts \
+        "$BUILD/tests/unit/unit_tests" --gtest_filter='Depth.*'
+    local name shallow deep dump=1 steep=''
+    while read -r name; do
+        shallow=$(awk '/^totals/ { print $2 }' "counts.$dump")
+        deep=$(awk '/^totals/ { print $2 }' "counts.$((dump + 1))")
+        echo "$name: $shallow and $deep instructions"
+        ((deep < 6 * shallow)) || steep+=" $name"
+        dump=$((dump + 2))
+    done < <(grep -oP 'OK \] \KDepth\.\w+' "$SCRATCH/stdout")
+    ((dump > 1)) || fail "nothing was counted"
+    [[ -z $steep ]] || fail "worse than linear:$steep"
+}
+test_case quick mtl/linear-in-depth mtl_linear_in_depth
 
 # mtl_shortcuts_are on|off MPI_RUN-ARGS...
 mtl_shortcuts_are() {
@@ -55,7 +75,7 @@ test_case full mtl/shared-memory-without-single-copy mtl_without_single_copy
 test_case full mtl/shared-memory-everything mpi_tests --shared-memory -n 4 -- \
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads exit.staggered
 test_case full mtl/shared-memory-budget mpi_tests --shared-memory -n 2 \
-    --mca mtl_openib_unexpected_limit 4m -- mtl.budget
+    --mca mtl_openib_unexpected_limit 4m -- "${mtl_bounded[@]}"
 test_case quick mtl/without-shortcuts mpi_tests -n 2 --mca mtl_openib_shortcuts no -- \
     --effort light sizes.ping_pong modes matching matching.rendezvous_truncation
 

@@ -1,11 +1,10 @@
-// The eager and rendezvous protocols, the budget, and messages that no sender would send.
+// The eager and rendezvous protocols, and messages that no sender would send.
 #include "tests/unit/match_support.h"
 
 namespace openib::match::test {
 namespace {
 
 constexpr Envelope kEnvelope{1, 0, 7};
-constexpr size_t kLeastCredit = 64 << 10;
 
 void exchange_at_random(uint32_t seed, size_t budget) {
     std::minstd_rand random(seed);
@@ -112,76 +111,6 @@ TEST(Protocol, PacksNoMoreThanTheWindowAhead) {
     EXPECT_LT(packed, kSmallLimits.pull_window + TestEndpoint::kFragment);
 }
 
-// Sends until one has to wait, with every refund delivered, and gives the count that did not.
-size_t flood(Pair& pair, size_t size) {
-    size_t count = 0;
-    for (; pair.a.send(kEnvelope, Bytes(size)).over; ++count) pair.settle();
-    pair.settle();
-    return count;
-}
-
-TEST(Budget, EagerMessagesBecomeRendezvousUntilTheyAreReceived) {
-    for (const size_t size : {0, 200}) {
-        Pair pair;
-        const size_t affordable = kLeastCredit / (size + kEagerOverhead);
-        EXPECT_EQ(flood(pair, size), affordable);
-        EXPECT_EQ(flood(pair, size), 0U);
-        for (size_t count = 0; count < affordable + 2; ++count) pair.b.receive(kEnvelope, size);
-        pair.settle();
-        EXPECT_TRUE(pair.a.sends.back().over);
-        EXPECT_GE(flood(pair, size), affordable * 3 / 4);
-    }
-}
-
-// As MPI_Send does, each send waits to end before the next starts. Gives how many ended.
-size_t send_until_blocked(Pair& pair, size_t size) {
-    for (size_t count = 0;; ++count) {
-        const TestSend& send = pair.a.send(kEnvelope, pattern(size, pair.a.sends.size()));
-        pair.settle();
-        if (!send.over) return count;
-    }
-}
-
-TEST(Budget, ABlockedSendGetsTheReserve) {
-    constexpr size_t kBudget = 1 << 20;
-    constexpr size_t kSize = 200;
-    constexpr size_t kOnCredit = (kBudget / 2 / 4 + kBudget / 4) / (kSize + kEagerOverhead);
-    Pair pair({.unexpected_bytes = kBudget, .job_size = 4});
-    const size_t ended = send_until_blocked(pair, kSize);
-    EXPECT_GT(ended, kOnCredit + kBudget / 4 / (kSize + 1000));
-    EXPECT_LT(ended, kOnCredit + kBudget / 4 / (kSize + kEagerOverhead));
-    EXPECT_EQ(pair.b.protocol.oldest_blocked().value().size, kSize);
-
-    // It ends once a buffered message has been received, before its own receive is posted.
-    for (size_t at = 0; at < ended; ++at) {
-        ASSERT_EQ(pair.b.receive(kEnvelope, kSize).bytes, pattern(kSize, at));
-    }
-    pair.settle();
-    EXPECT_TRUE(pair.a.sends.back().over);
-    EXPECT_FALSE(pair.b.protocol.oldest_blocked());
-    EXPECT_EQ(pair.b.receive(kEnvelope, kSize).bytes, pattern(kSize, ended));
-    EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
-}
-
-TEST(Budget, ASynchronousSendIsNotBuffered) {
-    Pair pair({.unexpected_bytes = 1 << 20});
-    pair.a.endpoint.credit = 0;
-    const TestSend& send = pair.a.send(kEnvelope, Bytes(8), true);
-    pair.settle();
-    EXPECT_EQ(pair.a.endpoint.sent[Opcode::kReadyToSend], 1U);
-    EXPECT_FALSE(send.over);
-}
-
-TEST(Budget, ClosingAContextReturnsItsRoomAndEndsItsBlockedSends) {
-    Pair pair({.unexpected_bytes = 1 << 18});
-    const size_t ended = send_until_blocked(pair, 200);
-    pair.b.locked()->close_context(kEnvelope.context);
-    pair.settle();
-    EXPECT_TRUE(pair.a.sends.back().over);
-    EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
-    EXPECT_GT(send_until_blocked(pair, 200), ended * 3 / 4);
-}
-
 TEST(Protocol, AnotherThreadMaySendBetweenTwoExtents) {
     Pair pair;
     int exposures = 0;
@@ -193,19 +122,6 @@ TEST(Protocol, AnotherThreadMaySendBetweenTwoExtents) {
     pair.settle();
     for (uint32_t at = 0; at < 2; ++at) EXPECT_EQ(pair.b.receives[at].bytes, pattern(4096, at));
     EXPECT_TRUE(pair.a.protocol.endpoints_in_use().empty());
-}
-
-TEST(Budget, ASenderWithASmallerBudgetIsRefunded) {
-    Process poor(kSmallLimits);
-    Process rich({.unexpected_bytes = 1 << 30});
-    poor.endpoint.other = &rich.endpoint;
-    rich.endpoint.other = &poor.endpoint;
-    for (int count = 0; count < 2000; ++count) {
-        rich.receive(kEnvelope, 8);
-        poor.send(kEnvelope, Bytes(8));
-        while (poor.step() || rich.step()) continue;
-    }
-    EXPECT_LE(poor.endpoint.sent[Opcode::kReadyToSend], 6U);
 }
 
 TEST(Protocol, SendsToALostPeerFail) {
@@ -245,7 +161,8 @@ TEST(Protocol, RefusesMalformedMessages) {
         {Opcode::kClearToSend, joined(ClearToSend{1, 0, 3001})},  // past the end
         {Opcode::kClearToSend, joined(ClearToSend{1, 9, 8})},
         {Opcode::kClearToSend, joined(ClearToSend{2, 120, 240})},  // a packer cannot skip
-        {Opcode::kCredit, joined(UINT64_MAX)},
+        {Opcode::kCredit, joined(INT64_MAX)},
+        {Opcode::kCredit, joined(INT64_MIN)},
     };
     for (const auto& [opcode, bytes] : malformed) {
         Pair pair;

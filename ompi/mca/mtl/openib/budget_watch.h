@@ -1,9 +1,11 @@
-// Tells the user when a small send keeps waiting because this process's budget is used up.
+// Tells the protocol how long this process polls while senders are beyond their credit, so that the
+// budget of unexpected data can give way. Every way of waiting in MPI runs Open MPI's progress
+// loop.
 #pragma once
 
 namespace openib::mtl {
 
-// The watch runs from Open MPI's progress loop, and only once it has been started.
+// Under the matching lock, whenever a small send is blocked.
 void start_budget_watch();
 void stop_budget_watch();
 

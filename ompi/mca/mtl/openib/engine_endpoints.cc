@@ -52,7 +52,8 @@ void EngineEndpoints::free_unheld() {
     for (auto job = other_jobs_.begin(); job != other_jobs_.end();) {
         auto& [communicators, endpoints] = job->second;
         for (auto at = endpoints.begin(); communicators == 0 && at != endpoints.end();) {
-            if (!in_use) in_use = protocol_.endpoints_in_use();
+            if (!in_use) in_use = protocol_.endpoints_in_use_if_due();
+            if (!in_use) return;
             if (in_use->contains(&at->second.endpoint)) {
                 ++at;
                 continue;
