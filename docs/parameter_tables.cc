@@ -20,7 +20,7 @@ std::string markdown_of(std::string_view text) {
 }
 
 void print_row(const Parameter& parameter) {
-    fmt::print("| `{}`", parameter.name);
+    fmt::print("| `{}`", parameter.framework == "btl" ? parameter.name : parameter.full_name());
     if (!parameter.synonym.empty()) fmt::print(" or `{}`", parameter.synonym);
     if (parameter.has_effect) {
         fmt::print(" | {}", parameter.initial.empty() ? "unset" : parameter.initial);

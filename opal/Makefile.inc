@@ -7,6 +7,8 @@ plugin_ldflags = -module -avoid-version -shared -Wl,-z,now -Wl,-z,nodelete -Wl,-
 noinst_LTLIBRARIES += libsettings.la
 libsettings_la_CXXFLAGS = $(plugin_cxxflags)
 libsettings_la_SOURCES = \
+	opal/mca/common/openib/choice.cc \
+	opal/mca/common/openib/choice.h \
 	opal/mca/common/openib/misspellings.cc \
 	opal/mca/common/openib/misspellings.h \
 	opal/mca/common/openib/parameter_builder.h \
@@ -41,6 +43,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/gpu_vendors.h \
 	opal/mca/common/openib/host_log.cc \
 	opal/mca/common/openib/host_log.h \
+	opal/mca/common/openib/job_choice.cc \
+	opal/mca/common/openib/job_choice.h \
 	opal/mca/common/openib/job_total.cc \
 	opal/mca/common/openib/job_total.h \
 	opal/mca/common/openib/memory_hooks.cc \
@@ -56,6 +60,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/runtime.cc \
 	opal/mca/common/openib/runtime.h \
 	opal/mca/common/openib/turn.h \
+	opal/mca/common/openib/variables.cc \
+	opal/mca/common/openib/variables.h \
 	opal/mca/btl/openib/component.cc \
 	opal/mca/btl/openib/module.h \
 	opal/mca/btl/openib/progress.cc \

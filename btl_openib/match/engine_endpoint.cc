@@ -16,7 +16,9 @@ size_t data_per_send(const Engine& engine) {
 
 EngineEndpoint::EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
                                std::optional<size_t> eager_limit, gpu::GpuMemory* gpu)
-    : Endpoint(protocol.initial_credit(), eager_limit.value_or(data_per_send(engine)),
+    : Endpoint(protocol.initial_credit(),
+               std::min(eager_limit.value_or(data_per_send(engine)),
+                        kMaxMessageSize - sizeof(SynchronousHeader)),
                data_per_send(engine)),
       engine_(engine),
       gpu_(gpu) {

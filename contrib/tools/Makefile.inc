@@ -5,7 +5,8 @@ contrib_tools_openib_info_SOURCES = \
 	contrib/tools/openib_info.cc \
 	contrib/tools/openib_info.h \
 	contrib/tools/openib_info_survey.cc \
-	contrib/tools/openib_info_text.cc
+	contrib/tools/openib_info_text.cc \
+	opal/mca/common/openib/variables.cc
 # Open MPI's headers define PACKAGE_STRING anew.
 contrib_tools_openib_info_CPPFLAGS = $(plugin_cppflags) -DOPENIB_RELEASE='"$(PACKAGE_STRING)"' \
 	-DCOMPONENTS_FROM_BIN="\"$$(realpath -ms --relative-to='$(bindir)' '$(componentdir)')\""

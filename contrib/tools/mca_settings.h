@@ -5,12 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "opal/mca/common/openib/choice.h"
+
 namespace openib {
 
 struct McaSettings {
-    std::map<std::string, std::string> values;  // by the name after btl_openib_
+    std::map<std::string, std::string> values;  // by full name
     std::vector<std::string> misspellings;
     int leave_pinned = -1;  // mpi_leave_pinned
+    Choice choice;
 };
 
 McaSettings read_mca_settings();

@@ -6,10 +6,13 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <climits>
 #include <filesystem>
 #include <map>
+#include <sstream>
 
 #include "btl_openib/base/error.h"
+#include "btl_openib/base/text.h"
 #include "contrib/tools/mca_settings.h"
 #include "opal/mca/common/openib/parameter_table.h"
 
@@ -29,7 +32,7 @@ void add_parameters(CLI::App& app, std::map<std::string, std::string>& values) {
             continue;
         std::string option = "--" + parameter.name;
         std::replace(option.begin(), option.end(), '_', '-');
-        app.add_option(option, values[parameter.name], parameter.help);
+        app.add_option(option, values[parameter.full_name()], parameter.help);
     }
 }
 
@@ -54,9 +57,36 @@ void preload_softhca(char** argv) {
     throw std::system_error(errno, std::generic_category(), program);
 }
 
+std::string host_name() {
+    std::array<char, HOST_NAME_MAX + 1> name{};
+    gethostname(name.data(), name.size() - 1);
+    return printable(name.data());
+}
+
+// A launcher mixes the output of its hosts, so there each line starts with the host's name.
+void print_lines(FILE* to, std::string_view text) {
+    const bool launched = std::getenv("PMIX_RANK") || std::getenv("SLURM_PROCID");
+    const std::string prefix = launched ? host_name() + ": " : "";
+    std::string lines;
+    std::istringstream stream{std::string(text)};
+    for (std::string line; std::getline(stream, line);) lines += prefix + line + '\n';
+    std::fputs(lines.c_str(), to);
+}
+
+Report describe_choice(Choice choice, bool has_port) {
+    constexpr std::array kLayers = {"mtl", "btl", "other", "by priority"};
+    if (!has_port && choice.layer != Choice::kNeither) {
+        choice.layer = Choice::kNeither;
+        choice.reason = "no port is usable";
+    }
+    return {{"layer", kLayers.at(choice.layer)},
+            {"named", choice.named()},
+            {"description", choice.describe()}};
+}
+
 int run(int argc, char** argv) {
     CLI::App app("Lists the RDMA devices and ports, and whether openib would use each.");
-    app.footer("OMPI_MCA_btl_openib_ variables and Open MPI's parameter files are honoured too.");
+    app.footer("OMPI_MCA_ variables and Open MPI's parameter files are honoured too.");
     bool json = false;
     app.add_flag("--json", json, "Print JSON");
     bool soft = false;
@@ -77,6 +107,8 @@ int run(int argc, char** argv) {
     Report report = survey_machine(reading.settings.engine);
     const CacheMode cache = CacheMode::choose(
         reading.settings.engine.cache_registrations && mca.leave_pinned != 0, mca.leave_pinned > 0);
+    report["host"] = host_name();
+    report["selection"] = describe_choice(mca.choice, report["usable"]);
     report["cache"] = {
         {"mode", cache.name()}, {"obstacle", cache.obstacle}, {"description", cache.describe()}};
     for (const std::string& notice : reading.notices) report["warnings"].push_back(notice);
@@ -84,7 +116,7 @@ int run(int argc, char** argv) {
     if (json)
         fmt::print("{}\n", report.dump(2, ' ', false, Report::error_handler_t::replace));
     else
-        fmt::print("{}", format_report(report));
+        print_lines(stdout, format_report(report));
     return report["usable"] ? kUsable : kNothingUsable;
 }
 
@@ -95,7 +127,7 @@ int main(int argc, char** argv) {
     try {
         return openib::run(argc, argv);
     } catch (const std::exception& error) {
-        std::fprintf(stderr, "openib_info: %s\n", error.what());
+        openib::print_lines(stderr, std::string("openib_info: ") + error.what());
         return openib::kBadInput;
     }
 }

@@ -74,6 +74,17 @@ std::string format_memlock(const Report& memlock) {
     return text;
 }
 
+std::string format_selection(const Report& report) {
+    const Report& selection = report["selection"];
+    std::string text = fmt::format("On {}, a plain mpirun would use {}.\n", plain(report["host"]),
+                                   plain(selection["description"]));
+    if (report["usable"] && !selection["named"] && selection["layer"] != "mtl")
+        text +=
+            "  For openib, run openib_run, or mpirun --mca btl openib,self,vader after\n"
+            "  `module load openib` if it is installed under a prefix of its own.\n";
+    return text;
+}
+
 }  // namespace
 
 std::string format_report(const Report& report) {
@@ -86,6 +97,7 @@ std::string format_report(const Report& report) {
             "Without an adapter, openib_run --soft runs jobs on one machine.\n\n";
     text += format_memlock(report["memlock"]);
     text += fmt::format("Registration cache: {}\n", plain(report["cache"]["description"]));
+    text += format_selection(report);
     for (const Report& warning : report["warnings"])
         text += fmt::format("Warning: {}\n", plain(warning));
     return text;

@@ -97,21 +97,6 @@ done
 test_case full mtl/without-btl mpi_tests -n 2 --mca btl self -- --expect $mtl_adapter_paths \
     contact sizes.ping_pong
 
-# mtl_expect_pml PML MPI_RUN-ARGS...: Open MPI chooses between the two by itself.
-mtl_expect_pml() {
-    OMPI_MCA_pml=^ucx OMPI_MCA_mtl=^ofi,psm,psm2 expect_success mpi_run --btl -n 2 \
-        --mca pml_base_verbose 10 "${@:2}" "$BUILD/tests/mpi/mpi_tests" mtl.freed_context
-    expect_count 2 "select: component $1 selected"
-}
-
-mtl_selection() {
-    mtl_expect_pml ob1
-    mtl_expect_pml ob1 --mca mtl openib
-    mtl_expect_pml cm --mca pml cm
-    mtl_expect_pml cm --mca mtl_openib_priority 30
-}
-test_case quick mtl/selection mtl_selection
-
 test_case quick mtl/bad-parameter expect_failure_once \
     '^openib: .*mtl_openib_eager_limit is .4x.: expected' mpi_run -n 2 \
     --mca mtl_openib_eager_limit 4x "$BUILD/tests/mpi/mpi_tests" contact

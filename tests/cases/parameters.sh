@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2016 # Markdown's backquotes
-# The btl_openib_* parameters: the manual, the stock component's names, and malformed values.
+# The parameters: the manual, the stock component's names, and malformed values.
 source "$SRC/tests/lib/mpi_tests.sh"
 
 parameters_page=$SRC/docs/parameters.md
@@ -19,8 +19,8 @@ parameters_in_tables() {
 
 parameters_registered() {
     export_component_path
-    OMPI_MCA_btl=openib ompi_info --parsable --param btl openib --level 9 |
-        sed -n 's/^mca:btl:openib:param:btl_openib_\([a-z_]*\):.*/\1/p' | sort -u
+    OMPI_MCA_btl=openib ompi_info --parsable --all |
+        sed -n 's/^mca:[a-z]*:openib:param:\(btl_openib_\)\?\([a-z_]*\):.*/\2/p' | sort -u
 }
 
 parameters_page_is_current() {
@@ -55,9 +55,10 @@ parameters_malformed_values() {
     names=$(sed -n '/^<!--/,/^## Accepted without effect/p' "$parameters_page" | parameters_in_tables |
         grep -Ev "_files?$")
     for name in $names; do
-        expect_failure_once '^openib_info: btl_openib_.*"4:x/\?"' \
-            on_device env "OMPI_MCA_btl_openib_$name=4:x/?" openib_info
-        [[ $name == ib_* ]] || expect_count 1 "btl_openib_$name"
+        [[ $name == *_openib_* ]] || name=btl_openib_$name
+        expect_failure_once '^openib_info: [a-z]{3}_openib_.*"4:x/\?"' \
+            on_device env "OMPI_MCA_$name=4:x/?" openib_info
+        [[ $name == btl_openib_ib_* ]] || expect_count 1 "$name"
     done
 }
 test_case quick parameters/malformed-values parameters_malformed_values
@@ -94,3 +95,22 @@ parameters_file_is_read_once() {
     expect_count 0 max_linkss
 }
 test_case quick parameters/file-is-read-once parameters_file_is_read_once
+
+parameters_slip_in_another_layer() {
+    expect_success mpi_run --btl --mca mtl_openib_shortcut 0 -n 2 "$BUILD/examples/pingpong"
+    expect_count 1 '"mtl_openib_shortcut" is not a parameter.*Did you mean mtl_openib_shortcuts'
+}
+test_case quick parameters/slip-in-another-layer parameters_slip_in_another_layer
+
+# parameters_eager EXPECTATION MPI_RUN-ARGS...: whether the MTL's large messages are read by RDMA.
+parameters_eager() {
+    mpi_tests -n 2 "${@:2}" -- --effort light "$1" get_bytes sizes.ping_pong
+}
+
+parameters_eager_limit() {
+    need_large_registrations
+    parameters_eager --expect-zero --mca btl_openib_eager_limit 16m
+    parameters_eager --expect-zero --mca btl_openib_eager_limit 16m --mca btl self --mca mtl openib
+    parameters_eager --expect --mca btl_openib_eager_limit 16m --mca mtl_openib_eager_limit 4k
+}
+test_case quick parameters/eager-limit parameters_eager_limit

@@ -6,15 +6,28 @@ run_show='echo "$(hostname) pml=$OMPI_MCA_pml btl=$OMPI_MCA_btl mtl=$OMPI_MCA_mt
 run_reaches_every_context() {
     [[ $OMPI_SERIES == 4.1 ]] || skip "Debian 13's mpirun crashes on several programs"
     need_softhca
-    expect_silent mpi_run --btl --shared-memory --nodes na:1,nb:1 \
+    expect_silent mpi_run --shared-memory --nodes na:1,nb:1 \
         -n 1 sh -c "$run_show" : -n 1 sh -c "$run_show"
-    expect_count 2 '^n[ab] pml=ob1 btl=openib,self,(vader|sm) mtl= .*libsofthca.so$'
+    expect_count 2 '^n[ab] pml=\^ucx btl=openib,self,(vader|sm) mtl=\^ofi.*libsofthca.so$'
 }
 
 run_user_settings_win() {
-    expect_output 'pml=cm .* mtl=openib' mpi_run -n 1 sh -c "$run_show"
     OMPI_MCA_pml=mine expect_output 'pml=mine btl=tcp,self ' \
         mpi_run --mca btl tcp,self -n 1 sh -c "$run_show"
+}
+
+run_barred_by_variable() {
+    OMPI_MCA_btl=^openib expect_success mpi_run -n 2 "$BUILD/examples/pingpong"
+    expect_count 1 "^openib_run: openib is not used, because OMPI_MCA_btl is '\^openib'"
+}
+
+run_flags_among_mpiruns() {
+    local show='echo "$OMPI_MCA_pml $*"' launch=(with_deadline 60 openib_run --stdin none)
+    expect_output '^cm --btl$' "${launch[@]}" -n 1 --mtl sh -c "$show" sh --btl
+    expect_output '^ob1 --soft$' "${launch[@]}" --mca osc sm -x A=/b --btl -n 1 --oversubscribe sh -c "$show" sh --soft
+    mkdir elsewhere
+    ln -s /bin/echo elsewhere/program
+    expect_output '^--mtl$' "${launch[@]}" -n 1 --wdir elsewhere --oversubscribe ./program --mtl
 }
 
 run_keeps_user_preloads() {
@@ -43,6 +56,7 @@ run_soft_is_never_silent() {
 
 run_bad_arguments() {
     expect_failure_once '^Usage' openib_run --soft
+    expect_failure_once 'not both' openib_run --btl -n 1 --mtl true
     expect_failure_once 'needs a file name' openib_run --name-server -n 1 true
     expect_failure_once 'cannot write .* missing/uri' openib_run --name-server missing/uri -n 1 true
 }
@@ -72,6 +86,8 @@ run_plain_mpirun() {
 test_case quick run/plain-mpirun run_plain_mpirun
 test_case quick run/reaches-every-context run_reaches_every_context
 test_case quick run/user-settings-win run_user_settings_win
+test_case quick run/barred-by-variable run_barred_by_variable
+test_case quick run/flags-among-mpiruns run_flags_among_mpiruns
 test_case quick run/keeps-user-preloads run_keeps_user_preloads
 test_case quick run/beside-env-list run_beside_env_list
 test_case quick run/moved-installation run_moved_installation

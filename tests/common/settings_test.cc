@@ -14,13 +14,20 @@ namespace {
 using namespace std::chrono_literals;
 using Values = std::map<std::string, std::string>;
 
+// As the manual has it.
+std::string name_of(const Parameter& parameter) {
+    return parameter.framework == "btl" ? parameter.name : parameter.full_name();
+}
+
 // As under Open MPI, a parameter that is not given has its default text.
 Reading reading_of(Values values) {
+    Values by_full_name;
     for (const Parameter& parameter : parameter_table()) {
-        values.emplace(parameter.name, parameter.initial);
+        by_full_name[parameter.full_name()] =
+            values.emplace(name_of(parameter), parameter.initial).first->second;
     }
     EXPECT_EQ(values.size(), parameter_table().size()) << "unknown or repeated name";
-    return read_parameters([&](const std::string& name) { return values.at(name); });
+    return read_parameters([&](const std::string& name) { return by_full_name.at(name); });
 }
 
 Config config_of(const Values& values) { return reading_of(values).settings.engine; }
@@ -111,7 +118,7 @@ TEST(Parameters, AnyTextIsAcceptedOrRefusedByName) {
     std::mt19937 random(1);
     const std::string alphabet = "0123456789-+.,:xXkKmMgGiBbsSP e\t\r\"#\xff";
     for (int round = 0; round < 5000; ++round) {
-        const std::string& name = parameter_table()[random() % parameter_table().size()].name;
+        const std::string name = name_of(parameter_table()[random() % parameter_table().size()]);
         std::string text(random() % 8, ' ');
         for (char& letter : text) letter = alphabet[random() % alphabet.size()];
         const std::string outcome = refusal_of({{name, text}});

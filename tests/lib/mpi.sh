@@ -44,7 +44,6 @@ mpi_run() (
         shift
     done
     [[ $btl != 1 ]] || own+=(--btl)
-    [[ $btl == 1 ]] || own+=(--mtl)
     [[ $shared_memory == yes ]] || export OMPI_MCA_btl=${OMPI_MCA_btl-openib,self}
     allow_oversubscription
     # A sanitizer's run-time, which must come before an instrumented softhca. Only the ranks get it:

@@ -39,7 +39,7 @@ mpi_tests() {
 
 # over_tcp COMMAND...: its jobs use the TCP BTL, on one host, as the control for a run over openib.
 over_tcp() {
-    TEST_BTL=1 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo "$@"
+    TEST_BTL=0 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo "$@"
 }
 
 # need_library NAME DEBIAN-PACKAGE

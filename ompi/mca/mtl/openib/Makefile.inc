@@ -9,8 +9,6 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/mtl.h \
 	ompi/mca/mtl/openib/operation.cc \
 	ompi/mca/mtl/openib/operation.h \
-	ompi/mca/mtl/openib/options.cc \
-	ompi/mca/mtl/openib/options.h \
 	ompi/mca/mtl/openib/persistent_requests.cc \
 	ompi/mca/mtl/openib/persistent_requests.h \
 	ompi/mca/mtl/openib/receives.cc \

@@ -1,25 +1,25 @@
 // Selection, start and end of the MTL.
 #include <climits>
 
-#include "btl_openib/base/error.h"
-#include "btl_openib/base/text.h"
 #include "ompi/mca/mtl/openib/mtl.h"
 #include "opal/mca/btl/openib/module.h"
 #include "opal/mca/common/openib/entry_points.h"
-#include "opal/mca/common/openib/parameters.h"
+#include "opal/mca/common/openib/job_choice.h"
 
 namespace openib::mtl {
 namespace {
 
-constexpr int kPriorityOfOb1 = 20;
-
 mca_mtl_base_component_t* component = nullptr;
 mca_mtl_base_module_t module;
-Options options;
+Runtime* runtime = nullptr;  // from a successful query
 bool started = false;
 
 int finalize(mca_mtl_base_module_t* /*module*/) noexcept {
-    if (!std::exchange(started, false)) return OMPI_SUCCESS;
+    if (!std::exchange(runtime, nullptr)) return OMPI_SUCCESS;
+    if (!std::exchange(started, false)) {
+        Runtime::release();
+        return OMPI_SUCCESS;
+    }
     // The engine's threads write to unfinished requests and reads, so they stop first. Open MPI
     // would finalize the BTL, which shares the engine, only after it has freed pml/cm's requests.
     const bool was_chosen = the_mtl().close();
@@ -56,43 +56,39 @@ void fill_module() {
 }
 
 bool ob1_is_a_candidate() {
-    auto* list = &ompi_pml_base_framework.framework_components;
-    for (auto* item = opal_list_get_first(list); item != opal_list_get_end(list);
-         item = opal_list_get_next(item)) {
-        const auto* pml = reinterpret_cast<mca_base_component_list_item_t*>(item)->cli_component;
-        if (std::string_view(pml->mca_component_name) == "ob1") return true;
+    mca_base_component_list_item_t* pml = nullptr;
+    OPAL_LIST_FOREACH(pml, &ompi_pml_base_framework.framework_components,
+                      mca_base_component_list_item_t) {
+        if (std::string_view(pml->cli_component->mca_component_name) == "ob1") return true;
     }
     return false;
 }
 
-// pml/cm starts its best MTL even if it then loses, so one that is sure to lose declines here and
-// leaves the adapters alone.
-int query(mca_base_module_t** chosen, int* priority) noexcept {
-    try {
-        options = read_options();
-    } catch (const Error& error) {
-        HostLog().report("mtl-options", error.what());
-        Runtime::abort_job();
-    }
-    if (!mtl_was_requested() && options.priority < kPriorityOfOb1 && ob1_is_a_candidate()) {
-        return OMPI_ERR_NOT_AVAILABLE;
-    }
-    fill_module();
-    *chosen = reinterpret_cast<mca_base_module_t*>(&module);
-    *priority = options.priority;
-    return OMPI_SUCCESS;
+bool is_alone(mca_base_framework_t& framework) {
+    return opal_list_get_size(&framework.framework_components) == 1;
 }
 
-mca_mtl_base_module_t* init(bool mpi_threads) noexcept {
-    Runtime* runtime = Runtime::acquire();
-    if (!runtime && opal_list_get_size(&ompi_pml_base_framework.framework_components) == 1) {
+// pml/cm starts only its best MTL, even one that then loses to another PML. So one that would lose
+// declines here and leaves the adapters alone, and one without a port makes way for the next.
+int query(mca_base_module_t** chosen, int* priority) noexcept {
+    const bool is_chosen = job_choice().layer == Choice::kMtl;
+    if (!is_chosen && ob1_is_a_candidate()) return OMPI_ERR_NOT_AVAILABLE;
+    runtime = Runtime::acquire();
+    if (!runtime && is_alone(ompi_pml_base_framework) && is_alone(ompi_mtl_base_framework)) {
         // Open MPI would go on to say that no PML is installed.
         HostLog().report("mtl-start", "the MTL cannot start, and pml/cm has no other transport");
         Runtime::abort_job();
     }
-    if (!runtime) return nullptr;
+    if (!runtime) return OMPI_ERR_NOT_AVAILABLE;
+    fill_module();
+    *chosen = reinterpret_cast<mca_base_module_t*>(&module);
+    *priority = is_chosen ? kChosenPriority : runtime->settings.mtl.priority;
+    return OMPI_SUCCESS;
+}
+
+mca_mtl_base_module_t* init(bool mpi_threads) noexcept {
     patches::SharedMemoryBtl::start_btls(mpi_threads);
-    new (&the_mtl()) Mtl(*runtime, options);
+    new (&the_mtl()) Mtl(*runtime, runtime->settings.mtl);
     started = true;
     return &module;
 }
@@ -105,9 +101,9 @@ void openib_fill_mtl_component(mca_mtl_base_component_t* component) {
     mtl::component = component;
     component->mtl_version.mca_register_component_params = []() noexcept {
         openib::register_shared_variables(&mtl::component->mtl_version);
-        mtl::register_options(&mtl::component->mtl_version);
         return int{OMPI_SUCCESS};
     };
+    component->mtl_version.mca_open_component = openib::follow_choice;
     component->mtl_version.mca_query_component = mtl::query;
     component->mtl_version.mca_close_component = []() noexcept { return mtl::finalize(nullptr); };
     component->mtl_init = openib::mtl_init_entry<mtl::init>;

@@ -17,7 +17,7 @@ static_assert(match::kFirstOpcode == kFirstMtlTag && match::kLastOpcode <= kLast
 // Bounds how long one busy peer keeps a progress call from the others.
 constexpr int kLongestRun = 64;
 
-match::Protocol::Limits limits_of(const Options& options) {
+match::Protocol::Limits limits_of(const MtlSettings& options) {
     return {.unexpected_bytes = options.unexpected_limit,
             .job_size = own_job_size(),
             .background_bytes = options.background_threshold,
@@ -46,7 +46,7 @@ std::vector<uint32_t> other_jobs_in(const ompi_communicator_t* communicator) {
 
 constinit MtlStorage storage;
 
-Mtl::Mtl(Runtime& runtime, const Options& options)
+Mtl::Mtl(Runtime& runtime, const MtlSettings& options)
     : engine(runtime.engine()),
       protocol(limits_of(options), kConvertorPacker, opal_uses_threads),
       options(options),

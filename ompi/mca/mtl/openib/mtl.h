@@ -8,7 +8,6 @@
 #include "btl_openib/status/board.h"
 #include "ompi/mca/mtl/openib/engine_endpoints.h"
 #include "ompi/mca/mtl/openib/operation.h"
-#include "ompi/mca/mtl/openib/options.h"
 #include "ompi/mca/mtl/openib/request_pool.h"
 #include "ompi/mca/mtl/openib/shared_memory.h"
 #include "opal/mca/common/openib/connected_jobs.h"
@@ -37,7 +36,7 @@ inline Communicator& state_of(const ompi_communicator_t* communicator) {
 
 class Mtl {
 public:
-    Mtl(Runtime& runtime, const Options& options);
+    Mtl(Runtime& runtime, const MtlSettings& options);
     Mtl(const Mtl&) = delete;
     Mtl& operator=(const Mtl&) = delete;
     // After close(), and once the engine has been destroyed.
@@ -88,7 +87,7 @@ public:
     // Among threads, one at a time polls the engine and delivers, which keeps the messages in
     // order. The others do not wait for it.
     Turn turn_to_poll;
-    const Options options;
+    const MtlSettings options;
 
 private:
     [[gnu::always_inline]] match::Endpoint& endpoint_of(Peer& peer) {

@@ -11,8 +11,6 @@ libopenib_la_SOURCES += \
 	ompi/mca/osc/openib/module.cc \
 	ompi/mca/osc/openib/module.h \
 	ompi/mca/osc/openib/operations.cc \
-	ompi/mca/osc/openib/options.cc \
-	ompi/mca/osc/openib/options.h \
 	ompi/mca/osc/openib/progress.cc \
 	ompi/mca/osc/openib/progress.h \
 	ompi/mca/osc/openib/synchronisation.cc

@@ -49,14 +49,14 @@ Module::~Module() {
     Progress::leave();
 }
 
-int Module::create(ompi_win_t* handle, const Arguments& arguments, const Options& options) {
+int Module::create(ompi_win_t* handle, const Arguments& arguments, const WindowSettings& options) {
     std::unique_ptr<Module> module(new Module(handle));
     const int result = module->open(arguments, options);
     if (result == MPI_SUCCESS) handle->w_osc_module = module.release();
     return result;
 }
 
-int Module::open(const Arguments& arguments, const Options& options) {
+int Module::open(const Arguments& arguments, const WindowSettings& options) {
     if (const int error = ompi_comm_dup(arguments.communicator, &communicator)) {
         communicator = MPI_COMM_NULL;
         return error;

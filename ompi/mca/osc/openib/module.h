@@ -6,7 +6,6 @@
 #include "btl_openib/window/dispatcher.h"
 #include "ompi/mca/osc/openib/allocation.h"
 #include "ompi/mca/osc/openib/datatypes.h"
-#include "ompi/mca/osc/openib/options.h"
 #include "opal/mca/common/openib/runtime.h"
 
 namespace openib::osc {
@@ -30,7 +29,8 @@ public:
     };
 
     // Collective. Sets the handle's module, or returns an MPI error.
-    static int create(ompi_win_t* handle, const Arguments& arguments, const Options& options);
+    static int create(ompi_win_t* handle, const Arguments& arguments,
+                      const WindowSettings& options);
     ~Module() override;
 
     ompi_win_t* const handle;
@@ -45,7 +45,7 @@ public:
 private:
     explicit Module(ompi_win_t* handle);
 
-    int open(const Arguments& arguments, const Options& options);
+    int open(const Arguments& arguments, const WindowSettings& options);
     static int free_window(ompi_win_t* handle) noexcept;
 
     Peer* reach(uint32_t rank) override;

@@ -4,6 +4,7 @@
 #include "btl_openib/base/error.h"
 #include "opal/mca/btl/openib/module.h"
 #include "opal/mca/common/openib/entry_points.h"
+#include "opal/mca/common/openib/job_choice.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/patches/communicators.h"
 
@@ -153,6 +154,7 @@ void openib_fill_btl_component(mca_btl_base_component_t* component) {
     using namespace openib::btl;
     module.btl_component = component;
     component->btl_version.mca_register_component_params = register_component;
+    component->btl_version.mca_open_component = openib::follow_choice;
     component->btl_init = initialize;
     component->btl_progress = progress;
 }

@@ -37,12 +37,21 @@ std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int 
 // that collects them.
 inline constexpr bool kHostHoldsCollectedData = OMPI_MAJOR_VERSION == 4;
 
-// The parameter files that Open MPI has read.
-inline std::string parameter_files() {
-    const mca_base_var_t* files = nullptr;
-    const int index = mca_base_var_find("opal", "mca", "base", "param_files");
-    if (index < 0 || mca_base_var_get(index, &files) != OPAL_SUCCESS) return {};
-    return files->mbv_storage->stringval ? files->mbv_storage->stringval : "";
+// Null unless it is registered.
+inline const mca_base_var_t* find_variable(const std::string& full_name) {
+    int index = -1;
+    const mca_base_var_t* variable = nullptr;
+    const bool found = mca_base_var_find_by_name(full_name.c_str(), &index) == OPAL_SUCCESS &&
+                       mca_base_var_get(index, &variable) == OPAL_SUCCESS;
+    return found ? variable : nullptr;
+}
+
+// An entry of framework_static_components, which 6.0 makes a pointer to a pointer.
+inline const mca_base_component_t& static_component(const mca_base_component_t* entry) {
+    return *entry;
+}
+inline const mca_base_component_t& static_component(const mca_base_component_t** entry) {
+    return **entry;
 }
 
 uint32_t own_job_size();
@@ -88,6 +97,7 @@ inline constexpr bool kBuiltWithCuda = OPAL_CUDA_SUPPORT;
 #define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_1_0
 inline constexpr uint32_t kRemoteCompletionFlag = 0;
 
+inline constexpr bool kBuiltWithUlfm = false;
 inline bool ulfm_enabled() { return false; }
 inline uint32_t context_id(const ompi_communicator_t* communicator) {
     return communicator->c_contextid;
@@ -147,6 +157,7 @@ mca_mtl_base_module_t* mtl_init_entry(bool /*progress_threads*/, bool mpi_thread
 #define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_3_0
 inline constexpr uint32_t kRemoteCompletionFlag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
 
+inline constexpr bool kBuiltWithUlfm = OPAL_ENABLE_FT_MPI;
 inline bool ulfm_enabled() {
 #if OPAL_ENABLE_FT_MPI
     return ompi_ftmpi_enabled;

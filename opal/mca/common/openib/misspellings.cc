@@ -65,7 +65,7 @@ std::vector<std::string> find_misspellings(const std::vector<std::string>& names
         const std::string* nearest = nullptr;
         size_t fewest = kMostSlips + 1;
         for (const std::string& candidate : known) {
-            // btl_openib_X is no slip for mtl_openib_X while the BTL is not loaded.
+            // Open MPI's own btl_openib_eager_limit is unknown while the BTL is not loaded.
             if (candidate[0] != lower[0] || name.size() > candidate.size() + kMostSlips) continue;
             const size_t slips = edit_distance(lower, candidate);
             if (slips >= fewest) continue;

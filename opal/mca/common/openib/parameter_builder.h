@@ -21,14 +21,18 @@ public:
 
     std::vector<Parameter> finish() { return std::move(table_); }
 
-    // The manual's heading for the parameters that follow.
-    void topic(const char* heading) { topic_ = heading; }
+    // The manual's heading for the parameters that follow, and the start of their names.
+    void topic(const char* heading, const char* framework = "btl") {
+        topic_ = heading;
+        framework_ = framework;
+    }
 
     // Another name for the parameter last added.
     void also(const char* synonym) { table_.back().synonym = synonym; }
 
     ParameterBuilder& custom(const char* name, std::string initial, const char* help, Reader read) {
-        table_.push_back({topic_, name, "", help, std::move(initial), true, std::move(read)});
+        table_.push_back(
+            {topic_, framework_, name, "", help, std::move(initial), true, std::move(read)});
         return *this;
     }
 
@@ -97,8 +101,8 @@ public:
     }
 
     ParameterBuilder& no_effect(const char* name, const char* reason, Reader read = nullptr) {
-        table_.push_back(
-            {topic_, name, "", fmt::format("No effect: {}", reason), "", false, std::move(read)});
+        table_.push_back({topic_, framework_, name, "", fmt::format("No effect: {}", reason), "",
+                          false, std::move(read)});
         return *this;
     }
 
@@ -112,6 +116,7 @@ public:
 
 private:
     const char* topic_ = "";
+    const char* framework_ = "";
     Settings defaults_;
     std::vector<Parameter> table_;
 };

@@ -33,6 +33,16 @@ std::optional<bool> read_optional_flag(std::string_view text) {
     return flag < 0 ? std::nullopt : std::optional<bool>(flag == 1);
 }
 
+std::optional<size_t> read_eager_limit(std::string_view text) {
+    if (equal_ignoring_case(text, "auto")) return std::nullopt;
+    return read_number(text, 0, kMaxMessageSize);
+}
+
+size_t read_threshold(std::string_view text) {
+    const int64_t bytes = read_number(text, 0, INT64_MAX);
+    return bytes == 0 ? SIZE_MAX : bytes;
+}
+
 Summary read_summary(std::string_view text) {
     if (equal_ignoring_case(text, "total")) return Summary::kTotal;
     if (equal_ignoring_case(text, "json")) return Summary::kJson;
@@ -250,6 +260,44 @@ void add_rails(ParameterBuilder& add) {
                 "Seconds that MPI_Finalize waits for peers that need nothing more from it");
 }
 
+void add_mtl(ParameterBuilder& add) {
+    add.topic("The MTL", "mtl");
+    add.converted("eager_limit", SETTING(mtl.eager_limit), read_eager_limit, "auto",
+                  "The largest message that crosses an adapter before its receive is posted. auto "
+                  "is btl_openib_eager_limit if that is set, or else what fits one receive buffer");
+    add.number("unexpected_limit", SETTING(mtl.unexpected_limit), 0, int64_t{1} << 50,
+               "Bytes of messages that a process keeps for receives not yet posted; beyond their "
+               "share of it, senders wait for the receive");
+    add.converted("background_threshold", SETTING(mtl.background_threshold), read_threshold,
+                  fmt::to_string(MtlSettings().background_threshold),
+                  "Bytes from which a posted receive gets its message while the program is outside "
+                  "MPI; 0 is never");
+    add.flag("shared_memory", SETTING(mtl.shared_memory),
+             "Reach ranks on this host through Open MPI's shared-memory BTL, if that is selected");
+    add.flag("shortcuts", SETTING(mtl.shortcuts),
+             "Take plain sends and receives of contiguous data before pml/cm builds a request");
+    add.flag(
+        "rewind_buffered", SETTING(mtl.rewind_buffered),
+        "Correct pml/cm, which sends stale data when a request of MPI_Bsend_init is restarted");
+    add.number("priority", SETTING(mtl.priority), 0, kMostPriority,
+               "Above 20, the MTL carries the job whatever btl selects, unless a PML is named");
+}
+
+void add_windows(ParameterBuilder& add) {
+    add.topic("Windows", "osc");
+    add.flag("shared_memory", SETTING(windows.shared_memory),
+             "The ranks of a host reach each other's parts of an allocated window with the "
+             "processor, if /dev/shm has room");
+    add.flag("defer_locks", SETTING(windows.defer_locks),
+             "MPI_Win_lock of a remote rank returns at once, and the lock travels with the "
+             "operations that follow");
+    add.number("gather_limit", SETTING(windows.gather_limit), 0, INT32_MAX,
+               "Up to this many ranks learn of each other's memory when a window is made, at 72 "
+               "bytes a rank; more ask at their first access");
+    add.number("priority", SETTING(windows.priority), 0, 1000,
+               "Among one-sided components. It is at most 21 where openib does not carry the job");
+}
+
 void add_diagnostics(ParameterBuilder& add) {
     add.topic("Diagnostics");
     add.converted("summary", SETTING(summary), read_summary, "false",
@@ -303,6 +351,8 @@ void add_without_effect(ParameterBuilder& add) {
                              "cuda_rdma_limit", "cuda_max_send_size"}) {
         add.no_effect(name, no_gpu);
     }
+    add.topic("Accepted without effect", "osc");
+    add.no_effect("replace_rdma", "osc/rdma cannot run over the openib BTL");
 }
 
 void settle_carriers(Reading& reading) {
@@ -336,9 +386,9 @@ void settle_carriers(Reading& reading) {
 const std::vector<Parameter>& parameter_table() {
     static const std::vector<Parameter> table = [] {
         ParameterBuilder builder;
-        for (const auto add :
-             {add_ports, add_paths, add_connections, add_queue_pairs, add_messages, add_memory,
-              add_links, add_gpus, add_rails, add_diagnostics, add_without_effect}) {
+        for (const auto add : {add_ports, add_paths, add_connections, add_queue_pairs, add_messages,
+                               add_memory, add_links, add_gpus, add_rails, add_mtl, add_windows,
+                               add_diagnostics, add_without_effect}) {
             add(builder);
         }
         return builder.finish();
@@ -350,7 +400,7 @@ Reading read_parameters(const std::function<std::string(const std::string&)>& te
     Reading reading;
     for (const Parameter& parameter : parameter_table()) {
         if (!parameter.read) continue;
-        read_value(parameter.name, text_of(parameter.name),
+        read_value(parameter.full_name(), text_of(parameter.full_name()),
                    [&](std::string_view value) { parameter.read(value, reading); });
     }
     settle_carriers(reading);

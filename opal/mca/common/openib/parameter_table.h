@@ -22,17 +22,20 @@ struct Reading {
 
 struct Parameter {
     const char* topic;
-    std::string name;  // after btl_openib_
+    std::string framework;  // btl, mtl or osc
+    std::string name;
     std::string synonym;
     std::string help;
     std::string initial;
     bool has_effect = true;
     std::function<void(std::string_view value, Reading&)> read;
+
+    std::string full_name() const { return framework + "_openib_" + name; }
 };
 
 const std::vector<Parameter>& parameter_table();
 
-// `text_of` gives a parameter's value by name, empty if it has none. Throws Error.
+// `text_of` gives a parameter's value by its full name, empty if it has none. Throws Error.
 Reading read_parameters(const std::function<std::string(const std::string&)>& text_of);
 
 }  // namespace openib

@@ -39,14 +39,14 @@ std::optional<int64_t> parse_scaled(std::string_view text) {
 
 }  // namespace
 
-void read_value(std::string_view name, std::string_view text,
+void read_value(std::string_view full_name, std::string_view text,
                 const std::function<void(std::string_view)>& read) {
     const std::string_view value = bare_value(text);
     if (value.empty()) return;
     try {
         read(value);
     } catch (const Error& error) {
-        throw Error(fmt::format("btl_openib_{} is {}: {}", name, quote(value), error.what()));
+        throw Error(fmt::format("{} is {}: {}", full_name, quote(value), error.what()));
     }
 }
 

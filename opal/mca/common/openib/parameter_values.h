@@ -11,7 +11,7 @@
 namespace openib {
 
 // Calls `read` with the bare value unless that is empty, and puts the parameter in its errors.
-void read_value(std::string_view name, std::string_view text,
+void read_value(std::string_view full_name, std::string_view text,
                 const std::function<void(std::string_view)>& read);
 
 // As Open MPI reads numbers: C notation, then k, m or g (also kB, KiB and so on) for powers of

@@ -6,6 +6,7 @@
 #include "btl_openib/base/error.h"
 #include "btl_openib/memory/kernel_watch.h"
 #include "opal/mca/common/openib/accelerator.h"
+#include "opal/mca/common/openib/job_choice.h"
 #include "opal/mca/common/openib/memory_hooks.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/patches/alloc_mem.h"
@@ -24,7 +25,6 @@ pid_t owner = 0;
 bool wanted = false;
 bool exiting = false;
 bool messages_were_lost = false;
-int variables_checked = 0;
 
 // While a tool keeps MPI_T open, MPI_Finalize does not close the components, and other jobs would
 // get no goodbye.
@@ -39,15 +39,13 @@ int poll_gpu() noexcept {
     return events;
 }
 
-bool was_requested() { return btl_was_requested() || mtl_was_requested(); }
-
 void report_left_out(const Fabric& fabric, Log& log) {
     const std::string reasons = fmt::format("{}", fmt::join(fabric.left_out, " "));
     if (!fabric.ports.empty()) {
         if (fabric.faulty)
             log.report("ports", fmt::format("{} Going on with {}.", reasons,
                                             fabric.ports.front().card.name));
-    } else if (fabric.faulty || was_requested()) {
+    } else if (fabric.faulty || job_choice().named()) {
         const char* none =
             "this host has no verbs device. Load the adapter's driver and install its provider "
             "(ibverbs-providers), or try `openib_run --soft`.";
@@ -84,16 +82,13 @@ std::unique_ptr<MemoryEvents> open_memory_events(CacheMode& mode, Log& log) {
 }  // namespace
 
 void register_shared_variables(const mca_base_component_t* component) {
-    register_parameters(component);
+    register_parameters();
     register_performance_variables(component, counters);
 }
 
 Runtime* Runtime::acquire() {
-    // It reads the parameter files, and only a component that has registered since can add to it.
-    if (const int count = mca_base_var_get_count();
-        std::exchange(variables_checked, count) != count)
-        report_misspellings();
     if (users == 0) {
+        report_misspellings();
         wanted = true;
         take_windows_from_osc_rdma();  // even with no port: the ranks choose together
         auto started = std::make_unique<Runtime>();
@@ -192,7 +187,7 @@ Peer* Runtime::reach(const opal_proc_t* process) {
     } catch (const std::exception& error) {
         const std::string text =
             fmt::format("cannot reach {}: {}", host_name_of(process), error.what());
-        was_requested() ? log.report("unreachable", text) : log.trace(text);
+        job_choice().named() ? log.report("unreachable", text) : log.trace(text);
         return nullptr;
     }
 }

@@ -14,8 +14,27 @@ enum class Summary : uint8_t { kNone, kRanks, kTotal, kJson };
 // Who applies a window's atomics. Under kAuto and kAdapter, the window's hint has the last word.
 enum class AtomicsMode : uint8_t { kAuto, kSoftware, kAdapter };
 
+struct MtlSettings {
+    int priority = 10;
+    std::optional<size_t> eager_limit;
+    size_t unexpected_limit = size_t{256} << 20;
+    size_t background_threshold = size_t{256} << 10;  // SIZE_MAX is never
+    bool shared_memory = true;
+    bool shortcuts = true;
+    bool rewind_buffered = true;
+};
+
+struct WindowSettings {
+    int priority = 110;
+    bool shared_memory = true;
+    bool defer_locks = true;
+    int gather_limit = 512;
+};
+
 struct Settings {
     Config engine;
+    MtlSettings mtl;
+    WindowSettings windows;
     gpu::Config gpu;
     CacheMode cache_mode;
     Summary summary = Summary::kNone;

@@ -63,6 +63,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #endif
 
 #include "opal/datatype/opal_convertor.h"
+#include "opal/mca/base/mca_base_component_repository.h"
 #include "opal/mca/base/mca_base_pvar.h"
 #include "opal/mca/btl/btl.h"
 #include "opal/mca/btl/base/base.h"
@@ -85,6 +86,7 @@ static_assert(std::string_view(MCA_threads_base_include_HEADER).ends_with("pthre
 #include "ompi/datatype/ompi_datatype.h"
 #include "ompi/mca/bml/bml.h"
 #include "ompi/mca/bml/base/base.h"
+#include "ompi/mca/hook/base/base.h"
 #include "ompi/mca/mtl/mtl.h"
 #include "ompi/mca/mtl/base/base.h"
 #include "ompi/mca/pml/base/base.h"
