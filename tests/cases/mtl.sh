@@ -94,7 +94,7 @@ for limit in 100 200k; do
     test_case full mtl/eager-limit-$limit mpi_tests -n 2 --mca mtl_openib_eager_limit $limit \
         -- --effort light sizes datatypes modes flow
 done
-test_case full mtl/without-btl mpi_tests -n 2 --mca btl self -- --expect $mtl_adapter_paths \
+test_case full mtl/without-btl mpi_tests -n 2 --mca btl self --mca mtl openib -- --expect $mtl_adapter_paths \
     contact sizes.ping_pong
 
 test_case quick mtl/bad-parameter expect_failure_once \
