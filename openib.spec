@@ -30,9 +30,10 @@ BuildRequires:  inih-devel
 %global __provides_exclude_from ^%{_libdir}/openib/.*$
 
 %description
-Open MPI components that carry MPI traffic over any verbs adapter, use every
-rail, and keep a job alive when a link fails. Start jobs with openib_run, or
-load the module openib and use "mpirun --mca btl openib".
+Open MPI components that carry MPI traffic over verbs adapters with reliable
+connections, use every rail, and keep a job alive when a link fails. Start jobs
+with openib_run, or load the module openib and use
+"mpirun --mca btl openib,self,vader".
 
 %prep
 %setup -q

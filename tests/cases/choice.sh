@@ -228,3 +228,22 @@ choice_info_names_hosts() {
     expect_equal '' "$(grep -v '^n[ab]: ' stdout)"
 }
 test_case quick choice/info-names-hosts choice_info_names_hosts
+
+# choice_runs_the_mtl COMMAND...: two ranks, of a command that has no word of the MTL.
+choice_runs_the_mtl() {
+    need_softhca
+    allow_oversubscription
+    OMPI_MCA_mtl_base_verbose=10 OMPI_MCA_pml_base_verbose=10 expect_success with_deadline 900 "$@"
+    expect_count 2 'select: component cm selected'
+    expect_count 2 'select: component openib selected'
+    expect_count 1 intact
+}
+
+choice_readme_example() {
+    local example
+    read -ra example < <(sed -n '/^## Running programs/,$s/^    \([^#]*\).*/\1/p' "$SRC/README.md")
+    ln -s "$BUILD/examples/pingpong" program
+    choice_runs_the_mtl "${example[0]}" --soft --stdin none "${example[1]}" 2 "${example[@]:3}"
+}
+test_case quick choice/readme-example choice_readme_example
+test_case full choice/quickstart --timeout 1000 --alone choice_runs_the_mtl "$SRC/contrib/quickstart"

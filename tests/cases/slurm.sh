@@ -23,10 +23,6 @@ slurm_recipe() {
     cat job.out job.err >&9
 }
 
-slurm_mtl_line() {
-    sed -n '/^## Slurm/,/^## [^S]/s/^    \(export .*pml=cm.*\)/\1/p' "$SRC/docs/administration.md" | grep .
-}
-
 # slurm_pairs TRANSPORT LINES: openib between the nodes, and shared memory within them.
 slurm_pairs() {
     slurm_recipe "$2" openib_perftest --pairs --per-rank --seconds 0.002
@@ -35,8 +31,8 @@ slurm_pairs() {
     expect_count 1 '^Transport: pml .*, btl (vader|sm) \(NOT openib\), on 2 of 6 links'
     expect_count 0 '^openib: '
 }
-slurm_btl() { slurm_pairs BTL ''; }
-slurm_mtl() { slurm_pairs MTL "$(slurm_mtl_line)"; }
+slurm_btl() { slurm_pairs BTL 'export OMPI_MCA_pml=ob1'; }
+slurm_mtl() { slurm_pairs MTL ''; }
 test_case full slurm/btl --timeout 300 slurm_btl
 test_case full slurm/mtl --timeout 300 slurm_mtl
 
@@ -71,7 +67,7 @@ slurm_beside() {
 slurm_top() {
     local command
     command=$(grep -o 'srun --overlap [^`]*' "$SRC/docs/administration.md")
-    slurm_recipe "$(slurm_mtl_line && slurm_beside <<END
+    slurm_recipe "$(slurm_beside <<END
 until grep -qs 'which waits' top.txt || ((SECONDS > 90)); do ${command/JOB/\$SLURM_JOB_ID} >top.txt; done
 kill "\$(<pid.0)"
 END
