@@ -25,6 +25,14 @@ test_case quick mtl/budget-gives-way-threads mtl_budget_gives_way 0 --shared-mem
 test_case full mtl/budget-gives-way-hostile mtl_budget_gives_way 0 --hostile 1 -- \
     mtl.ahead_among_threads
 
+mtl_overdrafts_in_summary() {
+    expect_success mpi_run -n 2 --mca mtl_openib_unexpected_limit 0 \
+        --mca btl_openib_summary total "$BUILD/tests/mpi/mpi_tests" mtl.send_ahead
+    expect_count 1 'all 2 ranks: .*budget overdrafts [1-9]'
+    expect_count 1 'hint: .*mtl_openib_unexpected_limit'
+}
+test_case quick mtl/budget-in-summary mtl_overdrafts_in_summary
+
 # The instructions of each job in tests/unit/match_depth.cc, at one depth and at four times that.
 mtl_linear_in_depth() {
     need_command valgrind valgrind

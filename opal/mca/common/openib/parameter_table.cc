@@ -266,8 +266,8 @@ void add_mtl(ParameterBuilder& add) {
                   "The largest message that crosses an adapter before its receive is posted. auto "
                   "is btl_openib_eager_limit if that is set, or else what fits one receive buffer");
     add.number("unexpected_limit", SETTING(mtl.unexpected_limit), 0, int64_t{1} << 50,
-               "Bytes of messages that a process keeps for receives not yet posted; beyond their "
-               "share of it, senders wait for the receive");
+               "Bytes of messages that a process keeps for receives not yet posted; beyond it, "
+               "senders wait for as long as the process receives from them or is outside MPI");
     add.converted("background_threshold", SETTING(mtl.background_threshold), read_threshold,
                   fmt::to_string(MtlSettings().background_threshold),
                   "Bytes from which a posted receive gets its message while the program is outside "

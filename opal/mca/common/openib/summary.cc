@@ -106,6 +106,12 @@ const char* parking_hint(const Counters& counters, const Settings& /*settings*/)
     return "links were closed and opened again many times; raise btl_openib_max_links";
 }
 
+const char* overdraft_hint(const Counters& counters, const Settings& /*settings*/) {
+    if (counters.budget_overdrafts == 0) return nullptr;
+    return "unexpected messages exceeded mtl_openib_unexpected_limit; receives that are posted "
+           "earlier would save memory";
+}
+
 const char* failure_hint(const Counters& counters, const Settings& /*settings*/) {
     if (counters.failovers == 0) return nullptr;
     return "a link failed during the job; check the ports with openib_info, and leave out a bad "
@@ -114,7 +120,8 @@ const char* failure_hint(const Counters& counters, const Settings& /*settings*/)
 
 Hints hints_for(const Counters& counters, const Settings& settings) {
     Hints hints;
-    for (const auto advise : {cache_hint, ring_hint, stall_hint, parking_hint, failure_hint}) {
+    for (const auto advise :
+         {cache_hint, ring_hint, stall_hint, parking_hint, overdraft_hint, failure_hint}) {
         if (const char* hint = advise(counters, settings)) hints.push_back(hint);
     }
     return hints;
@@ -189,6 +196,8 @@ std::string lines_of(const std::string& host, const std::string& who, const Coun
             "connections {}, credit stalls {}, failovers {}, parkings {}, retransmissions {}",
             counters.connections, counters.credit_stalls, counters.failovers, counters.parkings,
             counters.retransmissions)};
+    if (counters.budget_overdrafts != 0)
+        lines.back() += fmt::format(", budget overdrafts {}", counters.budget_overdrafts);
     std::ranges::remove_copy(details, std::back_inserter(lines), "");
     for (const char* hint : hints) lines.push_back(fmt::format("hint: {}", hint));
     std::string text;
