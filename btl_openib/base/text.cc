@@ -126,7 +126,12 @@ std::string quote(std::string_view text) { return fmt::format("{:?}", text); }
 
 std::string printable(std::string_view text) {
     const std::string quoted = quote(text);
-    return quoted.substr(1, quoted.size() - 2);
+    std::string plain;
+    for (size_t at = 1; at + 1 < quoted.size(); ++at) {
+        if (quoted[at] == '\\' && (quoted[at + 1] == '\\' || quoted[at + 1] == '"')) ++at;
+        plain += quoted[at];
+    }
+    return plain;
 }
 
 }  // namespace openib

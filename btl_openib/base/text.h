@@ -35,7 +35,8 @@ std::optional<bool> parse_boolean(std::string_view text);
 
 // In double quotes, with control characters escaped: for a user's or a peer's text in a message.
 std::string quote(std::string_view text);
-// The same without the quotes, for a name.
+// For a name, where it enters: valid UTF-8 with control characters and stray bytes spelt out, as in
+// \x1b. Quotes and backslashes stay, so a second call changes nothing.
 std::string printable(std::string_view text);
 
 }  // namespace openib

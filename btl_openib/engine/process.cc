@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/base/text.h"
 
 namespace openib {
 namespace {
@@ -59,7 +60,7 @@ Card card_without_ports(const Config& config, const Fabric& fabric, const Memory
     std::array<char, HOST_NAME_MAX + 1> host{};
     gethostname(host.data(), host.size() - 1);
     Card card;
-    card.host = host.data();
+    card.host = printable(host.data());
     card.secret = random_word() | 1;  // 0 stands for one that is not known
     card.datagram_priority = config.carriers.datagram_priority;
     card.rdmacm_priority = config.carriers.rdmacm_priority;

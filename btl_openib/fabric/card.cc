@@ -51,13 +51,13 @@ public:
         return static_cast<Number>(value);
     }
 
-    // Control characters are masked, since these names end up in messages.
+    // These names end up in messages.
     std::string take_text(const char* field) {
         std::string text(take<uint8_t>(field), '\0');
-        for (char& letter : text) {
-            const auto code = take<uint8_t>(field);
-            letter = code < ' ' || code == 0x7f ? '?' : static_cast<char>(code);
-        }
+        for (char& letter : text) letter = static_cast<char>(take<uint8_t>(field));
+        // Spelling out may lengthen it, and the cut may split a character.
+        for (text = printable(text); text.size() > UINT8_MAX || text != printable(text);)
+            text.pop_back();
         return text;
     }
 

@@ -84,7 +84,7 @@ private:
     };
 
     void leave_out(std::string_view name, std::string_view why) {
-        fabric_.left_out.push_back(fmt::format("{}: {}", name, why));
+        fabric_.left_out.push_back(printable(fmt::format("{}: {}", name, why)));
     }
 
     DeviceSettings settings_of(const Device& device) const {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "btl_openib/base/text.h"
 #include "btl_openib/fabric/filters.h"
 #include "btl_openib/fabric/gid_table.h"
 
@@ -153,7 +154,7 @@ uint8_t queue_pairs_to_fill(const CardPort& port, size_t processes_per_port) {
 
 void Port::refresh(const FabricConfig& config) {
     DataLock::forbid("ibv_query_port");
-    card.name = fmt::format("{}:{}", device->name, number);
+    card.name = fmt::format("{}:{}", printable(device->name), number);
     ibv_port_attr now{};
     active = false;
     if (ibv_query_port(device->context.get(), number, &now) != 0) return;

@@ -36,6 +36,8 @@ contrib_tools_openib_top_SOURCES = \
 	contrib/tools/top/remote_memory.h \
 	contrib/tools/top/screen.cc \
 	contrib/tools/top/screen.h \
+	contrib/tools/top/wait_graph.cc \
+	contrib/tools/top/wait_graph.h \
 	contrib/tools/top/waits.cc \
 	contrib/tools/top/waits.h
 contrib_tools_openib_top_CPPFLAGS = $(AM_CPPFLAGS) $(TOOL_PMIX_CFLAGS)

@@ -5,16 +5,71 @@ source "$SRC/tests/lib/watched.sh"
 top_wrong_tag() {
     watched_start 2 "$@" -- wrong-tag
     eventually watched_shows '.waits[0].kind == "mismatch"'
-    expect_equal 'rank 1 waits for tag 24 from rank 0 in halo \"x\"\x1b[2J, but rank 0 has sent tag 42' \
+    expect_equal 'rank 1 waits for tag 24 from rank 0 in halo "x"\x1b[2J, but rank 0 has sent tag 42' \
         "$(jq -r '.waits[0].text' top.json)"
     expect_success watched_shows '.hosts[0].ranks[1] | .posted[0].source == 1 and
-        .posted[0].communicator == "halo \"x\"\u001b[2J" and .unexpected[0].bytes == 4'
+        .posted[0].communicator == "halo \"x\"\\x1b[2J" and .unexpected[0].bytes == 4'
     expect_output '^rank 0 waits for rank 1 to receive 4 bytes$' watched_top --once
     expect_count 1 '^rank 1 waits for tag 24 from rank 0 '
     expect_count 0 $'\033|.{81}'
 }
 test_case quick top/wrong-tag top_wrong_tag
 test_case quick top/wrong-tag-shared-memory top_wrong_tag --shared-memory
+
+top_sender_has_left() {
+    watched_start 3 -- wrong-tag-and-leave
+    eventually watched_shows '[.waits[0, 1] | .kind, .text] == ["mismatch",
+        "rank 1 waits for tag 24 from rank 0 (in MPI_Finalize) in MPI_COMM_WORLD, but rank 0 has sent tag 42",
+        "finalized", "rank 2 waits for tag 24 from rank 0 (in MPI_Finalize) in MPI_COMM_WORLD"]'
+}
+test_case quick top/sender-has-left top_sender_has_left
+
+top_wrong_collective() {
+    watched_start 2 -- wrong-collective
+    eventually watched_shows '.waits[0] | .kind == "mismatch" and .text ==
+        "rank 0 waits for rank 1 in MPI_Allreduce, on MPI_COMM_WORLD, but rank 1 has sent a part of MPI_Barrier"'
+}
+test_case quick top/wrong-collective top_wrong_collective
+
+# top_sees JQ-FILTER: as watched_shows, of a correct program, which no look may accuse.
+top_sees() {
+    watched_shows true || return
+    jq -e 'all(.waits[]; (.kind | IN("mismatch", "finalized", "cycle") | not) and
+        (.text | test("tag -") | not))' top.json >/dev/null || fail "accused: $(jq .waits top.json)"
+    jq -e "$1" top.json >/dev/null
+}
+
+top_late_sender() {
+    watched_start 3 "$@" -- late-sender
+    eventually top_sees '(.hosts[0].ranks[0].unexpected | length == 2) and
+        .waits[0].text == "rank 1 is waited for by rank 0" and any(.waits[]; .text ==
+        "rank 0 waits for tag 7 from rank 1 in MPI_COMM_WORLD, and has yet to receive tag 8 from it")'
+    watched_succeeds
+}
+test_case quick top/late-sender top_late_sender
+test_case full top/late-sender-shared-memory top_late_sender --shared-memory
+
+top_stragglers() {
+    local name
+    watched_start 4 -- stragglers
+    for name in Allreduce Barrier; do
+        eventually top_sees '.waits[0].text == "rank 1 is waited for by ranks 0, 2, 3" and
+            any(.waits[]; .text | test("waits for rank . in MPI_'$name', on MPI_COMM_WORLD$"))'
+        touch "go.${name,}"
+    done
+    eventually top_sees 'any(.waits[]; .text | test("waits for rank 1 in a nonblocking collective"))'
+    watched_succeeds
+}
+test_case quick top/stragglers top_stragglers
+
+top_busy_ranks() {
+    local look
+    watched_start 2 "$@" -- ping-pong
+    for ((look = 0; look < 20; look++)); do top_sees '.hosts[0].ranks | length == 2'; done
+    watched_succeeds
+}
+test_case full top/busy-ranks top_busy_ranks
+test_case full top/busy-ranks-shared-memory top_busy_ranks --shared-memory
 
 top_locks() {
     watched_start 3 "$@" -- lock
@@ -102,6 +157,7 @@ test_case full top/flapping-port --guest '--memory 2048' top_flapping_port
 
 top_computing_and_stopped() {
     watched_start 2 -- compute
+    top_sees '.hosts[0].ranks | length == 2'
     kill -STOP "$(<pid.1)"
     eventually watched_shows '.waits[0].text == "rank 1 is stopped"'
     expect_success watched_shows '[.hosts[0].ranks[] | (.posted | length), .posted_omitted] ==
@@ -142,12 +198,13 @@ os.execvp("openib_top", ["openib_top", *sys.argv[2:]])' "$name" "$@"
     }
     expect_silent top_as_host --json --pid $BASHPID
     mv stdout top.json
-    expect_success jq -e '"a\"b\\c\n\u001b[2J\ufffd{}%s" as $name | .hosts[0] | .host == $name and
+    expect_success jq -e '"a\"b\\c\\n\\x1b[2J\\xff{}%s" as $name | .hosts[0] | .host == $name and
         .ports == [{name: ($name + ":1"), state: "active", gigabits: 200, sent_bytes: 1000,
             received_bytes: null, errors: {symbol_error: 17, local_ack_timeout_err: 3}}]' top.json
     expect_output '^  errors: symbol_error=17 local_ack_timeout_err=3$' top_as_host --once --pid $BASHPID
     expect_count 0 $'\033'
     expect_silent top_as_host --prometheus --pid $BASHPID
+    expect_count 0 $'\033'
     mv stdout host.prom
     expect_output '^openib_port_errors_total\{.*counter="symbol_error"\} 17$' cat host.prom
     expect_silent promtool check metrics <host.prom
@@ -157,6 +214,31 @@ os.execvp("openib_top", ["openib_top", *sys.argv[2:]])' "$name" "$@"
     watched_succeeds
 }
 test_case full top/names-stay-text top_names_stay_text
+
+# The ranks' own host has the name, and so have their device and each other's cards.
+top_job_names_stay_text() {
+    need_softhca
+    need_command python3 python3
+    printf '%s\n' 'version = 1' $'[device so\033ft]' '[port 1]' >odd.ini
+    printf '%s\n' '#!/usr/bin/python3' 'import os, socket, sys' \
+        'socket.sethostname(b"a\"b\\c\n\033[2J\xff\xc2\x9b")' \
+        'os.execvp(sys.argv[1], sys.argv[1:])' >rename
+    chmod +x rename
+    # shellcheck disable=SC2034 # for watched_start
+    WATCHED_WRAPPER=(unshare --uts ./rename)
+    SOFTHCA_FAULTS='qp_error after=40 rank=0' watched_start 2 --nodes na:1,nb:1 --profile odd.ini \
+        --mca btl_openib_summary 1 --mca btl_openib_verbose 1 --mca btl_openib_health_file events \
+        -- chat 64
+    eventually watched_shows '.hosts[0].ranks[0].health.recovery == 1'
+    { watched_top --once && watched_top --prometheus; } >shown
+    watched_succeeds
+    jq -r '.. | strings' top.json events >decoded
+    expect_equal '' "$(LC_ALL=C grep -a '[^[:print:]]' job.err shown decoded)"
+    expect_equal '' "$(grep -v '^openib: ' job.err | grep -F '[2J')"
+    expect_equal 3 "$(grep -lF 'a"b\c\n\x1b[2J\xff\x9b' job.err shown decoded | wc -l)"
+    expect_equal 3 "$(grep -lF 'so\x1bft:1' job.err shown decoded | wc -l)"
+}
+test_case quick top/job-names-stay-text top_job_names_stay_text
 
 # Without root, the job is another user's only in a guest.
 top_only_for_the_owner() {

@@ -1,10 +1,11 @@
 // Jobs to be looked at from outside. Each rank writes its process id to the file pid.RANK once it
 // is about to get stuck, or busy.
 //
-//     mpi_watched wrong-tag | ring | lock | compute | chat BYTES | stream | late | late-again |
-//         late-and-stay | setgid | windows | last-message
+//     mpi_watched wrong-tag | ring | lock | wrong-tag-and-leave | wrong-collective | compute |
+//         chat BYTES | stream | late | late-again | late-and-stay | setgid | windows |
+//         last-message | late-sender | stragglers | ping-pong
 //
-// The first three never end. The others go on until the file "go" exists.
+// The first five never end. The others go on until the file "go" exists.
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +37,67 @@ static void wrong_tag(void) {
     announce();
     if (rank == 0) MPI_Ssend(&value, 1, MPI_INT, size - 2, 42, reversed);
     MPI_Recv(&value, 1, MPI_INT, size - 1, 24, reversed, MPI_STATUS_IGNORE);
+}
+
+static void wrong_tag_and_leave(void) {
+    announce();
+    if (rank == 0) MPI_Send(NULL, 0, MPI_INT, 1, 42, MPI_COMM_WORLD);
+    if (rank != 0) MPI_Recv(NULL, 0, MPI_INT, 0, 24, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+}
+
+static void wrong_collective(void) {
+    int value = 0;
+    announce();
+    if (rank == 0) MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    if (rank != 0) MPI_Barrier(MPI_COMM_WORLD);
+}
+
+// Rank 0 waits for rank 1, and has near misses from both others. Rank 1 has requests open to it.
+static void late_sender(void) {
+    MPI_Request open[2];
+    if (rank == 1) {
+        MPI_Irecv(NULL, 0, MPI_INT, 0, 9, MPI_COMM_WORLD, &open[0]);
+        MPI_Issend(NULL, 0, MPI_INT, 0, 8, MPI_COMM_WORLD, &open[1]);
+    }
+    announce();
+    for (int done = 0; rank == 1 && !may_go(); usleep(20000))
+        MPI_Testall(2, open, &done, MPI_STATUSES_IGNORE);
+    if (rank != 0) MPI_Send(NULL, 0, MPI_INT, 0, 7, MPI_COMM_WORLD);
+    if (rank == 1) MPI_Waitall(2, open, MPI_STATUSES_IGNORE);
+    if (rank != 0) return;
+    for (int from = 1; from < size; ++from)
+        MPI_Recv(NULL, 0, MPI_INT, from, 7, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Recv(NULL, 0, MPI_INT, 1, 8, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    MPI_Send(NULL, 0, MPI_INT, 1, 9, MPI_COMM_WORLD);
+}
+
+// Rank 1 enters each collective only once the file "go.NAME" exists.
+static void straggle(const char* file) {
+    while (rank == 1 && access(file, F_OK) != 0) usleep(20000);
+}
+
+static void stragglers(void) {
+    int value = 0;
+    MPI_Request request;
+    announce();
+    straggle("go.allreduce");
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    straggle("go.barrier");
+    MPI_Barrier(MPI_COMM_WORLD);
+    straggle("go");
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+// At almost any moment, both ranks are in a blocking call that names the other.
+static void ping_pong(void) {
+    announce();
+    for (int round = 0, over = 0; !over; ++round) {
+        if (rank == 0) over = round % 64 == 0 && may_go();
+        if (rank == 0) MPI_Ssend(&over, 1, MPI_INT, 1, 1, MPI_COMM_WORLD);
+        MPI_Recv(&over, 1, MPI_INT, 1 - rank, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        if (rank == 1) MPI_Ssend(&over, 1, MPI_INT, 0, 1, MPI_COMM_WORLD);
+    }
 }
 
 static void ring(void) {
@@ -140,6 +202,16 @@ int main(int argc, char** argv) {
     const char* mode = argc > 1 ? argv[1] : "";
     if (strcmp(mode, "wrong-tag") == 0) {
         wrong_tag();
+    } else if (strcmp(mode, "wrong-tag-and-leave") == 0) {
+        wrong_tag_and_leave();
+    } else if (strcmp(mode, "wrong-collective") == 0) {
+        wrong_collective();
+    } else if (strcmp(mode, "late-sender") == 0) {
+        late_sender();
+    } else if (strcmp(mode, "stragglers") == 0) {
+        stragglers();
+    } else if (strcmp(mode, "ping-pong") == 0) {
+        ping_pong();
     } else if (strcmp(mode, "ring") == 0) {
         ring();
     } else if (strcmp(mode, "lock") == 0) {

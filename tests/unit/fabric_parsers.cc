@@ -1,5 +1,8 @@
 #include <fmt/format.h>
 
+#include <nlohmann/json.hpp>
+#include <random>
+
 #include "btl_openib/base/text.h"
 #include "btl_openib/fabric/address.h"
 #include "btl_openib/fabric/device_files.h"
@@ -42,6 +45,20 @@ TEST(Text, NumbersMustFillTheirField) {
     EXPECT_EQ(parse_boolean("TRUE"), true);
     EXPECT_EQ(parse_boolean("off"), false);
     EXPECT_EQ(parse_boolean("maybe"), std::nullopt);
+}
+
+TEST(Text, AnyNameBecomesPrintableAndThenStaysTheSame) {
+    EXPECT_EQ(printable("a\"b\\c\n\033\xff\xc3\xa9"), "a\"b\\c\\n\\x1b\\xff\xc3\xa9");
+    constexpr std::string_view kAlphabet = "a\"\\\n\033\x7f\x80\x9b\xa9\xc2\xc3\xe2\xed\xf0\xff";
+    std::mt19937 random(1);
+    for (int round = 0; round < 5000; ++round) {
+        std::string name(random() % 7, ' ');
+        for (char& letter : name) letter = kAlphabet[random() % kAlphabet.size()];
+        const std::string text = printable(name);
+        ASSERT_EQ(printable(text), text);
+        ASSERT_EQ(text.find_first_of("\n\033\x7f\xff"), std::string::npos) << text;
+        ASSERT_NO_THROW(nlohmann::json(text).dump()) << "not UTF-8: " << text;
+    }
 }
 
 TEST(Text, QuotedTextStaysOnOneLine) { EXPECT_EQ(quote("a\n\"{}"), R"("a\n\"{}")"); }

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
+#include "btl_openib/base/text.h"
 #include "contrib/bench/perftest/options.h"
 
 namespace openib::perftest {
@@ -34,7 +35,7 @@ std::string host_name() {
     std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
     int length = 0;
     MPI_Get_processor_name(name.data(), &length);
-    return name.data();
+    return printable(name.data());
 }
 
 void meet(const Partner& partner) { leaders_value(partner, 0); }

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <unordered_set>
 
+#include "btl_openib/base/text.h"
 #include "btl_openib/status/board.h"
 
 // NOLINTBEGIN(misc-no-recursion): entries nest, to a bounded depth
@@ -137,7 +138,7 @@ private:
 
     Json counted(const std::string& text) {
         text_bytes_ += text.size();
-        return valid_text(text);
+        return printable(text);
     }
 
     Json value_of(const Entry& entry, uint64_t row) {

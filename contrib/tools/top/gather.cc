@@ -48,6 +48,8 @@ bool has_launcher() { return std::getenv("PMIX_NAMESPACE") != nullptr; }
 Json gather(const std::function<Json()>& look) {
     pmix_proc_t self{};
     check(PMIx_Init(&self, nullptr, 0), "init");
+    // Waits on different hosts make a deadlock only if they are seen at the same time.
+    check(PMIx_Fence(nullptr, 0, nullptr, 0), "fence");
     exchange(get(self, self.rank, PMIX_LOCAL_RANK)->data.uint16 == 0 ? look() : Json());
     Json hosts;
     if (self.rank == 0) {

@@ -32,9 +32,4 @@ inline std::string string(const Json& object, const char* key) {
     return value.is_string() ? value.get<std::string>() : "";
 }
 
-// With U+FFFD for what is not UTF-8.
-inline Json valid_text(const std::string& text) {
-    return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
-}
-
 }  // namespace openib::top

@@ -7,14 +7,17 @@
 #include <CLI/Formatter.hpp>
 #include <climits>
 #include <csignal>
+#include <thread>
 
 #include "btl_openib/base/clock.h"
+#include "btl_openib/base/text.h"
 #include "contrib/tools/top/gather.h"
 #include "contrib/tools/top/live.h"
 #include "contrib/tools/top/ports.h"
 #include "contrib/tools/top/prometheus.h"
 #include "contrib/tools/top/ranks.h"
 #include "contrib/tools/top/screen.h"
+#include "contrib/tools/top/wait_graph.h"
 #include "contrib/tools/top/waits.h"
 
 namespace openib::top {
@@ -22,6 +25,7 @@ namespace {
 
 constexpr int kTrouble = 2;
 constexpr size_t kPlainWidth = 80;
+constexpr std::chrono::milliseconds kBetweenFirstLooks{250};
 
 struct Options {
     Selection selection;
@@ -51,13 +55,31 @@ void declare_options(CLI::App& app, Options& options) {
     app.set_version_flag("--version", PACKAGE_STRING);
 }
 
-Json look_at_host(const Selection& selection) {
-    std::array<char, HOST_NAME_MAX + 1> name{};
-    gethostname(name.data(), HOST_NAME_MAX);
-    return {{"host", valid_text(name.data())},
-            {"ports", read_ports()},
-            {"ranks", read_ranks(selection)}};
-}
+// Each look is compared with the one before, which tells a blocked rank from a busy one.
+class HostWatch {
+public:
+    explicit HostWatch(const Options& options)
+        : selection_(options.selection), explains_waits_(!options.prometheus) {}
+
+    Json look() {
+        Json ranks = read_ranks(selection_);
+        if (earlier_.is_null() && explains_waits_ && has_open_requests(ranks)) {
+            std::this_thread::sleep_for(kBetweenFirstLooks);
+            earlier_ = std::exchange(ranks, read_ranks(selection_));
+        }
+        mark_still_ranks(ranks, earlier_);
+        earlier_ = ranks;
+        std::array<char, HOST_NAME_MAX + 1> name{};
+        gethostname(name.data(), HOST_NAME_MAX);
+        return {
+            {"host", printable(name.data())}, {"ports", read_ports()}, {"ranks", std::move(ranks)}};
+    }
+
+private:
+    const Selection selection_;
+    const bool explains_waits_;
+    Json earlier_;
+};
 
 Json report_of(Json hosts) {
     const auto now = std::chrono::system_clock::now().time_since_epoch();
@@ -90,7 +112,8 @@ int run(int argc, char** argv) {
     } catch (const CLI::ParseError& error) {
         return app.exit(error) == 0 ? 0 : kTrouble;
     }
-    const auto look = [&] { return look_at_host(options.selection); };
+    HostWatch watch(options);
+    const auto look = [&] { return watch.look(); };
     const auto local_report = [&] { return report_of(Json::array({look()})); };
     const bool once = options.once || options.json || options.prometheus ||
                       isatty(STDIN_FILENO) == 0 || isatty(STDOUT_FILENO) == 0;
@@ -117,6 +140,6 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) try {
     return openib::top::run(argc, argv);
 } catch (const std::exception& error) {
-    std::fprintf(stderr, "openib_top: %s\n", error.what());
+    std::fprintf(stderr, "openib_top: %s\n", openib::printable(error.what()).c_str());
     return openib::top::kTrouble;
 }

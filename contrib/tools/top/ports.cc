@@ -27,7 +27,7 @@ Json read_errors(const std::filesystem::path& port) {
             const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
             if (std::ranges::none_of(kTroubleWords, has)) continue;
             if (const auto count = parse_decimal(first_line(file)))
-                errors[valid_text(file.filename()).get<std::string>()] = *count;
+                errors[printable(file.filename().string())] = *count;
         }
     }
     return errors;
@@ -42,8 +42,8 @@ Json read_bytes(const std::filesystem::path& file) {
 Json read_port(const std::filesystem::path& device, const std::filesystem::path& port) {
     const std::string state = first_line(port / "state");  // "4: ACTIVE"
     return {
-        {"name", valid_text(device.filename().string() + ":" + port.filename().string())},
-        {"state", valid_text(to_lower(trim(state.substr(state.find(':') + 1))))},
+        {"name", printable(device.filename().string() + ":" + port.filename().string())},
+        {"state", printable(to_lower(trim(state.substr(state.find(':') + 1))))},
         {"gigabits", std::strtod(first_line(port / "rate").c_str(), nullptr)},
         {"sent_bytes", read_bytes(port / "counters/port_xmit_data")},
         {"received_bytes", read_bytes(port / "counters/port_rcv_data")},

@@ -5,11 +5,13 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <map>
 
 #include "btl_openib/base/limits.h"
+#include "btl_openib/base/text.h"
 #include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/status/board.h"
 #include "contrib/tools/top/board_reader.h"
@@ -97,6 +99,44 @@ void tidy_receives(Json& rank) {
     });
 }
 
+// The process lists its Open MPI's ranges of tags, the narrower first.
+void name_collective(Json& row, const Json& collectives) {
+    const int64_t tag = integer(row, "tag");
+    for (const auto& [name, range] : collectives.items()) {
+        if (tag > integer(range, "first") || tag < integer(range, "last")) continue;
+        row["collective"] = name;
+        if (row.contains("order") && member(range, "blocks") == true) row["blocking"] = true;
+        return;
+    }
+}
+
+// Marks the requests of the blocking call that the rank is in, as far as it is known.
+void tidy_requests(Json& rank) {
+    const Json collectives = member(rank, "collectives");
+    for (const auto& [table, key, blocking] : {std::tuple{"posted", "order", "blocking_receive"},
+                                               {"sends", "address", "blocking_send"},
+                                               {"unexpected", "", ""}}) {
+        if (rows(rank, table).empty()) continue;
+        const Json marked = member(rank, blocking);
+        for (Json& row : rank[table]) {
+            if (!row.is_object()) break;
+            if (!marked.is_null() && member(row, key) == marked) row["blocking"] = true;
+            name_collective(row, collectives);
+            row.erase("address");
+        }
+    }
+    if (rank.contains("mpi_state")) rank["finalizing"] = string(rank, "mpi_state") == "finalizing";
+    for (const char* key : {"collectives", "blocking_receive", "blocking_send", "mpi_state"})
+        rank.erase(key);
+}
+
+int64_t cpu_nanoseconds(pid_t process) {
+    clockid_t clock{};
+    timespec used{};
+    if (clock_getcpuclockid(process, &clock) != 0 || clock_gettime(clock, &used) != 0) return 0;
+    return used.tv_sec * int64_t{1'000'000'000} + used.tv_nsec;
+}
+
 // A process knows ports by their places on the two cards.
 void tidy_peer(Json& peer, const Json& own_ports) {
     const auto name_in = [](const Json& ports, int64_t index) {
@@ -166,10 +206,11 @@ Json read_rank(pid_t process, size_t most_rows) {
     try {
         for (const Json& board : boards) read_board(board, memory, most_rows, rank);
         tidy_receives(rank);
+        tidy_requests(rank);
         tidy_peers(rank);
         add_port_bytes(rank);
     } catch (const std::exception& error) {
-        rank = {{"error", valid_text(error.what())}};
+        rank = {{"error", printable(error.what())}};
     }
     if (memory.refused()) {
         rank = {{"error",
@@ -178,7 +219,8 @@ Json read_rank(pid_t process, size_t most_rows) {
     }
     rank["pid"] = process;
     rank["uid"] = std::strtoul(fields["Uid"].c_str(), nullptr, 10);
-    rank["command"] = valid_text(fields["Name"]);
+    rank["command"] = printable(fields["Name"]);
+    rank["cpu_ns"] = cpu_nanoseconds(process);
     rank["state"] = state_name(fields["State"]);
     return rank;
 }

@@ -169,7 +169,8 @@ private:
         for (const Json& wait : rows(report_, "waits")) {
             if (!earlier_.is_null() && !lasting.contains(wait.dump())) continue;
             const std::string kind = string(wait, "kind");
-            const bool grave = kind == "mismatch" || kind == "cycle" || kind == "stopped";
+            const bool grave =
+                kind == "mismatch" || kind == "finalized" || kind == "cycle" || kind == "stopped";
             const std::string job =
                 jobs.size() > 1 ? fmt::format("job {}: ", integer(wait, "job")) : "";
             sentences.push_back({job + string(wait, "text"), grave ? Line::kAlarm : Line::kPlain});

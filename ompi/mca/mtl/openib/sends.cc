@@ -1,5 +1,6 @@
 #include "ompi/mca/mtl/openib/sends.h"
 
+#include "ompi/mca/mtl/openib/status_tables.h"
 #include "opal/mca/common/openib/patches/cm_threads.h"
 
 namespace openib::mtl {
@@ -78,6 +79,7 @@ int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
     };
     blocking.send.data = data;
     if (!start_send(communicator, peer, tag, mode, blocking.send, false)) {
+        const match::BlockedOn shown(blocking.send);
         if (the_mtl().protocol.moves_in_background(data.size))
             wake_if_late(blocking, communicator, peer);
         while (!blocking.over.load(std::memory_order_acquire)) opal_progress();

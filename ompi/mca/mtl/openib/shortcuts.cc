@@ -4,6 +4,7 @@
 #include "ompi/mca/mtl/openib/persistent_requests.h"
 #include "ompi/mca/mtl/openib/scalars.h"
 #include "ompi/mca/mtl/openib/sends.h"
+#include "ompi/mca/mtl/openib/status_tables.h"
 #include "opal/mca/common/openib/patches/pml_table.h"
 
 namespace openib::mtl {
@@ -209,7 +210,10 @@ template <bool kThreads>
     }
     PooledRequest& pooled =
         start_pooled_receive<kThreads>(communicator, source, tag, {bytes, size, nullptr});
-    wait_until_complete(pooled.request);
+    if (!is_complete(pooled.request)) {
+        const match::BlockedOn shown(request_in<match::Receive>(&pooled.upper));
+        wait_until_complete(pooled.request);
+    }
     const ompi_status_public_t& result = pooled.request.req_status;
     if (status != MPI_STATUS_IGNORE) OMPI_COPY_STATUS(status, result, false);
     const int error = result.MPI_ERROR;

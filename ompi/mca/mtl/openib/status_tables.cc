@@ -1,5 +1,6 @@
 #include "ompi/mca/mtl/openib/status_tables.h"
 
+#include "ompi/mca/coll/base/coll_tags.h"
 #include "ompi/mca/mtl/openib/mtl.h"
 
 namespace openib::match {
@@ -8,6 +9,60 @@ namespace {
 using status::kRow;
 using status::Place;
 using status::Step;
+
+// Open MPI's collectives use negative tags, each range running downwards.
+struct TagRange {
+    const char* name;
+    int first;
+    int last = first;
+    bool blocks = true;
+};
+
+// Where a collective is built from others, as under coll/han, the tag is that of the step.
+constexpr auto kCollectives = std::to_array<TagRange>({
+    {"MPI_Allgather", MCA_COLL_BASE_TAG_ALLGATHER},
+    {"MPI_Allgatherv", MCA_COLL_BASE_TAG_ALLGATHERV},
+    {"MPI_Allreduce", MCA_COLL_BASE_TAG_ALLREDUCE},
+    {"MPI_Alltoall", MCA_COLL_BASE_TAG_ALLTOALL},
+    {"MPI_Alltoallv", MCA_COLL_BASE_TAG_ALLTOALLV},
+    {"MPI_Alltoallw", MCA_COLL_BASE_TAG_ALLTOALLW},
+    {"MPI_Barrier", MCA_COLL_BASE_TAG_BARRIER},
+    {"MPI_Bcast or a collective built on it", MCA_COLL_BASE_TAG_BCAST},
+    {"MPI_Exscan", MCA_COLL_BASE_TAG_EXSCAN},
+    {"MPI_Gather or a collective built on it", MCA_COLL_BASE_TAG_GATHER},
+    {"MPI_Gatherv or a collective built on it", MCA_COLL_BASE_TAG_GATHERV},
+    {"MPI_Reduce or a collective built on it", MCA_COLL_BASE_TAG_REDUCE},
+    {"MPI_Reduce_scatter", MCA_COLL_BASE_TAG_REDUCE_SCATTER},
+    {"MPI_Reduce_scatter_block", MCA_COLL_BASE_TAG_REDUCE_SCATTER_BLOCK},
+    {"MPI_Scan", MCA_COLL_BASE_TAG_SCAN},
+    {"MPI_Scatter or a collective built on it", MCA_COLL_BASE_TAG_SCATTER},
+    {"MPI_Scatterv or a collective built on it", MCA_COLL_BASE_TAG_SCATTERV},
+    {"the making of a communicator", OMPI_COMM_ALLGATHER_TAG, OMPI_COMM_ALLREDUCE_TAG, false},
+    {"a nonblocking collective or one built on those", MCA_COLL_BASE_TAG_NONBLOCKING_BASE,
+     MCA_COLL_BASE_TAG_NONBLOCKING_END, false},
+    // The neighbourhood collectives, hcoll, UCC and some algorithms of MPI_Allgather share these.
+    {"a collective", MPI_ANY_TAG - 1, INT_MIN, false},
+});
+
+// Not a table, which the reader may cut short.
+status::Entries collective_entries() {
+    status::Entries entries;
+    for (const TagRange& range : kCollectives) {
+        const auto row = kRow<TagRange>;
+        entries.push_back(
+            object(range.name, status::place_of(range),
+                   {number("first", row / &TagRange::first), number("last", row / &TagRange::last),
+                    number("blocks", row / &TagRange::blocks)}));
+    }
+    return entries;
+}
+
+// The callbacks of MPI_COMM_SELF's attributes run early in MPI_Finalize, and may still send.
+status::Entry mpi_state_entry() {
+    std::vector<std::string> states(OMPI_MPI_STATE_FINALIZE_COMPLETED + 1, "finalizing");
+    std::fill_n(states.begin(), OMPI_MPI_STATE_FINALIZE_PAST_COMM_SELF_DESTRUCT, "running");
+    return label("mpi_state", status::place_of(ompi_mpi_state).then<int32_t>({Step::kAdd}), states);
+}
 
 template <class Row>
 status::Entries envelope_entries() {
@@ -73,12 +128,20 @@ status::Entries StatusTables::of(const Protocol& protocol) {
     using Pending = RendezvousSender::Pending;
     status::Entries send{
         number("bytes", kRow<Pending> / &Pending::send / &Send::data / &Data::size)};
+    send.push_back(number("address", kRow<Pending> / &Pending::send));
     add_process(send, kRow<Pending> / &Pending::endpoint);
     return {
         table("posted", each_listed(buckets).as<Receive>(&ListNode::next), receive_entries()),
         table("unexpected", arrivals.within<Message>(&UnexpectedEntry::in_order),
               message_entries()),
         table("sends", waiting.unless_zero(&Pending::state), send),
+        number("blocking_receive",
+               status::place_of(BlockedOn<Receive>::current).then<Receive>({Step::kLoad}) /
+                   &Receive::number),
+        number("blocking_send", status::place_of(BlockedOn<Send>::current)),
+        number("thread_multiple", status::place_of(ompi_mpi_thread_multiple)),
+        mpi_state_entry(),
+        object("collectives", kRow<TagRange>, collective_entries()),
     };
 }
 

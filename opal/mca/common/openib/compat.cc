@@ -3,6 +3,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "btl_openib/base/text.h"
+
 namespace openib {
 namespace {
 
@@ -66,7 +68,9 @@ uint32_t own_job_size() {
     return size;
 }
 
-std::string host_name_of(const opal_proc_t* process) { return opal_get_proc_hostname(process); }
+std::string host_name_of(const opal_proc_t* process) {
+    return printable(opal_get_proc_hostname(process));
+}
 
 unsigned instance_number() { return 0; }
 
@@ -113,7 +117,7 @@ uint32_t own_job_size() { return opal_process_info.num_procs; }
 
 std::string host_name_of(const opal_proc_t* process) {
     char* owned = opal_get_proc_hostname(process);
-    std::string name = owned;
+    std::string name = printable(owned);
     free(owned);
     return name;
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "btl_openib/base/signals.h"
+#include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/parameters.h"
 
@@ -19,7 +20,7 @@ namespace {
 // One write, so that lines from several ranks and threads do not mix.
 void write_line(std::string_view origin, std::string_view text) {
     if (text.ends_with('\n')) text.remove_suffix(1);
-    const std::string line = fmt::format("openib: {}: {}\n", origin, text);
+    const std::string line = fmt::format("openib: {}: {}\n", origin, printable(text));
     for (std::string_view rest = line; !rest.empty();) {
         const ssize_t written = write(STDERR_FILENO, rest.data(), rest.size());
         if (written < 0 && errno != EINTR) return;
@@ -34,7 +35,7 @@ std::string text_or(const char* text, const char* fallback) {
 }  // namespace
 
 HostLog::HostLog()
-    : host_(text_or(opal_process_info.nodename, "unknown host")),
+    : host_(printable(text_or(opal_process_info.nodename, "unknown host"))),
       self_(to_process_name(OPAL_PROC_MY_NAME)),
       tracing_(opal_btl_base_framework.framework_verbose > 0 ||
                ompi_mtl_base_framework.framework_verbose > 0 || verbose_was_requested()) {
