@@ -70,7 +70,7 @@ choice_expect() {
     btl) pml=ob1 ;;&
     mtl | btl) nodes=2 counters=(--expect "ring_messages,send_messages") ;;
     failure)
-        expect_failure_once 'the MTL cannot start' choice_launch "$2" 1 "$3" "${@:4}" "$BUILD/examples/pingpong"
+        expect_failure_once '^openib: .*no usable port' choice_launch "$2" 1 "$3" "${@:4}" "$BUILD/examples/pingpong"
         return
         ;;
     esac
@@ -151,7 +151,7 @@ choice_hosts_differ() {
     choice_mixed "this host chose openib's BTL, because pml is \"ob1\" in .*old.conf. Rank 0's host chose openib's MTL" \
         'OMPI_MCA_mca_base_param_files=site.conf old.conf'
     choice_mixed "this host chose openib's MTL, .* Rank 0's host does not have openib's" \
-        "OMPI_MCA_mca_base_component_path=SYSTEM_DEFAULT $OMPI_MCA_mca_base_component_path" \
+        "OMPI_MCA_mca_base_component_path=SYSTEM_DEFAULT $COMPONENTS:SYSTEM_DEFAULT" \
         'OMPI_MCA_btl=self,tcp openib,self'
 }
 test_case quick choice/hosts-differ choice_hosts_differ
