@@ -175,6 +175,8 @@ choice_wrapper_and_site() {
     choice_wrapper mtl 'pml = ucx;btl = ^openib;mtl = psm2'
     choice_wrapper btl 'pml = ob1'
     choice_wrapper btl 'btl = openib,self,vader,tcp'
+    echo '--mca pml ob1' >tuning
+    choice_wrapper btl '' --tune "$SCRATCH/tuning"
     choice_wrapper mtl 'pml = ob1' --mtl
     OMPI_MCA_pml=ob1 choice_wrapper mtl '' --mtl
     OMPI_MCA_pml=cm OMPI_MCA_mtl=openib OMPI_MCA_btl=^openib choice_wrapper btl '' --btl

@@ -1,6 +1,6 @@
 if HAVE_TEST_LIBRARIES
 check_PROGRAMS += tests/common/settings_test
-tests_common_settings_test_SOURCES = tests/common/settings_test.cc
+tests_common_settings_test_SOURCES = tests/common/choice_test.cc tests/common/settings_test.cc
 tests_common_settings_test_LDADD = libsettings.la libengine.la $(GTEST_LIBS)
 
 check_PROGRAMS += tests/common/completion_test
