@@ -249,3 +249,11 @@ choice_readme_example() {
 }
 test_case quick choice/readme-example choice_readme_example
 test_case full choice/quickstart --timeout 1000 --alone choice_runs_the_mtl "$SRC/contrib/quickstart"
+
+# No component of ours is loaded after the PMLs, so nothing raises pml/ob1.
+choice_outranked() {
+    choice_site ucx
+    choice_expect ucx flag 'btl=openib,self,vader pml=^cm osc=sm'
+    expect_count 1 '^openib: .*openib was named, but pml/ucx carries the job, because Open MPI ranks it higher'
+}
+test_case quick choice/outranked choice_outranked

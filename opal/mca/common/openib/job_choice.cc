@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "opal/mca/common/openib/patches/ob1_priority.h"
 #include "opal/mca/common/openib/runtime.h"
 #include "opal/mca/common/openib/variables.h"
 
@@ -15,12 +16,6 @@ constexpr int kChoiceWaitSeconds = 2;
 
 Choice own_choice;
 ompi_hook_base_component_t init_hooks;
-
-// The variable exists once Open MPI has loaded the PMLs, which is after the BTLs.
-void raise_ob1() {
-    if (const mca_base_var_t* priority = find_variable("pml_ob1_priority"))
-        priority->mbv_storage->intval = kChosenPriority;
-}
 
 // Open MPI compares every rank's PML with rank 0's, and fails MPI_Init without giving a cause.
 void report_disagreement() {
@@ -48,7 +43,8 @@ std::string_view selected_pml() {
 
 int follow_choice() noexcept {
     own_choice = choose(read_selection(ulfm_enabled()));
-    if (own_choice.layer == Choice::kBtl && own_choice.named()) raise_ob1();
+    if (own_choice.layer == Choice::kBtl && own_choice.named())
+        patches::set_ob1_priority(kChosenPriority);
     if (OPAL_PROC_MY_NAME.vpid == 0) {
         const std::string text = "chose " + own_choice.describe();
         modex_put(kChoiceKey, std::as_bytes(std::span(text)));
@@ -78,10 +74,9 @@ void report_unmet_choice() {
     const bool outranked = own_choice.layer == Choice::kMtl ||
                            (own_choice.layer == Choice::kBtl && other != "openib's BTL");
     if (std::exchange(reported, true)) return;
-    HostLog().announce(fmt::format(
-        "{} was named, but {} carries the job, because {}.",
-        own_choice.mtl_named ? "openib's MTL" : "openib", other,
-        outranked ? "Open MPI ranks it higher; openib_run leaves it out" : own_choice.reason));
+    HostLog().announce(fmt::format("{} was named, but {} carries the job, because {}.",
+                                   own_choice.mtl_named ? "openib's MTL" : "openib", other,
+                                   outranked ? "Open MPI ranks it higher" : own_choice.reason));
 }
 
 }  // namespace openib
