@@ -78,6 +78,10 @@ if HAVE_SESSIONS
 check_PROGRAMS += tests/mpi/mpi_sessions
 tests_mpi_mpi_sessions_CPPFLAGS = $(mpi_test_cppflags)
 tests_mpi_mpi_sessions_LDADD = $(mpi_test_libs)
+
+check_PROGRAMS += tests/mpi/mpi_partitioned
+tests_mpi_mpi_partitioned_CPPFLAGS = $(mpi_test_cppflags)
+tests_mpi_mpi_partitioned_LDADD = $(mpi_test_libs)
 endif
 
 if HAVE_OPENCL

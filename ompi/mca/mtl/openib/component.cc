@@ -37,6 +37,7 @@ void fill_module() {
     module.mtl_flags = kMtlExtendedContextFlag;
     module.mtl_finalize = finalize;
     module.mtl_add_procs = [](mca_mtl_base_module_t*, size_t count, ompi_proc_t** all) noexcept {
+        require_same_pml({all, count});
         the_mtl().add_processes({all, count});
         return int{OMPI_SUCCESS};
     };

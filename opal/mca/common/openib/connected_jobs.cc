@@ -1,6 +1,47 @@
 #include "opal/mca/common/openib/connected_jobs.h"
 
+#include <fmt/format.h>
+
+#include <set>
+
+#include "opal/mca/common/openib/runtime.h"
+
 namespace openib {
+namespace {
+
+// Under this key, rank 0 of every job publishes its PML's name, with a final null byte.
+const char* const kPmlKey = "pml.base.2.0";
+constexpr int kPmlWaitSeconds = 5;
+
+std::optional<std::string> pml_of(uint32_t job) {
+    const auto name = modex_get({job, 0}, kPmlKey, kPmlWaitSeconds);
+    if (!name || name->empty()) return std::nullopt;
+    return std::string(reinterpret_cast<const char*>(name->data()), name->size() - 1);
+}
+
+// If a name cannot be had, the first message shows a difference.
+void compare_pmls(uint32_t job) {
+    static std::mutex mutex;
+    static std::set<uint32_t> compared;
+    if (job == OPAL_PROC_MY_NAME.jobid) return;
+    const std::lock_guard hold(mutex);
+    if (!compared.insert(job).second) return;
+    const auto theirs = pml_of(job);
+    const auto ours = pml_of(OPAL_PROC_MY_NAME.jobid);
+    if (!theirs || !ours || theirs == ours) return;
+    HostLog().report(
+        "other-pml",
+        fmt::format("this job runs on pml/{}, and cannot be connected to job {:#x}, which runs on "
+                    "pml/{}. Start both with the same btl list, or both with --mca pml ob1.",
+                    *ours, job, *theirs));
+    Runtime::abort_job();
+}
+
+}  // namespace
+
+void require_same_pml(std::span<ompi_proc_t*> processes) {
+    for (const ompi_proc_t* process : processes) compare_pmls(process->super.proc_name.jobid);
+}
 
 void ConnectedJobs::add(const ompi_communicator_t* communicator) {
     ompi_group_t* group = communicator->c_remote_group;
@@ -10,6 +51,7 @@ void ConnectedJobs::add(const ompi_communicator_t* communicator) {
         if (name.job != OPAL_PROC_MY_NAME.jobid) members[name.job].push_back(name);
     }
     if (members.empty()) return;
+    for (const auto& [job, names] : members) compare_pmls(job);
     {
         const std::lock_guard hold(mutex_);
         const auto [entry, is_new] = jobs_.try_emplace(communicator);

@@ -3,11 +3,16 @@
 
 #include <map>
 #include <mutex>
+#include <span>
 
 #include "btl_openib/engine/engine.h"
 #include "opal/mca/common/openib/compat.h"
 
 namespace openib {
+
+// For the PML's add_procs. Ends the job if one of them belongs to a job with another PML, with
+// which no message could be exchanged. Open MPI compares only the ranks of one job.
+void require_same_pml(std::span<ompi_proc_t*> processes);
 
 // Thread safe. Both calls may be repeated, and take any communicator.
 class ConnectedJobs {

@@ -1,0 +1,40 @@
+# shellcheck shell=bash
+# The MTL under those parts of Open MPI that programs use over pml/ob1.
+source "$SRC/tests/lib/mpi_tests.sh"
+
+# Both complete requests by callbacks, in which they free them and start others.
+parity_collectives() {
+    mpi_tests --shared-memory --nodes na:2,nb:2 -n 4 --mca "coll_$1_priority" 100 -- --effort light \
+        collectives
+}
+mpi_case full parity/coll-adapt parity_collectives adapt
+mpi_case full parity/coll-han parity_collectives han
+
+parity_windows_by_messages() {
+    need_series 4.1
+    mpi_tests --nodes na:1,nb:1 -n 2 --mca osc pt2pt -- --effort light rma.fence atomics.lock_excludes
+}
+mpi_case full parity/osc-pt2pt parity_windows_by_messages
+
+parity_partitioned() {
+    need_series 5.0 6.0
+    expect_output '^ok partitioned' mpi_run -n 3 "$BUILD/tests/mpi/mpi_partitioned"
+}
+mpi_case quick parity/partitioned parity_partitioned
+
+# parity_other_pml BTL-LIST: a job on the MTL accepts one on pml/ob1.
+parity_other_pml() {
+    local server served=0 refusal='^openib: .*, and cannot be connected to job .*, which runs on pml/'
+    stop_name_server_at_exit
+    (trap - ERR && TEST_SECONDS=60 dynamic_job 2 serve 1 leave) 2>server.err &
+    server=$!
+    TEST_SECONDS=60 OMPI_MCA_btl_tcp_if_include=lo capture mpi_run --btl --name-server uri \
+        --mca btl "$1" -n 2 "$BUILD/tests/mpi/mpi_dynamic" connect 1 leave
+    wait "$server" || served=$?
+    cat server.err >&9
+    ((STATUS != 0 && STATUS != 124 && served != 0 && served != 124)) || fail "statuses $STATUS, $served"
+    expect_equal 1 "$(grep -Ec "${refusal}ob1" server.err)"
+    [[ $1 != openib* ]] || expect_count 1 "${refusal}cm"
+}
+test_case quick parity/job-on-ob1 parity_other_pml openib,tcp,self
+test_case full parity/job-on-tcp parity_other_pml tcp,self
