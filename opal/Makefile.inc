@@ -18,7 +18,9 @@ libsettings_la_SOURCES = \
 	opal/mca/common/openib/parameter_values.h \
 	opal/mca/common/openib/settings.h \
 	opal/mca/common/openib/summary.cc \
-	opal/mca/common/openib/summary.h
+	opal/mca/common/openib/summary.h \
+	opal/mca/common/openib/transport.cc \
+	opal/mca/common/openib/transport.h
 
 # The engine and the three components.
 component_LTLIBRARIES += libopenib.la
@@ -55,10 +57,14 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/parameters.h \
 	opal/mca/common/openib/performance_variables.cc \
 	opal/mca/common/openib/performance_variables.h \
+	opal/mca/common/openib/perftest_interface.cc \
+	opal/mca/common/openib/perftest_interface.h \
 	opal/mca/common/openib/pmix_directory.cc \
 	opal/mca/common/openib/pmix_directory.h \
 	opal/mca/common/openib/runtime.cc \
 	opal/mca/common/openib/runtime.h \
+	opal/mca/common/openib/transport_watch.cc \
+	opal/mca/common/openib/transport_watch.h \
 	opal/mca/common/openib/turn.h \
 	opal/mca/common/openib/variables.cc \
 	opal/mca/common/openib/variables.h \
@@ -75,6 +81,7 @@ noinst_LTLIBRARIES += libstub.la
 libstub_la_CPPFLAGS = $(plugin_cppflags)
 libstub_la_CXXFLAGS = $(plugin_cxxflags)
 libstub_la_SOURCES = \
+	btl_openib/base/text.cc \
 	opal/mca/common/openib/guard.cc \
 	opal/mca/common/openib/guard.h \
 	opal/mca/common/openib/stub.cc \

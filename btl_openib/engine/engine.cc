@@ -323,6 +323,16 @@ bool Engine::run_one_event(Deliverer deliver) {
     return true;
 }
 
+void Engine::confine_transfers(std::optional<uint8_t> local_port) {
+    const std::lock_guard hold(worker_.lock);
+    worker_.transfer_context.only_port = local_port;
+}
+
+bool Engine::has_acknowledged_all(const Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    return !peer.lost && peer.sender.idle();
+}
+
 std::vector<PeerSummary> Engine::peer_summaries() {
     const std::lock_guard hold(worker_.lock);
     std::vector<PeerSummary> summaries;

@@ -230,6 +230,12 @@ public:
         return true;
     }
 
+    // For tools that test a fabric. With a port, a transfer that is large enough to stripe takes
+    // only the rail there, if its peer has one.
+    void confine_transfers(std::optional<uint8_t> local_port);
+    // False too if the peer is lost.
+    bool has_acknowledged_all(const Peer& peer);
+
     // As it was published.
     const Card& card() const { return process_.card; }
     Counters counters();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 
 #include "btl_openib/channel/channel_context.h"
 #include "btl_openib/fabric/remote_hosts.h"
@@ -18,6 +19,7 @@ struct TransferContext {
     const Adapter* atomic_adapter = nullptr;
     size_t most_rails = 1;
     std::array<size_t, kMaxPorts> bytes_in_flight{};  // by local port
+    std::optional<uint8_t> only_port{};               // see Engine::confine_transfers
 };
 
 }  // namespace openib

@@ -150,6 +150,8 @@ std::vector<Link*> TransferQueue::rails_for(const Transfer& transfer) {
     lacks_rails = lacks_rails || rails.size() < context_.most_rails;
     rails.resize(std::min(rails.size(), context_.most_rails));
     std::erase_if(rails, [&](const Link* rail) { return !has_both_keys(transfer, *rail); });
+    for (Link* rail : rails)
+        if (context_.only_port == rail->path().local_port) return {rail};
     int fewest = INT_MAX;
     for (const Link* rail : rails) fewest = std::min(fewest, far_ends(transfer, *rail));
     std::erase_if(rails, [&](const Link* rail) { return far_ends(transfer, *rail) > fewest; });

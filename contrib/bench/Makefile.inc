@@ -5,6 +5,8 @@ openib_perftest_SOURCES = \
     contrib/bench/perftest/counted.h \
     contrib/bench/perftest/counted_window.cc \
     contrib/bench/perftest/counted_window.h \
+    contrib/bench/perftest/exchange.cc \
+    contrib/bench/perftest/exchange.h \
     contrib/bench/perftest/exposed.h \
     contrib/bench/perftest/job.cc \
     contrib/bench/perftest/job.h \
@@ -28,6 +30,8 @@ openib_perftest_SOURCES = \
     contrib/bench/perftest/rails.cc \
     contrib/bench/perftest/rails.h \
     contrib/bench/perftest/results.h \
+    contrib/bench/perftest/retest.cc \
+    contrib/bench/perftest/retest.h \
     contrib/bench/perftest/slow_links.h \
     contrib/bench/perftest/terminal.cc \
     contrib/bench/perftest/terminal.h \
@@ -41,7 +45,7 @@ openib_perftest_SOURCES = \
     contrib/tools/top/board_reader.cc \
     contrib/tools/top/ranks.cc \
     contrib/tools/top/remote_memory.cc
-openib_perftest_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS)
+openib_perftest_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CPPFLAGS) $(TOOL_PMIX_CFLAGS)
 openib_perftest_LDADD = $(MPI_LIBS)
 
 dist_man_MANS += contrib/bench/openib_perftest.1

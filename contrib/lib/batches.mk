@@ -8,7 +8,7 @@ batch_targets := $(shell sed -n 's/^am_\([a-z0-9_]*\)_OBJECTS = .*/\1/p' Makefil
 # Optimising these takes longer than running them ever does. The files, which parse options and
 # write JSON, count as a folder named plain.
 plain_targets := tests_% contrib_tools_%
-plain_files := $(addprefix contrib/bench/perftest/,json.cc options.cc pairs.cc) contrib/tools/top/%
+plain_files := $(addprefix contrib/bench/perftest/,json.cc options.cc pairs.cc transport.cc) contrib/tools/top/%
 
 batch_sources = $(filter %.cc,$($1_SOURCES))
 batch_folder_of = $(if $(filter $(plain_files),$1),plain/,$(dir $1))

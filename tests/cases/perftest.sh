@@ -13,6 +13,8 @@ perftest_check_json() {
 perftest_tables() {
     expect_output '^Latency' mpi_run -n 3 openib_perftest --sizes 64KiB,13,8,1m --seconds 0.002
     expect_count 1 'rank 0 on .*, rank 2 on'
+    expect_count 1 '^Transport: openib MTL$'
+    expect_count 1 '^Hint: ranks on one host talk through the adapter, .*; add (vader|sm) to btl\.$'
     expect_equal '8 13 65536 1048576 8 13 65536 1048576 8' \
         "$(awk '$1 ~ /^[0-9]+$/ { print $1 }' stdout | xargs)"
 }
@@ -97,11 +99,37 @@ perftest_rails() {
 }
 
 perftest_sound_rails() {
-    expect_success perftest_rails '' 'na nb' --check --slow-factor 1000
-    expect_count 1 '^Transport: openib [BM]TL, on 1 of 1 links'
+    expect_success perftest_rails '' 'na nb' --check
+    expect_count 1 '^Transport: openib BTL, on 1 of 1 links'
     expect_count 1 '^Sound rails: 2 of 2'
 }
-mpi_case quick perftest/sound-rails perftest_sound_rails
+test_case quick perftest/sound-rails perftest_sound_rails
+
+# A user who names the MTL gets it.
+perftest_rails_under_mtl() {
+    OMPI_MCA_pml=cm expect_success perftest_rails 'bytes_per_second = 8M' 'na nb'
+    expect_count 1 '^Transport: openib MTL, on 1 of 1 links'
+    expect_count 1 '^Slow rail: na soft1:1 .* - nb soft1:1 '
+    expect_count 1 '^Sound rails: 1 of 2'
+}
+test_case full perftest/rails-under-mtl perftest_rails_under_mtl
+
+# Every figure is compared with the usual factor, again and again, beside twice as many busy
+# processes as there are processors.
+perftest_sound_under_load() {
+    local busy=() run
+    for ((run = 0; run < 2 * $(nproc); run++)); do
+        timeout 280 sh -c 'while :; do :; done' &
+        busy+=($!)
+    done
+    # shellcheck disable=SC2064 # the array is local
+    trap "kill ${busy[*]}" EXIT
+    for ((run = 0; run < 5; run++)); do
+        expect_success perftest_rails '' 'na nb nc' --check
+        expect_count 1 '^Sound rails: 6 of 6'
+    done
+}
+test_case full perftest/sound-under-load --timeout 300 --alone perftest_sound_under_load
 
 # An ordinary user's memlock limit can leave this cap, and the rail that is not tried is not dead.
 perftest_rail_beyond_cap() {
@@ -125,11 +153,14 @@ perftest_dead_rail() {
     perftest_check_json stdout 'not report["healthy"] and
         [rail["state"] for rail in report["links"][0]["rails"]] == ["sound", "dead"]'
 }
-mpi_case full perftest/dead-rail perftest_dead_rail
+test_case full perftest/dead-rail perftest_dead_rail
 
 perftest_slow_rail() {
-    expect_success perftest_rails 'bytes_per_second = 1M' 'na nb' --slow-factor 4
-    expect_count 1 '^Slow rail: na soft1:1 .* - nb soft1:1 '
+    capture perftest_rails 'bytes_per_second = 8M' 'na nb' --check --json
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^Retested 1 of 1 links'
+    perftest_check_json stdout '[(rail["state"], rail["bandwidth_mb_s"] < 12)
+        for rail in report["links"][0]["rails"]] == [("sound", False), ("slow", True)]'
 }
 test_case full perftest/slow-rail perftest_slow_rail
 
@@ -139,6 +170,77 @@ perftest_missing_port() {
     expect_count 1 '^Missing port: nb uses 1, and others use 2'
 }
 test_case quick perftest/missing-port perftest_missing_port
+
+# perftest_one_odd_host INDEX 'KEY...' COMMAND...: three hosts of two ranks with one port each, which
+# has these keys, or this whole profile, on the host with that index. The command starts the job.
+perftest_one_odd_host() {
+    need_softhca
+    local profiles=(usual.ini usual.ini usual.ini usual.ini usual.ini usual.ini)
+    profiles[2 * $1]=odd.ini profiles[2 * $1 + 1]=odd.ini
+    printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' >usual.ini
+    if [[ $2 == *version* ]]; then echo "$2"; else cat usual.ini && echo "$2"; fi >odd.ini
+    capture "${@:3}" -n 6 "$SRC/tests/lib/by-rank" "SOFTHCA_PROFILE=${profiles[*]}" \
+        openib_perftest --pairs --check --seconds 0.002 ${PERFTEST_JSON+--json}
+    expect_equal 3 "$STATUS"
+}
+
+perftest_three_hosts() { mpi_run --shared-memory --nodes na:2,nb:2,nc:2 "$@"; }
+
+perftest_plain_mpirun() {
+    local shared_memory=sm
+    [[ $OMPI_SERIES != 4.1 ]] || shared_memory=vader
+    use_pretend_nodes
+    allow_oversubscription
+    export_component_path
+    on_device with_deadline 100 pretend-cluster mpirun --stdin none -H na:2,nb:2,nc:2 \
+        --mca btl "openib,self,$shared_memory" "$@"
+}
+
+# perftest_dead_host INDEX COMMAND...
+perftest_dead_host() {
+    local hosts=(na nb nc)
+    perftest_one_odd_host "$1" 'state = down' "${@:2}"
+    expect_count 1 "^No usable port: ${hosts[$1]}\\. "
+    expect_count 1 '^Transport: openib BTL, on 1 of 3 links'
+    unset "hosts[$1]"
+    hosts=("${hosts[@]}")
+    expect_count 1 "^${hosts[0]} - ${hosts[1]} is the only link"
+    expect_count 1 '^(No usable port|No path|Unreachable|Missing port)'
+}
+test_case quick perftest/dead-first-host perftest_dead_host 0 perftest_three_hosts
+test_case full perftest/dead-host-plain-mpirun perftest_dead_host 1 perftest_plain_mpirun
+
+# The cards promise a path, and nothing answers on it.
+perftest_silent_host() {
+    OMPI_MCA_btl_openib_reconnect_timeout=3 perftest_one_odd_host 0 'silent = yes' perftest_three_hosts
+    expect_count 1 '^Unreachable: na has no working path'
+    expect_count 1 '^nb - nc is the only link'
+}
+test_case full perftest/silent-host perftest_silent_host
+
+perftest_host_of_another_kind() {
+    PERFTEST_JSON=1 perftest_one_odd_host 2 "$(<"$SRC/contrib/softhca/profiles/roce.ini")" \
+        perftest_three_hosts
+    perftest_check_json stdout '[(link["path"], link["transport"], link["latency_us"] is None)
+        for link in report["links"]] == [("works", "openib BTL", False)] + 2 * [("none", "none", True)]'
+}
+test_case full perftest/host-of-another-kind perftest_host_of_another_kind
+
+# nb has a port on na's network and one on nc's.
+perftest_pair_without_a_path() {
+    need_softhca
+    local wire
+    for wire in 0 1; do
+        printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' "wire = rail$wire" >"$wire.ini"
+    done
+    OMPI_MCA_btl_openib_reconnect_timeout=5 capture mpi_run --nodes na:1,nb:1,nc:1 -n 3 \
+        "$SRC/tests/lib/by-rank" "SOFTHCA_PROFILE=0.ini $SRC/contrib/softhca/profiles/two-rail.ini 1.ini" \
+        openib_perftest --pairs --check --seconds 0.002
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^No path: na - nc: '
+    expect_count 1 '^Transport: openib BTL, on 2 of 3 links'
+}
+test_case full perftest/pair-without-a-path perftest_pair_without_a_path
 
 perftest_other_transport() {
     capture over_tcp mpi_run -n 2 openib_perftest --pairs --per-rank --check --seconds 0.002

@@ -215,15 +215,31 @@ os.execvp("openib_top", ["openib_top", *sys.argv[2:]])' "$name" "$@"
 }
 test_case full top/names-stay-text top_names_stay_text
 
-# The ranks' own host has the name, and so have their device and each other's cards.
-top_job_names_stay_text() {
-    need_softhca
+# ./rename COMMAND... gives the host an odd name first.
+top_write_rename() {
     need_command python3 python3
-    printf '%s\n' 'version = 1' $'[device so\033ft]' '[port 1]' >odd.ini
-    printf '%s\n' '#!/usr/bin/python3' 'import os, socket, sys' \
+    printf '%s\n' '#!/usr/bin/env python3' 'import os, socket, sys' \
         'socket.sethostname(b"a\"b\\c\n\033[2J\xff\xc2\x9b")' \
         'os.execvp(sys.argv[1], sys.argv[1:])' >rename
     chmod +x rename
+}
+
+top_stub_names_stay_text() {
+    use_pretend_nodes
+    top_write_rename
+    mkdir alone
+    cp "$COMPONENTS/mca_btl_openib.so" alone
+    COMPONENTS=$PWD/alone export_component_path
+    OMPI_MCA_btl=openib capture unshare --map-root-user --uts ./rename ompi_info
+    expect_equal 1 "$(grep -cF 'openib: a"b\c\n\x1b[2J\xff\x9b: cannot load the transport' stderr)"
+}
+test_case quick top/stub-names-stay-text top_stub_names_stay_text
+
+# The ranks' own host has the name, and so have their device and each other's cards.
+top_job_names_stay_text() {
+    need_softhca
+    printf '%s\n' 'version = 1' $'[device so\033ft]' '[port 1]' >odd.ini
+    top_write_rename
     # shellcheck disable=SC2034 # for watched_start
     WATCHED_WRAPPER=(unshare --uts ./rename)
     SOFTHCA_FAULTS='qp_error after=40 rank=0' watched_start 2 --nodes na:1,nb:1 --profile odd.ini \

@@ -24,6 +24,7 @@ extern "C" {
 #endif
 
 // NOLINTBEGIN(bugprone-suspicious-include)
+#include "btl_openib/base/text.cc"
 #include "opal/mca/btl/openib/stub.cc"
 #include "opal/mca/common/openib/guard.cc"
 #include "opal/mca/common/openib/stub.cc"

@@ -17,6 +17,11 @@ struct Partner {
     const Lockstep* lockstep = nullptr;
 };
 
+inline Partner reversed(Partner partner) {
+    partner.i_lead = !partner.i_lead;
+    return partner;
+}
+
 int rank_in(MPI_Comm comm);
 int size_of(MPI_Comm comm);
 std::string host_name();

@@ -10,8 +10,10 @@ namespace {
 using nlohmann::json;
 
 json describe(const Setting& setting) {
-    return {
-        {"mpi", setting.mpi}, {"ranks", setting.ranks}, {"engine_loaded", setting.engine_loaded}};
+    return {{"mpi", setting.mpi},
+            {"ranks", setting.ranks},
+            {"engine_loaded", setting.engine_loaded},
+            {"transport", transport_as<json>(setting.transport)}};
 }
 
 json describe_rails(const Fabric& fabric, const Link& link) {
@@ -22,15 +24,13 @@ json describe_rails(const Fabric& fabric, const Link& link) {
             {{"ports", json::array({fabric.ends[link.first].ports[rail.first_port].name,
                                     fabric.ends[link.second].ports[rail.second_port].name})},
              {"state", kStates.at(rail.state)},
-             {"bandwidth_mb_s", rail.share * link.bandwidth}});
+             {"bandwidth_mb_s", rail.bandwidth}});
     }
     return rails;
 }
 
-// A host name need not be UTF-8.
-std::string dump(const json& report) {
-    return report.dump(-1, ' ', false, json::error_handler_t::replace);
-}
+// Null if it was not measured.
+json figure_or_null(double value) { return value == 0 ? json() : json(value); }
 
 }  // namespace
 
@@ -44,7 +44,7 @@ std::string to_json(const Setting& setting, const std::vector<Figure>& figures) 
                                      {"value", figure.value},
                                      {"unit", figure.quantity->unit}});
     }
-    return dump(report);
+    return report.dump();
 }
 
 std::string to_json(const Setting& setting, const Fabric& fabric) {
@@ -54,26 +54,29 @@ std::string to_json(const Setting& setting, const Fabric& fabric) {
     const int usual = usual_port_count(fabric);
     for (const End& end : fabric.ends) {
         report["hosts"].push_back(end.name);
-        if (end.active_ports() < usual) report["hosts_short_of_ports"].push_back(end.name);
+        if (end.active_ports() < usual || lacks_any_port(end, usual))
+            report["hosts_short_of_ports"].push_back(end.name);
     }
     report["bad_ports"] = json::array();
     for (const auto& [end, port] : find_bad_ports(fabric)) {
         report["bad_ports"].push_back(
             {{"host", fabric.ends[end].name}, {"port", fabric.ends[end].ports[port].name}});
     }
-    report["typical"] = {{"latency_us", fabric.typical_latency},
-                         {"bandwidth_mb_s", fabric.typical_bandwidth}};
+    report["typical"] = {{"latency_us", figure_or_null(fabric.typical_latency)},
+                         {"bandwidth_mb_s", figure_or_null(fabric.typical_bandwidth)}};
+    constexpr std::array kPaths = {"works", "none", "silent"};
     report["links"] = json::array();
     for (const Link& link : fabric.links) {
         report["links"].push_back(
             {{"hosts", json::array({fabric.ends[link.first].name, fabric.ends[link.second].name})},
              {"transport", fabric.transport_of(link)},
+             {"path", kPaths.at(size_t(link.path))},
              {"rails", describe_rails(fabric, link)},
-             {"latency_us", link.latency},
-             {"bandwidth_mb_s", link.bandwidth},
+             {"latency_us", figure_or_null(link.latency)},
+             {"bandwidth_mb_s", figure_or_null(link.bandwidth)},
              {"slow", link.slow}});
     }
-    return dump(report);
+    return report.dump();
 }
 
 }  // namespace openib::perftest

@@ -5,7 +5,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
-#include <fstream>
 #include <memory>
 #include <string_view>
 
@@ -21,6 +20,7 @@
 #include "contrib/bench/perftest/pairs.h"
 #include "contrib/bench/perftest/rails.h"
 #include "contrib/bench/perftest/terminal.h"
+#include "contrib/bench/perftest/transport.h"
 #include "contrib/bench/perftest/two_sided.h"
 
 namespace openib::perftest {
@@ -53,25 +53,30 @@ bool wants(const Options& options, Test test) {
     return std::ranges::find(options.tests, test) != options.tests.end();
 }
 
-bool engine_loaded() {
-    std::ifstream maps("/proc/self/maps");
-    for (std::string line; std::getline(maps, line);) {
-        if (line.find("/libopenib.so") != std::string::npos) return true;
-    }
-    return false;
-}
-
-Setting find_setting() {
+// Without MPI's help, for ranks that may not reach each other.
+Setting own_setting() {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> version{};
     int length = 0;
     MPI_Get_library_version(version.data(), &length);
     const std::string mpi = version.data();
+    return {mpi.substr(0, mpi.find(',')), size_of(MPI_COMM_WORLD), host_name(), "",
+            engine_loaded()};
+}
 
-    const int ranks = size_of(MPI_COMM_WORLD);
-    std::array<char, MPI_MAX_PROCESSOR_NAME> last_host{};
-    MPI_Get_processor_name(last_host.data(), &length);
-    MPI_Bcast(last_host.data(), last_host.size(), MPI_CHAR, ranks - 1, MPI_COMM_WORLD);
-    return {mpi.substr(0, mpi.find(',')), ranks, host_name(), last_host.data(), engine_loaded()};
+// Only rank 0's is whole. The message has Open MPI choose the way between the two ranks.
+Setting find_setting() {
+    Setting setting = own_setting();
+    const int rank = rank_in(MPI_COMM_WORLD);
+    const int last = setting.ranks - 1;
+    std::array<char, 4 * MPI_MAX_PROCESSOR_NAME> host{};
+    setting.first_host.copy(host.data(), host.size() - 1);
+    if (rank == 0 || rank == last) {
+        MPI_Sendrecv_replace(host.data(), host.size(), MPI_CHAR, last - rank, 0, last - rank, 0,
+                             MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+    setting.last_host = host.data();
+    if (rank == 0) setting.transport = find_transport();
+    return setting;
 }
 
 void run_window_tests(const Partner& partner, double seconds, const Record& record) {
@@ -171,24 +176,30 @@ int run(const Options& options) {
         refuse("the thread-rate test and --thread-multiple need MPI_THREAD_MULTIPLE");
     if (size_of(MPI_COMM_WORLD) < 2) refuse("needs two ranks or more: start it with mpirun -n 2");
 
-    const Setting setting = find_setting();
     const bool prints = rank_in(MPI_COMM_WORLD) == 0;
     int status = EXIT_SUCCESS;
     if (options.pairs) {
         const Fabric fabric = measure_pairs(options);
+        Setting setting = own_setting();
+        setting.transport = find_transport();
         if (prints && options.json) std::puts(to_json(setting, fabric).c_str());
-        if (prints && !options.json) print_fabric(fabric);
+        if (prints && !options.json) print_fabric(setting, fabric);
         if (prints && options.check && !is_healthy(fabric)) status = kFaultFound;
     } else if (options.json) {
         std::vector<Figure> figures;
         run_tests(options, mib_before_init, [&](const Figure& each) { figures.push_back(each); });
+        const Setting setting = find_setting();
         if (prints) std::puts(to_json(setting, figures).c_str());
     } else {
-        FigureTable table;
+        // Naming another transport loads more of Open MPI, which is no part of the memory test.
+        const double mib_before_setting = private_mib();
+        const Setting setting = find_setting();
         if (prints) print_setting(setting);
-        run_tests(options, mib_before_init, [&](const Figure& figure) {
-            if (prints) table.print(figure);
-        });
+        FigureTable table;
+        run_tests(options, mib_before_init + private_mib() - mib_before_setting,
+                  [&](const Figure& figure) {
+                      if (prints) table.print(figure);
+                  });
     }
     std::fflush(stdout);
     MPI_Finalize();

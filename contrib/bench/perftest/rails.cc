@@ -1,8 +1,8 @@
 #include "contrib/bench/perftest/rails.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
-#include <numeric>
 
 #include "contrib/bench/perftest/transport.h"
 #include "contrib/bench/perftest/two_sided.h"
@@ -12,7 +12,15 @@ namespace {
 
 constexpr size_t kLatencySize = 8;
 constexpr size_t kBandwidthSize = size_t{1} << 20;
-constexpr double kSecondsForRailsToConnect = 4;
+
+struct Effort {
+    double seconds_to_connect;
+    int rounds;
+    double most_seconds;  // for the rounds in one direction
+};
+constexpr Effort kFirstTest{4, 5, 1};
+constexpr Effort kSecondTest{1, 20, 3};
+
 constexpr double kSecondsBetweenLooks = 0.005;
 // The engine makes no rail of a port that is slower than this, beside the fastest.
 constexpr int kLeastFraction = 4;
@@ -59,73 +67,94 @@ void add_dead_rails(const End& first, const End& second, Link& link) {
 }
 
 // The engine connects a further rail when large messages ask for it.
-void connect_rails(const Partner& partner, const End& first, const End& second, Link& link) {
-    const double deadline = MPI_Wtime() + kSecondsForRailsToConnect;
+void connect_rails(const Partner& partner, const std::vector<End>& ends, const Effort& effort,
+                   Link& link) {
+    const double deadline = MPI_Wtime() + effort.seconds_to_connect;
     for (bool over = false; !over;) {
         measure_bandwidth(partner, kBandwidthSize, kSecondsBetweenLooks);
         if (partner.i_lead) {
             link.rail_count = 0;
-            add_connected_rails(first, second, link);
-            add_dead_rails(first, second, link);
+            add_connected_rails(ends[link.first], ends[link.second], link);
+            add_dead_rails(ends[link.first], ends[link.second], link);
         }
-        const bool all_there = std::ranges::count(link.rails(), Rail::kDead, &Rail::state) == 0;
-        over = leaders_value(partner, double(all_there || MPI_Wtime() > deadline)) != 0;
+        over = leaders_value(partner,
+                             double(!link.has_rail(Rail::kDead) || MPI_Wtime() > deadline)) != 0;
+    }
+    if (partner.i_lead) {
+        MPI_Send(&link, sizeof link, MPI_BYTE, partner.rank, 0, partner.comm);
+    } else {
+        MPI_Recv(&link, sizeof link, MPI_BYTE, partner.rank, 0, partner.comm, MPI_STATUS_IGNORE);
     }
 }
 
-// Each end counts, by its own port, the bytes that it has asked its adapters to move. The more
-// uneven end is kept: in a sum, the many bytes of a sound direction would hide a slow one.
-void share_out(const Partner& partner, const EngineView& before, Link& link) {
-    std::array<double, kMostRails> own = view_engine(partner.world_rank).port_bytes;
-    std::array<double, kMostRails> theirs{};
-    for (size_t port = 0; port < kMostRails; ++port) own.at(port) -= before.port_bytes.at(port);
-    MPI_Sendrecv(own.data(), kMostRails, MPI_DOUBLE, partner.rank, 0, theirs.data(), kMostRails,
-                 MPI_DOUBLE, partner.rank, 0, partner.comm, MPI_STATUS_IGNORE);
-    const auto bytes_of = [&](const auto& counted, const Rail& rail, int Rail::*port) {
-        const auto counter = [&](const Rail& of) {
-            return std::min<size_t>(of.*port, kMostRails - 1);
-        };
-        const auto sharers = std::ranges::count_if(link.rails(), [&](const Rail& other) {
-            return other.state != Rail::kDead && counter(other) == counter(rail);
-        });
-        return counted.at(counter(rail)) / double(sharers);
+// The rails take turns, so that all meet the same load. Load only ever slows a burst, so a rail is
+// slow only if even its best is far below another's median.
+void time_rails_alone(const Partner& partner, double slow_factor, const Effort& effort,
+                      Link& link) {
+    std::vector<Rail*> live;
+    for (Rail& rail : link.rails())
+        if (rail.state != Rail::kDead) live.push_back(&rail);
+    for (Rail* rail : live)
+        rail->bandwidth = live.size() == 1 ? link.bandwidth : std::numeric_limits<double>::max();
+    if (live.size() < 2) return;
+    const auto select = [&](size_t rail) {
+        use_only_port(partner.i_lead ? live[rail]->first_port : live[rail]->second_port);
     };
-    double least = 1;
-    for (const auto& [counted, port] :
-         {std::pair(own, &Rail::first_port), std::pair(theirs, &Rail::second_port)}) {
-        const double all = std::reduce(counted.begin(), counted.end());
-        if (all == 0) continue;
-        Link seen = link;
-        double smallest = 1;
-        for (Rail& rail : seen.rails()) {
-            if (rail.state == Rail::kDead) continue;
-            rail.share = bytes_of(counted, rail, port) / all;
-            smallest = std::min(smallest, rail.share);
+    for (const Partner& direction : {partner, reversed(partner)}) {
+        auto bursts = measure_bursts_in_turn(direction, kBandwidthSize, live.size(), effort.rounds,
+                                             effort.most_seconds, select);
+        double best_median = 0;
+        for (std::vector<double>& figures : bursts) {
+            std::ranges::sort(figures);
+            best_median = std::max(best_median, figures[figures.size() / 2]);
         }
-        if (smallest > least) continue;
-        least = smallest;
-        link = seen;
+        for (size_t at = 0; at < live.size(); ++at) {
+            Rail& rail = *live[at];
+            rail.bandwidth = std::min(rail.bandwidth, bursts[at].back());
+            rail.slowdown = std::max(rail.slowdown, best_median / bursts[at].back());
+            if (rail.slowdown >= slow_factor) rail.state = Rail::kSlow;
+        }
     }
+    use_only_port(-1);
 }
 
 }  // namespace
 
-void measure_link(const Partner& partner, const std::vector<End>& ends, double seconds,
+double link_latency(const Partner& partner, double seconds) {
+    return measure_latency(partner, kLatencySize, seconds);
+}
+
+double link_bandwidth(const Partner& partner, double seconds) {
+    const double forth = measure_bandwidth(partner, kBandwidthSize, seconds);
+    return std::min(forth, measure_bandwidth(reversed(partner), kBandwidthSize, seconds));
+}
+
+void measure_link(const Partner& partner, const std::vector<End>& ends, const Options& options,
                   Link& link) {
-    const End& first = ends[link.first];
-    const End& second = ends[link.second];
     const int64_t sent_before = view_engine(partner.world_rank).sent_to_peer;
-    link.latency = measure_latency(partner, kLatencySize, seconds);
+    link.latency = link_latency(partner, options.seconds);
     const bool engine_sent = view_engine(partner.world_rank).sent_to_peer != sent_before;
     link.over_openib = leaders_value(partner, double(engine_sent)) != 0;
-    if (link.over_openib) connect_rails(partner, first, second, link);
+    if (link.over_openib) connect_rails(partner, ends, kFirstTest, link);
+    link.bandwidth = link_bandwidth(partner, options.seconds);
+    time_rails_alone(partner, options.slow_factor, kFirstTest, link);
+}
 
-    const EngineView before = view_engine(partner.world_rank);
-    Partner back = partner;
-    back.i_lead = !partner.i_lead;
-    const double forth = measure_bandwidth(partner, kBandwidthSize, seconds);
-    link.bandwidth = std::min(forth, measure_bandwidth(back, kBandwidthSize, seconds));
-    if (link.over_openib) share_out(partner, before, link);
+void retest_rails(const Partner& partner, const std::vector<End>& ends, double slow_factor,
+                  Link& link) {
+    const Link before = link;
+    // Its links may have been closed as idle, and a rail that has worked gets its full time again.
+    Effort effort = kSecondTest;
+    if (!link.has_rail(Rail::kDead)) effort.seconds_to_connect = kFirstTest.seconds_to_connect;
+    connect_rails(partner, ends, effort, link);
+    time_rails_alone(partner, slow_factor, effort, link);
+    for (Rail& rail : link.rails()) {
+        for (const Rail& earlier : before.rails()) {
+            if (earlier.state == Rail::kSound && rail.state != Rail::kSound &&
+                earlier.first_port == rail.first_port && earlier.second_port == rail.second_port)
+                rail = earlier;
+        }
+    }
 }
 
 std::vector<std::pair<int, int>> find_bad_ports(const Fabric& fabric) {
@@ -152,9 +181,13 @@ std::vector<std::pair<int, int>> find_bad_ports(const Fabric& fabric) {
 
 int usual_port_count(const Fabric& fabric) {
     std::map<int, int, std::greater<>> ends_with;
-    for (const End& end : fabric.ends) ++ends_with[end.active_ports()];
+    for (const End& end : fabric.ends) ends_with[end.active_ports()] += end.active_ports() != 0;
     return std::ranges::max_element(ends_with, {}, [](const auto& entry) { return entry.second; })
         ->first;
+}
+
+bool lacks_any_port(const End& end, int usual_ports) {
+    return end.active_ports() == 0 && (usual_ports != 0 || !end.has_other_network);
 }
 
 bool is_healthy(const Fabric& fabric) {
@@ -162,8 +195,7 @@ bool is_healthy(const Fabric& fabric) {
     return std::ranges::all_of(fabric.ends,
                                [&](const End& end) { return end.active_ports() >= usual; }) &&
            std::ranges::all_of(fabric.links, [](const Link& link) {
-               return link.over_openib && !link.slow && !link.has_rail(Rail::kDead) &&
-                      !link.has_rail(Rail::kSlow);
+               return link.over_openib && !link.slow && !link.has_bad_rail();
            });
 }
 

@@ -8,6 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "opal/mca/common/openib/perftest_interface.h"
+#include "opal/mca/common/openib/transport.h"
+
 namespace openib::perftest {
 
 // A kind of figure, and the one parameter that tells its figures apart.
@@ -38,11 +41,14 @@ struct Port {
 // A host, or with --per-rank a rank.
 struct End {
     int active_ports() const { return int(std::ranges::count_if(ports, &Port::active)); }
+    bool uses_openib() const { return layer != "other"; }
 
     std::string name;
+    std::string host;
     int rank = 0;
-    bool has_mtl = false;
+    std::string layer;            // as in Transport
     std::string other_transport;  // for what the engine does not carry
+    bool has_other_network = false;
     int max_rails = 0;
     std::vector<Port> ports;
 };
@@ -53,7 +59,8 @@ struct Rail {
     int first_port = 0;  // indices into End::ports
     int second_port = 0;
     State state = kSound;
-    double share = 0;  // of the link's bytes, in the more uneven direction
+    double bandwidth = 0;  // MB/s alone, in the slower direction
+    double slowdown = 1;   // beside the link's best rail
 };
 
 struct Link {
@@ -62,12 +69,18 @@ struct Link {
     bool has_rail(Rail::State state) const {
         return std::ranges::count(rails(), state, &Rail::state) != 0;
     }
+    bool has_bad_rail() const { return has_rail(Rail::kDead) || has_rail(Rail::kSlow); }
+    // Otherwise it has no figures.
+    bool works() const { return path == PathTest::kWorks; }
+    std::pair<int, int> ends() const { return {first, second}; }
 
     int first = 0;  // indices into Fabric::ends
     int second = 0;
+    PathTest path = PathTest::kWorks;
     double latency = 0;    // us
     double bandwidth = 0;  // MB/s, in the slower direction
     bool slow = false;
+    bool was_disturbed = false;  // its last test shared the processors with other work
     bool over_openib = false;
     size_t rail_count = 0;
     std::array<Rail, kMostRails> all_rails{};
@@ -76,8 +89,9 @@ struct Link {
 struct Fabric {
     std::string transport_of(const Link& link) const {
         const End& end = ends[link.first];
+        if (!link.works()) return "none";
         if (!link.over_openib) return end.other_transport;
-        return end.has_mtl ? "openib MTL" : "openib BTL";
+        return end.layer == "mtl" ? "openib MTL" : "openib BTL";
     }
 
     std::vector<End> ends;
@@ -93,6 +107,7 @@ struct Setting {
     std::string first_host;
     std::string last_host;
     bool engine_loaded = false;  // tells our components from the stock one of the same name
+    Transport transport{};       // rank 0's
 };
 
 }  // namespace openib::perftest

@@ -18,25 +18,25 @@ inline double slowdown(const Fabric& fabric, const Link& link) {
 inline void find_typical_link(Fabric& fabric) {
     const auto typical = [&](double Link::*figure, auto better) {
         std::vector<double> values;
-        values.reserve(fabric.links.size());
-        for (const Link& link : fabric.links) values.push_back(link.*figure);
+        for (const Link& link : fabric.links)
+            if (link.works()) values.push_back(link.*figure);
         std::sort(values.begin(), values.end(), better);
-        return values[(values.size() - 1) / 3];
+        return values.empty() ? 0 : values[(values.size() - 1) / 3];
     };
     fabric.typical_latency = typical(&Link::latency, std::less{});
     fabric.typical_bandwidth = typical(&Link::bandwidth, std::greater{});
 }
 
+// One must work.
+inline const Link& best_link(const Fabric& fabric) {
+    return *std::ranges::min_element(fabric.links, {}, [&](const Link& link) {
+        return std::pair(!link.works(), link.works() ? slowdown(fabric, link) : 0);
+    });
+}
+
 inline void mark_slow_links(Fabric& fabric, double slow_factor) {
-    for (Link& link : fabric.links) {
-        link.slow = slowdown(fabric, link) >= slow_factor;
-        // Striping gives each rail the share that lets all finish together.
-        const double best = std::ranges::max(link.all_rails, {}, &Rail::share).share;
-        for (Rail& rail : link.rails()) {
-            if (rail.state == Rail::kDead) continue;
-            rail.state = rail.share * slow_factor < best ? Rail::kSlow : Rail::kSound;
-        }
-    }
+    for (Link& link : fabric.links)
+        link.slow = link.works() && slowdown(fabric, link) >= slow_factor;
 }
 
 }  // namespace openib::perftest

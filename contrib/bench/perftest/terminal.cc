@@ -10,7 +10,6 @@
 #include <filesystem>
 #include <map>
 
-#include "btl_openib/base/text.h"
 #include "contrib/bench/perftest/rails.h"
 #include "contrib/bench/perftest/slow_links.h"
 
@@ -25,6 +24,7 @@ struct Shade {
 };
 constexpr std::array<Shade, 5> kShades{
     {{0, '.', 71}, {1.25, '-', 149}, {1.5, '+', 221}, {2, '*', 208}, {4, '#', 160}}};
+constexpr Shade kUnreachable{0, 'X', 201};
 constexpr size_t kColumnsPerLabel = 5;
 
 // mpirun gives its ranks a terminal even when its own output goes to a file, so ask the parent too.
@@ -48,14 +48,14 @@ const Shade& shade_of(double slowdown) {
                          [&](const Shade& shade) { return slowdown >= shade.from_slowdown; });
 }
 
-std::string name_of(const Fabric& fabric, size_t end) { return printable(fabric.ends[end].name); }
+std::string name_of(const Fabric& fabric, size_t end) { return fabric.ends[end].name; }
 
 void print_heat_map(const Fabric& fabric) {
     const size_t count = fabric.ends.size();
     std::vector<const Shade*> cells(count * count);
     for (const Link& link : fabric.links) {
         cells[link.first * count + link.second] = cells[link.second * count + link.first] =
-            &shade_of(slowdown(fabric, link));
+            link.works() ? &shade_of(slowdown(fabric, link)) : &kUnreachable;
     }
     size_t width = 0;
     for (size_t end = 0; end < count; ++end) width = std::max(width, name_of(fabric, end).size());
@@ -76,7 +76,7 @@ void print_heat_map(const Fabric& fabric) {
     for (size_t i = 1; i < kShades.size(); ++i) {
         fmt::print("  {}from {}", paint(kShades[i]), kShades[i].from_slowdown);
     }
-    fmt::print("\n\n");
+    fmt::print("  {}no path\n\n", paint(kUnreachable));
 }
 
 void print_slow_links(const Fabric& fabric) {
@@ -86,6 +86,11 @@ void print_slow_links(const Fabric& fabric) {
     std::sort(slow.begin(), slow.end(), [&](const Link& a, const Link& b) {
         return slowdown(fabric, a) > slowdown(fabric, b);
     });
+    std::vector<size_t> working_links_of(fabric.ends.size());
+    for (const Link& link : fabric.links) {
+        working_links_of[link.first] += size_t(link.works());
+        working_links_of[link.second] += size_t(link.works());
+    }
     std::vector<size_t> slow_links_of(fabric.ends.size());
     for (const Link& link : slow) {
         fmt::print("Slow link: {} - {}: {:.2f} us, {:.0f} MB/s, {:.1f} times slower\n",
@@ -95,25 +100,60 @@ void print_slow_links(const Fabric& fabric) {
         ++slow_links_of[link.second];
     }
     for (size_t end = 0; end < fabric.ends.size(); ++end) {
-        if (slow_links_of[end] + 1 < fabric.ends.size()) continue;
+        if (slow_links_of[end] < std::max<size_t>(working_links_of[end], 2)) continue;
         fmt::print("Every link of {} is slow: check its adapter, cable and load.\n",
                    name_of(fabric, end));
     }
-    if (slow.empty()) fmt::print("No slow link among {}.\n", fabric.links.size());
+    if (slow.empty())
+        fmt::print("No slow link among {}.\n", std::ranges::count_if(fabric.links, &Link::works));
 }
 
 void print_transports(const Fabric& fabric) {
     std::map<std::string, size_t> links_on;
-    for (const Link& link : fabric.links)
-        ++links_on[fabric.transport_of(link) + (link.over_openib ? "" : " (NOT openib)")];
+    for (const Link& link : fabric.links) {
+        if (link.works())
+            ++links_on[fabric.transport_of(link) + (link.over_openib ? "" : " (NOT openib)")];
+    }
     for (const auto& [transport, count] : links_on)
         fmt::print("Transport: {}, on {} of {} links\n", transport, count, fabric.links.size());
 }
 
+void print_hint(const Transport& transport) {
+    if (!transport.hint.empty()) fmt::print("Hint: {}.\n", transport.hint);
+}
+
+// A host that reaches no other has one line, and not one for each link.
+void print_missing_paths(const Fabric& fabric) {
+    std::vector<bool> is_cut_off(fabric.ends.size(), true);
+    for (const Link& link : fabric.links) {
+        if (link.works() && fabric.ends[link.first].host != fabric.ends[link.second].host)
+            is_cut_off[link.first] = is_cut_off[link.second] = false;
+    }
+    const bool some_work = std::ranges::count(is_cut_off, false) != 0;
+    const int usual = usual_port_count(fabric);
+    std::vector<bool> is_named(fabric.ends.size(), true);
+    for (size_t end = 0; end < fabric.ends.size(); ++end) {
+        if (lacks_any_port(fabric.ends[end], usual)) {
+            fmt::print("No usable port: {}. Run openib_info there.\n", name_of(fabric, end));
+        } else if (is_cut_off[end] && some_work) {
+            fmt::print("Unreachable: {} has no working path to any other host.\n",
+                       name_of(fabric, end));
+        } else {
+            is_named[end] = false;
+        }
+    }
+    for (const Link& link : fabric.links) {
+        if (link.works() || is_named[link.first] || is_named[link.second]) continue;
+        fmt::print("No path: {} - {}: {}.\n", name_of(fabric, link.first),
+                   name_of(fabric, link.second),
+                   link.path == PathTest::kNoAnswer ? "their ports do not answer each other"
+                                                    : "no two of their ports can be joined");
+    }
+}
+
 std::string name_port(const Fabric& fabric, int end, int index) {
     const Port& port = fabric.ends[end].ports[index];
-    return fmt::format("{} {} ({:g} Gb/s)", name_of(fabric, end), printable(port.name),
-                       port.megabits / 1e3);
+    return fmt::format("{} {} ({:g} Gb/s)", name_of(fabric, end), port.name, port.megabits / 1e3);
 }
 
 // A bad port has a bad rail to every host, and one line says that.
@@ -134,16 +174,20 @@ void print_bad_rails(const Fabric& fabric) {
             if (rail.state == Rail::kSound || is_named(link.first, rail.first_port) ||
                 is_named(link.second, rail.second_port))
                 continue;
-            fmt::print("{} rail: {} - {}: {:.0f}% of the link's bytes\n",
-                       rail.state == Rail::kDead ? "Dead" : "Slow",
-                       name_port(fabric, link.first, rail.first_port),
-                       name_port(fabric, link.second, rail.second_port), 100 * rail.share);
+            const std::string ports = name_port(fabric, link.first, rail.first_port) + " - " +
+                                      name_port(fabric, link.second, rail.second_port);
+            if (rail.state == Rail::kDead) {
+                fmt::print("Dead rail: {}: it does not connect\n", ports);
+            } else {
+                fmt::print("Slow rail: {}: {:.0f} MB/s alone, {:.1f} times slower than the best\n",
+                           ports, rail.bandwidth, rail.slowdown);
+            }
         }
     }
     const int usual = usual_port_count(fabric);
     for (size_t end = 0; end < fabric.ends.size(); ++end) {
         const int active = fabric.ends[end].active_ports();
-        if (active >= usual) continue;
+        if (active >= usual || active == 0) continue;
         fmt::print("Missing port: {} uses {}, and others use {}. Run openib_info there.\n",
                    name_of(fabric, end), active, usual);
     }
@@ -162,21 +206,30 @@ void FigureTable::print(const Figure& figure) {
 }
 
 void print_setting(const Setting& setting) {
-    fmt::print("{}: rank 0 on {}, rank {} on {}\n", setting.mpi, printable(setting.first_host),
-               setting.ranks - 1, printable(setting.last_host));
+    fmt::print("{}: rank 0 on {}, rank {} on {}\n", setting.mpi, setting.first_host,
+               setting.ranks - 1, setting.last_host);
+    fmt::print("Transport: {}{}\n", setting.transport.description,
+               setting.transport.is_openib() ? "" : " (NOT openib)");
+    print_hint(setting.transport);
 }
 
-void print_fabric(const Fabric& fabric) {
+void print_fabric(const Setting& setting, const Fabric& fabric) {
     print_transports(fabric);
-    fmt::print("Typical link: {:.2f} us at 8 bytes, {:.0f} MB/s at 1 MiB\n\n",
-               fabric.typical_latency, fabric.typical_bandwidth);
-    if (fabric.links.size() == 1) {
+    print_hint(setting.transport);
+    const auto working = std::ranges::count_if(fabric.links, &Link::works);
+    if (working != 0) {
+        fmt::print("Typical link: {:.2f} us at 8 bytes, {:.0f} MB/s at 1 MiB\n\n",
+                   fabric.typical_latency, fabric.typical_bandwidth);
+    }
+    if (working == 1) {
+        const Link& only = *std::ranges::find_if(fabric.links, &Link::works);
         fmt::print("{} - {} is the only link, so there is none to compare it with.\n",
-                   name_of(fabric, 0), name_of(fabric, 1));
-    } else {
+                   name_of(fabric, only.first), name_of(fabric, only.second));
+    } else if (working > 1) {
         print_heat_map(fabric);
         print_slow_links(fabric);
     }
+    print_missing_paths(fabric);
     print_bad_rails(fabric);
 }
 

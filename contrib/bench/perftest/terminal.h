@@ -16,7 +16,7 @@ private:
 void print_setting(const Setting& setting);
 
 // The heat map, then the slow links by name.
-void print_fabric(const Fabric& fabric);
+void print_fabric(const Setting& setting, const Fabric& fabric);
 
 // On standard error, so that JSON stays clean.
 void print_progress(const char* activity, size_t done, size_t total);

@@ -1,7 +1,6 @@
 // What carries this rank's messages.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
@@ -16,18 +15,28 @@ struct EngineView {
         std::string remote_port;
     };
 
-    bool has_mtl = false;
     int max_rails = 0;
     std::vector<Port> ports{};
-    std::array<double, kMostRails> port_bytes{};  // the last has those of all further ports
     int64_t sent_to_peer = 0;
     std::vector<ReadyLink> links_to_peer{};
 };
 
 EngineView view_engine(int peer);
 
-// Open MPI's point-to-point components that are open, such as "pml ob1, btl tcp or vader". With
-// `has_engine`, ours are left out.
-std::string other_components(bool has_engine);
+bool engine_loaded();
+
+// As openib names it or, where no engine runs, other_components().
+Transport find_transport();
+
+// Open MPI's point-to-point components that are open, ours left out.
+struct OtherComponents {
+    Transport transport;  // such as "pml ob1, btl tcp or vader"
+    bool reach_other_hosts = false;
+};
+const OtherComponents& other_components();
+
+// As in perftest_interface.h. They need an engine, unless there are no ranks.
+std::vector<PathTest> try_openib_paths(const std::vector<int>& ranks);
+void use_only_port(int port);
 
 }  // namespace openib::perftest

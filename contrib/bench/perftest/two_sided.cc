@@ -18,9 +18,9 @@ constexpr size_t kMostBytesInFlight = size_t{16} << 20;
 // Windows of nonblocking messages from the leader, each answered by an empty message.
 class Stream {
 public:
-    Stream(const Partner& partner, size_t size)
+    Stream(const Partner& partner, size_t size, size_t most_bytes = kMostBytesInFlight)
         : partner_(partner),
-          payload_(size, int(std::clamp<size_t>(kMostBytesInFlight / size, 1, kWindow)),
+          payload_(size, int(std::clamp<size_t>(most_bytes / size, 1, kWindow)),
                    partner.world_rank),
           requests_(payload_.count()) {}
 
@@ -111,6 +111,25 @@ double measure_latency(const Partner& partner, size_t size, double seconds) {
 
 double measure_bandwidth(const Partner& partner, size_t size, double seconds) {
     return messages_per_microsecond(partner, size, seconds) * double(size);
+}
+
+std::vector<std::vector<double>> measure_bursts_in_turn(const Partner& partner, size_t size,
+                                                        size_t ways, int rounds,
+                                                        double most_seconds,
+                                                        const std::function<void(size_t)>& select) {
+    constexpr size_t kBurstBytes = size_t{4} << 20;
+    Stream stream(partner, size, kBurstBytes);
+    const double megabytes = stream.window() * double(size) / 1e6;
+    const double deadline = MPI_Wtime() + most_seconds;
+    std::vector<std::vector<double>> figures(ways);
+    for (int round = 0; round < rounds; ++round) {
+        if (round >= 2 && leaders_value(partner, double(MPI_Wtime() > deadline)) != 0) break;
+        for (size_t way = 0; way < ways; ++way) {
+            select(way);
+            figures[way].push_back(megabytes / leaders_value(partner, stream.timed_run(1)));
+        }
+    }
+    return figures;
 }
 
 double measure_rate(const Partner& partner, double seconds) {

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <vector>
 
 #include "contrib/bench/perftest/job.h"
 
@@ -15,6 +17,13 @@ double measure_latency(const Partner& partner, size_t size, double seconds);
 
 // From the leader, in MB/s.
 double measure_bandwidth(const Partner& partner, size_t size, double seconds);
+
+// MB/s from the leader in short bursts, for each of several `ways` in turn: `select` sets one up.
+// The rounds are cut short, to no fewer than two, once they have taken `most_seconds`.
+std::vector<std::vector<double>> measure_bursts_in_turn(const Partner& partner, size_t size,
+                                                        size_t ways, int rounds,
+                                                        double most_seconds,
+                                                        const std::function<void(size_t)>& select);
 
 // 8-byte messages from the leader per microsecond.
 double measure_rate(const Partner& partner, double seconds);

@@ -70,6 +70,12 @@ void add_rank(Metrics& metrics, const std::string& host, const Json& rank) {
                     integer(rank, "job"), integer(rank, "rank"));
     metrics.add("stopped", "Whether the rank is stopped, as in a debugger", labels,
                 int{string(rank, "state") == "stopped"});
+    if (const Json& transport = member(rank, "transport"); !transport.is_null()) {
+        std::string names = labels;
+        for (const char* key : {"layer", "pml", "mtl", "other_btls"})
+            names += "," + label_of(key, string(transport, key));
+        metrics.add("transport_info", "What carries the rank's messages", names, 1);
+    }
     for (const CounterField& field : kCounterFields) {
         metrics.add(fmt::format("{}{}", field.name, field.is_level ? "" : "_total"),
                     field.description, labels, member(member(rank, "counters"), field.name));

@@ -197,6 +197,23 @@ private:
         add_sentences("EVENTS, newest first", sentences, only_a_few, 'e');
     }
 
+    // Ranks differ when they have other peers.
+    void add_transports(const Json& host, int64_t job) {
+        std::map<std::string, int64_t> ranks_on;
+        std::set<std::string> hints;
+        for (const Json& rank : rows(host, "ranks")) {
+            if (integer(rank, "job") != job || !rank.contains("transport")) continue;
+            ++ranks_on[shown(member(rank, "transport"), "description")];
+            hints.insert(shown(member(rank, "transport"), "hint"));
+        }
+        for (const auto& [transport, count] : ranks_on) {
+            sentence("Transport: " + transport +
+                     (ranks_on.size() == 1 ? "" : ", for " + counted(count, "rank")));
+        }
+        for (const std::string& hint : hints)
+            if (!hint.empty()) sentence("Hint: " + hint);
+    }
+
     void add_ranks(const Json& host, const Json& earlier) {
         constexpr const char* kRow =
             "{:>6} {:>7} {:<8} {:>7} {:>7} {:>5} {:>6} {:>6} {:>6} {:>6} {:>6}";
@@ -213,6 +230,7 @@ private:
                 heading(fmt::format("JOB {} on {}: {}, {}, user {}", *job, shown(host, "host"),
                                     shown(rank, "command"), counted(integer(rank, "size"), "rank"),
                                     integer(rank, "uid")));
+                add_transports(host, *job);
                 lines_.push_back(
                     {fmt::format(kRow, "RANK", "PID", "STATE", "MSGS" + per, "BYTES" + per, "LINKS",
                                  "UNSENT", "RETRY", "STALLS", "OUTAGE", "PINNED"),

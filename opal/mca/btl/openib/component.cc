@@ -30,6 +30,7 @@ int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** pro
               mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
     take_windows_from_osc_rdma();
     for (size_t index = 0; index < count; ++index) {
+        runtime->transport().expect_choice(to_process_name(processes[index]->proc_name));
         endpoints[index] = endpoint_of(runtime->reach(processes[index]));
         if (endpoints[index] && reachable) opal_bitmap_set_bit(reachable, static_cast<int>(index));
     }

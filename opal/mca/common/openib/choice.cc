@@ -107,6 +107,7 @@ private:
     std::string obstacle_to_mtl() const {
         if (selection_.ulfm) return "fault tolerance (ULFM) needs pml/ob1";
         if (!pml_.allows("cm")) return pml_.setting();
+        if (selection_.mtl_stands_aside && pml_.allows("ob1")) return "mtl_openib_priority is 0";
         return mtl_.allows("openib") ? "" : mtl_.setting();
     }
 

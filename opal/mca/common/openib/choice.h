@@ -21,6 +21,7 @@ struct Selection {
     std::vector<std::string> installed_btls;  // "openib" only if that one is ours
     bool ulfm = false;
     bool mtl_outranks_ob1 = false;  // by mtl_openib_priority
+    bool mtl_stands_aside = false;  // likewise
 };
 
 struct Choice {

@@ -1,5 +1,5 @@
-// All that libopenib.so exports. A stub passes its component with the names and versions already
-// set; these add the functions. The component lasts as long as the process.
+// What libopenib.so exports for the stubs. A stub passes its component with the names and versions
+// already set; these add the functions. The component lasts as long as the process.
 #pragma once
 
 #include "opal/mca/common/openib/compat.h"

@@ -32,13 +32,6 @@ void report_disagreement() {
     std::this_thread::sleep_for(std::chrono::seconds(1));  // lets the rank that prints get there
 }
 
-// Once a PML has been selected, it alone is in the list, even if another wraps it.
-std::string_view selected_pml() {
-    const auto* only = reinterpret_cast<mca_base_component_list_item_t*>(
-        opal_list_get_first(&ompi_pml_base_framework.framework_components));
-    return only->cli_component->mca_component_name;
-}
-
 }  // namespace
 
 int follow_choice() noexcept {
@@ -49,7 +42,10 @@ int follow_choice() noexcept {
         const std::string text = "chose " + own_choice.describe();
         modex_put(kChoiceKey, std::as_bytes(std::span(text)));
     }
-    init_hooks.hookm_mpi_init_bottom = [](int, char**, int, int*) { report_unmet_choice(); };
+    init_hooks.hookm_mpi_init_bottom = [](int, char**, int, int*) {
+        if (Runtime* runtime = Runtime::running()) runtime->transport().look();
+        report_unmet_choice();
+    };
     init_hooks.hookm_mpi_init_error = [](int, char**, int, int*) { report_disagreement(); };
     ompi_hook_base_register_callbacks(&init_hooks);
     return OPAL_SUCCESS;
@@ -63,8 +59,7 @@ void report_unmet_choice() {
     if (OPAL_PROC_MY_NAME.vpid != 0 || !own_choice.named() || has_no_port) return;
     std::string other = fmt::format("pml/{}", selected_pml());
     if (other == "pml/cm") {
-        const std::string_view mtl =
-            ompi_mtl_base_selected_component->mtl_version.mca_component_name;
+        const std::string mtl = selected_mtl();
         if (mtl == "openib") return;
         other = fmt::format("mtl/{}", mtl);
     } else if (other == "pml/ob1" && Runtime::running()) {

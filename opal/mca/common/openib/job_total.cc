@@ -6,7 +6,6 @@
 namespace openib {
 namespace {
 
-constexpr uint8_t kJobTotalTag = 0xff;
 constexpr uint64_t kFanIn = 16;
 
 uint32_t parent_of(uint32_t rank) { return (rank - 1) / kFanIn; }
@@ -67,7 +66,7 @@ bool JobTotal::send_to_parent(const Sum& sum) {
     }
 }
 
-std::optional<JobSummary> JobTotal::gather(const Counters& own) {
+std::optional<JobSummary> JobTotal::gather(const RankSummary& own) {
     const uint64_t first_child = std::min<uint64_t>(self_.rank * kFanIn + 1, job_size_);
     const size_t children = std::min(kFanIn, job_size_ - first_child);
     const Time start = Clock::now();
@@ -75,7 +74,7 @@ std::optional<JobSummary> JobTotal::gather(const Counters& own) {
     // A rank gives up on its children before its parent gives up on it.
     arrival_.wait_until(hold, start + patience_ / (depth_of(self_.rank) + 1),
                         [&] { return children_.size() >= children; });
-    sum_.add({1, own});
+    sum_.add({1, own.counters});
     const Sum sum = sum_;
     hold.unlock();
     const bool has_parent = self_.rank != 0 && send_to_parent(sum);
@@ -85,7 +84,7 @@ std::optional<JobSummary> JobTotal::gather(const Counters& own) {
     hold.unlock();
     for (Peer* child : waiting) send(*child, {});
     if (self_.rank != 0) return std::nullopt;
-    return JobSummary{self_.job, job_size_, sum.ranks, engine_.card().host, sum.counters};
+    return JobSummary{self_.job, job_size_, sum.ranks, own.card.host, sum.counters, own.transport};
 }
 
 }  // namespace openib

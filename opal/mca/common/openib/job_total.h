@@ -13,6 +13,9 @@
 
 namespace openib {
 
+// Its handler ignores an empty message, which openib_perftest sends to try a path.
+inline constexpr uint8_t kJobTotalTag = 0xff;
+
 class JobTotal {
 public:
     JobTotal(Engine& engine, const Directory& directory, Duration patience);
@@ -22,7 +25,7 @@ public:
 
     // Only rank 0 gets it. No rank returns before all have called, so none sees its peers leave
     // before it has counted them.
-    std::optional<JobSummary> gather(const Counters& own);
+    std::optional<JobSummary> gather(const RankSummary& own);
 
 private:
     struct Sum {

@@ -4,6 +4,7 @@
 #include "btl_openib/base/host.h"
 #include "btl_openib/health/journal.h"
 #include "btl_openib/status/board.h"
+#include "opal/mca/common/openib/transport.h"
 
 namespace openib {
 
@@ -13,11 +14,11 @@ class Engine;
 class Monitor {
 public:
     Monitor(std::string host, const Directory& directory, const Counters& counters,
-            const Engine& engine, const health::Journal& journal);
+            const Engine& engine, const health::Journal& journal, const Transport& transport);
 
 private:
     status::Entries entries(const Counters& counters, const Engine& engine,
-                            const health::Journal& journal) const;
+                            const health::Journal& journal, const Transport& transport) const;
 
     const std::string host_;
     const ProcessName self_;

@@ -114,10 +114,10 @@ void Runtime::release() {
 
 void Runtime::print_summary() {
     const RankSummary own{directory_.self(), engine_->card(), engine_->counters(),
-                          engine_->peer_summaries()};
+                          engine_->peer_summaries(), transport_->last_seen()};
     std::string text = format_summary(own, settings);
     // At exit the launcher has gone, and with it the way to another rank's address.
-    if (const auto total = exiting ? std::nullopt : job_total_->gather(own.counters))
+    if (const auto total = exiting ? std::nullopt : job_total_->gather(own))
         text += format_summary(*total, settings);
     fputs(text.c_str(), stderr);
 }
@@ -163,7 +163,9 @@ bool Runtime::start() {
                                  mpi_is_finalized, after_event, copy_with_gpu, on_messages_lost});
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
-            monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_);
+            transport_.emplace(settings.mtl.shared_memory);
+            monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_,
+                             transport_->last_seen());
             gpu_.emplace(*engine_, accelerator_.get(), settings.gpu, counters, log);
             report_missing_carrier(engine_->card(), directory_, log);
             return true;

@@ -9,6 +9,7 @@
 #include "opal/mca/common/openib/monitor.h"
 #include "opal/mca/common/openib/pmix_directory.h"
 #include "opal/mca/common/openib/settings.h"
+#include "opal/mca/common/openib/transport_watch.h"
 
 namespace openib {
 
@@ -43,6 +44,7 @@ public:
 
     Engine& engine() { return *engine_; }
     gpu::GpuMemory& gpu() { return *gpu_; }
+    TransportWatch& transport() { return *transport_; }
 
     Settings settings;
     HostLog log;
@@ -67,6 +69,7 @@ private:
     std::optional<Engine> engine_;
     std::optional<gpu::GpuMemory> gpu_;  // its end closes the engine, so the others go before
     std::optional<JobTotal> job_total_;
+    std::optional<TransportWatch> transport_;
     std::optional<Monitor> monitor_;
 };
 

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <string_view>
 
+#include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/guard.h"
 
 namespace openib {
@@ -32,7 +33,8 @@ void refuse(const std::string& reason) {
     std::array<char, HOST_NAME_MAX + 1> host{};
     gethostname(host.data(), host.size() - 1);
     // glibc's fprintf may write 128 bytes at a time, and other ranks' output gets between them.
-    fputs(("openib: " + std::string(host.data()) + ": " + reason + "\n").c_str(), stderr);
+    fputs(("openib: " + printable(std::string(host.data()) + ": " + reason) + "\n").c_str(),
+          stderr);
 }
 
 std::filesystem::path own_file() {

@@ -118,8 +118,9 @@ const char* failure_hint(const Counters& counters, const Settings& /*settings*/)
            "one with btl_openib_if_exclude";
 }
 
-Hints hints_for(const Counters& counters, const Settings& settings) {
+Hints hints_for(const Counters& counters, const Settings& settings, const Transport& transport) {
     Hints hints;
+    if (!transport.hint.empty()) hints.push_back(transport.hint.c_str());
     for (const auto advise :
          {cache_hint, ring_hint, stall_hint, parking_hint, overdraft_hint, failure_hint}) {
         if (const char* hint = advise(counters, settings)) hints.push_back(hint);
@@ -179,10 +180,11 @@ std::string highest_peers(const RankSummary& rank, const char* what, uint32_t Pe
     return fmt::format("{} by peer: {}", what, fmt::join(parts, ", "));
 }
 
-std::string lines_of(const std::string& host, const std::string& who, const Counters& counters,
-                     std::string ports, std::string peers, const Hints& hints,
-                     std::initializer_list<std::string> details = {}) {
+std::string lines_of(const std::string& host, const std::string& who, const Transport& transport,
+                     const Counters& counters, std::string ports, std::string peers,
+                     const Hints& hints, std::initializer_list<std::string> details = {}) {
     std::vector<std::string> lines{
+        "transport: " + transport.description,
         std::move(ports),
         fmt::format("ring {} ({}), send {} ({}), datagram {} ({}), put {} ({}), get {} ({}), "
                     "atomics {} ({} in software)",
@@ -191,7 +193,8 @@ std::string lines_of(const std::string& host, const std::string& who, const Coun
                     bytes(counters.datagram_bytes), counters.put_messages,
                     bytes(counters.put_bytes), counters.get_messages, bytes(counters.get_bytes),
                     counters.atomics + counters.software_atomics, counters.software_atomics),
-        cache_line(counters), std::move(peers),
+        cache_line(counters),
+        std::move(peers),
         fmt::format(
             "connections {}, credit stalls {}, failovers {}, parkings {}, retransmissions {}",
             counters.connections, counters.credit_stalls, counters.failovers, counters.parkings,
@@ -235,6 +238,7 @@ std::string json_of(const RankSummary& rank, const Settings& settings) {
                    {"job", rank.name.job},
                    {"rank", rank.name.rank},
                    {"host", rank.card.host},
+                   {"transport", transport_as<Json>(rank.transport)},
                    {"ports", Json::array()}};
     for (const CardPort& port : rank.card.ports) object["ports"].push_back(port.name);
     for (size_t state = 0; state < kPeerStateNames.size(); ++state) {
@@ -244,7 +248,8 @@ std::string json_of(const RankSummary& rank, const Settings& settings) {
     object["cache_mode"] = settings.cache_mode.name();
     object["cache_obstacle"] = settings.cache_mode.obstacle;
     object["peer_list"] = peer_list(rank.peers);
-    return json_line(std::move(object), rank.counters, hints_for(rank.counters, settings));
+    return json_line(std::move(object), rank.counters,
+                     hints_for(rank.counters, settings, rank.transport));
 }
 
 }  // namespace
@@ -254,8 +259,9 @@ std::string format_summary(RankSummary rank, const Settings& settings) {
     std::ranges::sort(rank.peers, {}, [](const PeerSummary& peer) { return peer.name.key(); });
     if (settings.summary == Summary::kJson) return json_of(rank, settings);
     return lines_of(
-        rank.card.host, fmt::format("rank {}", rank.name.rank), rank.counters,
-        ports_line(rank.counters, rank.card), peers_line(rank), hints_for(rank.counters, settings),
+        rank.card.host, fmt::format("rank {}", rank.name.rank), rank.transport, rank.counters,
+        ports_line(rank.counters, rank.card), peers_line(rank),
+        hints_for(rank.counters, settings, rank.transport),
         {cache_mode_line(settings), highest_peers(rank, "parkings", &PeerSummary::parkings),
          highest_peers(rank, "retransmissions", &PeerSummary::retransmissions)});
 }
@@ -266,19 +272,20 @@ std::string format_summary(const JobSummary& job, const Settings& settings) {
     Counters mean;
     for (const CounterField& field : kCounterFields)
         mean.*field.member = (sum.*field.member + job.ranks_counted - 1) / job.ranks_counted;
-    const Hints hints = hints_for(mean, settings);
+    const Hints hints = hints_for(mean, settings, job.transport);
     if (settings.summary == Summary::kJson) {
         return json_line({{"summary", "job"},
                           {"job", job.job},
                           {"size", job.size},
-                          {"ranks_counted", job.ranks_counted}},
+                          {"ranks_counted", job.ranks_counted},
+                          {"transport", transport_as<Json>(job.transport)}},
                          sum, hints);
     }
     const std::string who = job.ranks_counted == job.size
                                 ? fmt::format("all {} ranks", job.size)
                                 : fmt::format("{} of {} ranks", job.ranks_counted, job.size);
     return lines_of(
-        job.host, who, sum,
+        job.host, who, job.transport, sum,
         fmt::format("ports: first {}, second {}, third {}, others {}", bytes(sum.rail0_bytes),
                     bytes(sum.rail1_bytes), bytes(sum.rail2_bytes), bytes(sum.rail3_bytes)),
         fmt::format("peers: {}, of which {} linked, {} with a ring, {} on datagrams", sum.peers,

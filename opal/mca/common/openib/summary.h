@@ -7,6 +7,7 @@
 #include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/fabric/card.h"
 #include "opal/mca/common/openib/settings.h"
+#include "opal/mca/common/openib/transport.h"
 
 namespace openib {
 
@@ -16,6 +17,7 @@ struct RankSummary {
     Card card;
     Counters counters;
     std::vector<PeerSummary> peers;
+    Transport transport{};
 };
 
 struct JobSummary {
@@ -24,6 +26,7 @@ struct JobSummary {
     uint64_t ranks_counted = 0;
     std::string host;  // rank 0's
     Counters counters;
+    Transport transport{};  // rank 0's
 };
 
 std::string format_summary(RankSummary rank, const Settings& settings);

@@ -118,7 +118,8 @@ Selection read_selection(bool ulfm) {
             .btl = list_of(opal_btl_base_framework),
             .installed_btls = installed_btls(),
             .ulfm = ulfm,
-            .mtl_outranks_ob1 = priority.value_or(0) > kPriorityOfOb1};
+            .mtl_outranks_ob1 = priority.value_or(0) > kPriorityOfOb1,
+            .mtl_stands_aside = priority == 0};
 }
 
 }  // namespace openib

@@ -51,6 +51,8 @@ bool emulates_single_copy() {
 
 }  // namespace
 
+bool SharedMemoryBtl::is_running() { return find_btl() != nullptr; }
+
 // The BTL numbers its endpoints in the order that it is given them, so all are added at once.
 std::vector<SharedMemoryBtl::LocalRank> SharedMemoryBtl::open(
     std::span<ompi_proc_t*> processes, uint8_t first_tag, uint8_t last_tag,

@@ -18,6 +18,8 @@ public:
 
     // Up to Open MPI 5.0.8, only pml/ob1 starts the BTLs.
     static void start_btls(bool mpi_threads) { mca_bml_base_init(false, mpi_threads); }
+    // It is selected, and has started.
+    static bool is_running();
 
     // Adds this job's ranks on this host to the BTL, has `receive` called for the tags from
     // `first_tag` to `last_tag`, and gives those ranks in order. It gives none if the BTL is not
