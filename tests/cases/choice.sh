@@ -19,6 +19,7 @@ choice_table=(
     'btl=openib,self,vader pml=ucx         | ucx+pml is "ucx" | ucx'
     'btl=self,vader,tcp                    | best      | best'
     'btl=self,vader mtl_openib_priority=30 | mtl       | best'
+    'btl=openib,self,vader mtl_openib_priority=0 | btl | ob1'
 )
 
 # choice_site UCX: a site that leaves the choice to Open MPI. UCX is eligible if that is "ucx".

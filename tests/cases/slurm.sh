@@ -31,10 +31,28 @@ slurm_pairs() {
     expect_count 1 '^Transport: pml .*, btl (vader|sm) \(NOT openib\), on 2 of 6 links'
     expect_count 0 '^openib: '
 }
-slurm_btl() { slurm_pairs BTL 'export OMPI_MCA_pml=ob1'; }
-slurm_mtl() { slurm_pairs MTL ''; }
+slurm_btl() { slurm_pairs BTL ''; }
+slurm_mtl() { slurm_pairs MTL 'export OMPI_MCA_pml=cm'; }
 test_case full slurm/btl --timeout 300 slurm_btl
 test_case full slurm/mtl --timeout 300 slurm_mtl
+
+slurm_recipe_runs_the_mtl() {
+    slurm_recipe '' openib_perftest --tests latency --sizes 8 --seconds 0.002
+    expect_equal 0 "$STATUS"
+    expect_count 1 '^Transport: openib MTL, and (vader|sm) within the host$'
+}
+test_case full slurm/recipe-runs-the-mtl --timeout 300 slurm_recipe_runs_the_mtl
+
+slurm_dead_first_host() {
+    printf '%s\n' 'version = 1' '[device soft0]' '[port 1]' >nb.ini
+    echo 'state = down' | cat nb.ini - >na.ini
+    # shellcheck disable=SC2016 # for each rank's shell
+    slurm_recipe '' sh -c 'SOFTHCA_PROFILE=$(uname -n).ini exec "$@"' sh \
+        openib_perftest --pairs --check --seconds 0.002
+    expect_equal 3 "$STATUS"
+    expect_count 1 '^No usable port: na\. '
+}
+test_case full slurm/dead-first-host --timeout 300 slurm_dead_first_host
 
 slurm_windows() {
     slurm_recipe 'export OMPI_MCA_btl_openib_summary=total' "$BUILD/tests/mpi/mpi_tests" --effort light \

@@ -280,7 +280,8 @@ void add_mtl(ParameterBuilder& add) {
         "rewind_buffered", SETTING(mtl.rewind_buffered),
         "Correct pml/cm, which sends stale data when a request of MPI_Bsend_init is restarted");
     add.number("priority", SETTING(mtl.priority), 0, kMostPriority,
-               "Above 20, the MTL carries the job whatever btl selects, unless a PML is named");
+               "Unless a PML is named: above 20, the MTL carries the job whatever btl selects; at "
+               "0, the BTL takes its place");
 }
 
 void add_windows(ParameterBuilder& add) {
