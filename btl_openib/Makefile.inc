@@ -23,6 +23,7 @@ libengine_la_SOURCES = \
 	btl_openib/base/thread.cc \
 	btl_openib/base/thread.h \
 	btl_openib/base/timeouts.h \
+	btl_openib/base/turn.h \
 	btl_openib/base/work_list.cc \
 	btl_openib/base/work_list.h \
 	btl_openib/channel/backlog.h \

@@ -113,6 +113,18 @@ void Engine::wake_behind_messages(Peer& peer) {
     worker_.pump(peer);
 }
 
+void Engine::wake_behind_messages_soon(Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    if (!peer.open() || peer.is_self) return;
+    peer.owes_wake = true;
+    worker_.work.add(peer);
+}
+
+void Engine::run_later(Completion& completion) {
+    const std::lock_guard hold(worker_.lock);
+    worker_.mailbox.post(completion, false);
+}
+
 void Engine::finish_in_background(Peer& peer) {
     const std::lock_guard hold(worker_.lock);
     peer.background_transfers = true;

@@ -116,6 +116,8 @@ public:
     // The same for what we have sent even if that has yet to leave, and without fail on any number
     // of rails.
     void wake_behind_messages(Peer& peer);
+    // Leaves that to the service thread's next round, which serves all calls until then.
+    void wake_behind_messages_soon(Peer& peer);
     // False if a transfer would have to take a link from another peer. Messages are cheaper then.
     bool prefers_rdma(Peer& peer);
 
@@ -144,6 +146,9 @@ public:
 
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
+
+    // Has progress() run it.
+    void run_later(Completion& completion);
 
     // After starting a `background` transfer: it ends within milliseconds of its last byte,
     // wherever the application is.

@@ -1,4 +1,5 @@
 libengine_la_SOURCES += \
+	btl_openib/match/attendance.h \
 	btl_openib/match/awaited.h \
 	btl_openib/match/background.h \
 	btl_openib/match/budget.cc \
@@ -10,6 +11,8 @@ libengine_la_SOURCES += \
 	btl_openib/match/limits.h \
 	btl_openib/match/loans.cc \
 	btl_openib/match/loans.h \
+	btl_openib/match/matcher.cc \
+	btl_openib/match/matcher.h \
 	btl_openib/match/matching_lock.h \
 	btl_openib/match/message.h \
 	btl_openib/match/named_contexts.cc \
@@ -22,6 +25,8 @@ libengine_la_SOURCES += \
 	btl_openib/match/rendezvous_sender.cc \
 	btl_openib/match/rendezvous_sender.h \
 	btl_openib/match/requests.h \
+	btl_openib/match/self.cc \
+	btl_openib/match/self.h \
 	btl_openib/match/unexpected.cc \
 	btl_openib/match/unexpected.h \
 	btl_openib/match/wire.h

@@ -4,15 +4,34 @@
 #include <atomic>
 #include <unordered_set>
 
+#include "btl_openib/match/attendance.h"
 #include "btl_openib/match/requests.h"
 
 namespace openib::match {
 
 // While there are any, all matching takes a lock. So a program whose large buffers keep getting
 // small messages has no more of them, until a large message comes. Used under the matching lock,
-// apart from wants() and any().
+// apart from wants(), any() and Visit.
 class BackgroundReceives {
 public:
+    // The application is inside MPI for as long as this lasts.
+    class Visit {
+    public:
+        explicit Visit(BackgroundReceives& receives) : receives_(receives) {
+            if (receives_.any()) [[unlikely]]
+                receives_.attendance_.enter(Clock::now());
+        }
+        Visit(const Visit&) = delete;
+        Visit& operator=(const Visit&) = delete;
+        ~Visit() {
+            if (receives_.any()) [[unlikely]]
+                receives_.attendance_.leave(Clock::now());
+        }
+
+    private:
+        BackgroundReceives& receives_;
+    };
+
     explicit BackgroundReceives(size_t least_bytes)
         : wanted_from_(least_bytes), least_bytes_(least_bytes) {}
 
@@ -23,6 +42,7 @@ public:
     bool holds(const Receive& receive) const { return any() && receives_.contains(&receive); }
 
     void add(const Receive& receive) {
+        if (receives_.empty()) attendance_.start();
         receives_.insert(&receive);
         any_.store(true, std::memory_order_release);
     }
@@ -40,6 +60,15 @@ public:
         wanted_from_.store(least_bytes_, std::memory_order_relaxed);
     }
 
+    // The flags of the answer to a rendezvous of this size.
+    uint32_t flags_for_sender(size_t size) {
+        if (size >= least_bytes_) {
+            attendance_.count_message();
+            if (any()) attendance_.check(Clock::now());
+        }
+        return attendance_.is_trusted() ? kReceiverPolls : 0;
+    }
+
     bool closed = false;  // their memory may have gone
 
 private:
@@ -49,6 +78,7 @@ private:
     const size_t least_bytes_;
     std::atomic<bool> any_{false};
     unsigned small_in_a_row_ = 0;
+    Attendance attendance_;
     std::unordered_set<const Receive*> receives_;
 };
 

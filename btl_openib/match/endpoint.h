@@ -55,7 +55,7 @@ public:
 
     virtual ProcessName process() const = 0;
 
-    // The three sends are called under the matching lock.
+    // The sends are called under the matching lock.
 
     // Copies and sends `header` and up to `size` bytes of `payload`, which may be null if that is
     // 0. `local_completion` runs only after kHeldBack; without one, the result is never kHeldBack.
@@ -63,6 +63,12 @@ public:
                       Completion* local_completion) = 0;
     // A cheaper way to send a kEager message. False, with nothing sent, if it would be held back.
     virtual bool try_send(const Origin& origin, int32_t tag, ByteView data) = 0;
+    // Sends a kData message. After kHeldBack, no further one may follow until `resume` has run.
+    virtual Sent send_data(const Payload& payload, size_t size, Completion& resume) {
+        return send(Opcode::kData, {}, &payload, size, &resume);
+    }
+    // Whether those arrive even if their sender never polls again. Both ends give the same answer.
+    virtual bool delivers_data_unattended() const { return true; }
     template <class Plain>
     void send_control(Opcode opcode, const Plain& message) {
         send(opcode, bytes_of(message), nullptr, 0, nullptr);
@@ -70,6 +76,11 @@ public:
 
     // Has the peer look at what has been sent, even if it is outside MPI. Also under the lock.
     virtual void wake() {}
+    // The same within milliseconds, and once for all that is sent meanwhile.
+    virtual void wake_soon() {}
+    // Whether the peer is likely to see a message of this size without that. Beside the time of a
+    // huge one, a wake costs nothing.
+    bool is_expected_to_poll(size_t size) const { return polls && size < size_t{16} << 20; }
 
     // The rest may take long, and are called without the lock, from several threads at once.
 
@@ -89,8 +100,20 @@ public:
     int64_t credit;         // how much more we may send eagerly
     int64_t until_refund;   // below 0, it is time to send the peer's credit back
     const size_t eager_limit;
-    const uint32_t fragment_size;
-    uint32_t granted = 0;  // credit that the peer has from us beyond its even share
+    const uint32_t fragment_size : 31;
+    uint32_t polls : 1 = 0;  // as it has last said, with kReceiverPolls
+    uint32_t granted = 0;    // credit that the peer has from us beyond its even share
+};
+
+// Every endpoint that has no engine peer is one of these, which is how openib_top finds its name.
+class NamedEndpoint : public Endpoint {
+public:
+    NamedEndpoint(ProcessName name, InitialCredit initial, size_t eager_limit, size_t fragment_size)
+        : Endpoint(initial, eager_limit, fragment_size), name(name) {}
+
+    ProcessName process() const override { return name; }
+
+    const ProcessName name;
 };
 
 using EndpointSet = std::set<const Endpoint*>;

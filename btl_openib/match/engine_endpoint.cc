@@ -8,6 +8,11 @@ namespace {
 static_assert(sizeof(RemoteKey) <= kMaxKeySize);
 static_assert(sizeof(EngineEndpoint) <= 72, "there is one for every peer");
 
+// Up to this, a copy costs less than one of the engine's buffers.
+constexpr size_t kLongestPackedAhead = 1024;
+// A link that is faster than the packer never holds it back, and other threads need the lock.
+constexpr size_t kPackedAtATime = size_t{1} << 20;
+
 size_t data_per_send(const Engine& engine) {
     return (engine.largest_whole_message() - sizeof(SynchronousHeader)) & ~size_t{63};
 }
@@ -28,13 +33,20 @@ EngineEndpoint::EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& t
 
 Endpoint::Sent EngineEndpoint::send(Opcode opcode, ByteView header, const Payload* payload,
                                     size_t size, Completion* local_completion) {
+    const auto tag = static_cast<uint8_t>(opcode);
+    // A packer may stop short, and must not run under the engine's lock.
+    if (payload && payload->data.layout && size <= kLongestPackedAhead) {
+        std::array<std::byte, kLongestPackedAhead> packed;
+        const Data data{packed.data(), payload->take(packed.data(), size), nullptr};
+        size_t offset = 0;
+        const Payload copy{data, offset, payload->packer};
+        return send(opcode, header, &copy, data.size, local_completion);
+    }
     const auto fill = [&](std::byte* to) {
         copy_short(to, header.data(), header.size());
         return header.size() + (payload ? payload->take(to + header.size(), size) : 0);
     };
-    const auto tag = static_cast<uint8_t>(opcode);
     const size_t most = header.size() + size;
-    // A packer may stop short, and must not run under the engine's lock.
     const bool plain = !payload || !payload->data.layout;
     if (plain && most <= kRingPayload && engine_.try_send(*peer, tag, most, fill)) {
         return Sent::kDone;
@@ -50,6 +62,16 @@ Endpoint::Sent EngineEndpoint::send(Opcode opcode, ByteView header, const Payloa
     }
 }
 
+Endpoint::Sent EngineEndpoint::send_data(const Payload& payload, size_t size, Completion& resume) {
+    const size_t start = payload.offset;
+    const Sent sent = send(Opcode::kData, {}, &payload, size, &resume);
+    if (sent != Sent::kDone ||
+        start / kPackedAtATime == payload.offset / kPackedAtATime)
+        return sent;
+    engine_.run_later(resume);
+    return Sent::kHeldBack;
+}
+
 bool EngineEndpoint::try_send(const Origin& origin, int32_t tag, ByteView data) {
     const size_t size = eager_size(data.size());
     Buffer* buffer = engine_.allocate_if_clear(*peer, size);
@@ -58,10 +80,8 @@ bool EngineEndpoint::try_send(const Origin& origin, int32_t tag, ByteView data) 
     return engine_.send(*peer, buffer, kFirstOpcode, size, nullptr) != Engine::Sent::kLost;
 }
 
-// The engine copies within the process, which needs no registration.
 bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*& handle) {
     key.size = sizeof(KeyPerDevice);
-    if (peer->is_self) return true;
     if (!engine_.prefers_rdma(*peer)) return false;
     Region* region = engine_.register_memory(bytes, size, kRemoteRead, engine_.adapters_for(*peer));
     if (region) std::memcpy(key.bytes.data(), &region->remote.keys, key.size);
@@ -70,15 +90,12 @@ bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*
 }
 
 bool EngineEndpoint::expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) {
-    if (!peer->is_self && !engine_.prefers_rdma(*peer)) return false;
-    Region* region = peer->is_self ? nullptr
-                                   : gpu_->register_memory(bytes, size, kRemoteRead,
-                                                           engine_.adapters_for(*peer));
-    const RemoteKey remote = region ? region->remote : RemoteKey{.on_gpu = true};
-    key.size = sizeof remote;
-    copy_bytes(bytes_of(remote), key.bytes.data());
+    if (!engine_.prefers_rdma(*peer)) return false;
+    Region* region = gpu_->register_memory(bytes, size, kRemoteRead, engine_.adapters_for(*peer));
+    key.size = sizeof(RemoteKey);
+    if (region) copy_bytes(bytes_of(region->remote), key.bytes.data());
     handle = region;
-    return region || peer->is_self;
+    return region != nullptr;
 }
 
 void EngineEndpoint::withdraw(void* handle) {
@@ -91,16 +108,13 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
     const size_t key_size = read.remote_key.size;
     if (key_size != sizeof(KeyPerDevice) && key_size != sizeof(RemoteKey))
         return ReadStatus::kRefused;
-    if (!peer->is_self && !engine_.prefers_rdma(*peer)) return ReadStatus::kRefused;
+    if (!engine_.prefers_rdma(*peer)) return ReadStatus::kRefused;
     std::memcpy(static_cast<void*>(&read.key), read.remote_key.bytes.data(), key_size);
-    Region* region = nullptr;
-    if (!peer->is_self) {
-        const DeviceSet devices = engine_.adapters_for(*peer);
-        region = read.into_gpu
-                     ? gpu_->register_memory(read.local, read.size, kGetDestination, devices)
-                     : engine_.register_memory(read.local, read.size, kGetDestination, devices,
-                                               Need::kOrCopy);
-    }
+    const DeviceSet devices = engine_.adapters_for(*peer);
+    Region* region = read.into_gpu
+                         ? gpu_->register_memory(read.local, read.size, kGetDestination, devices)
+                         : engine_.register_memory(read.local, read.size, kGetDestination, devices,
+                                                   Need::kOrCopy);
     read.op = Transfer::Op::kGet;
     read.region = region;
     read.handle = region;

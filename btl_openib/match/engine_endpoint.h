@@ -1,4 +1,4 @@
-// An endpoint through the engine: to a process across an adapter, or to this one.
+// An endpoint through the engine, to a process across an adapter.
 #pragma once
 
 #include "btl_openib/gpu/gpu_memory.h"
@@ -16,8 +16,10 @@ public:
     ProcessName process() const override { return peer->name; }
     Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
               Completion* local_completion) override;
+    Sent send_data(const Payload& payload, size_t size, Completion& resume) override;
     bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
     void wake() override { engine_.wake_behind_messages(*peer); }
+    void wake_soon() override { engine_.wake_behind_messages_soon(*peer); }
     bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     bool expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) override;
     void withdraw(void* handle) override;

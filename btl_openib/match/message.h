@@ -6,7 +6,8 @@
 
 namespace openib::match {
 
-// An eager one's data follows it in memory. One with kReadyToSend is an AnnouncedMessage.
+// An eager one's data follows it in memory. One with kReadyToSend is an AnnouncedMessage. One with
+// kSynchronous from this process itself has any size, and its data is still with its send.
 struct Message : UnexpectedEntry {
     Opcode opcode;
     bool claimed;  // by a matched probe
@@ -20,7 +21,10 @@ struct AnnouncedMessage : Message, ListNode {
     // Its send is small and waits for room, among its sender's others in Loans.
     bool is_blocked() const { return linked(); }
 
+    ByteView head() const { return {reinterpret_cast<const std::byte*>(this + 1), head_size}; }
+
     RendezvousReceive* rendezvous;
+    uint32_t head_size;  // the first of its data, which follows it in memory
     bool may_buffer;
     bool buffered;  // it is fetched without a receive, and its send ends then
 };

@@ -61,6 +61,7 @@ bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool syn
     send.outcome = Outcome::kDone;
     send.sent = 0;
     send.id = 0;
+    if (&to == &self_) return send_to_self(envelope, send, synchronous);
     const size_t size = send.data.size;
     if (size > to.eager_limit || !UnexpectedBudget::spend(to, size)) {
         if (rendezvous_sender_.start(to, envelope, send, synchronous,
@@ -77,6 +78,31 @@ bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool syn
     }
     send.outcome = Outcome::kPeerLost;
     return true;
+}
+
+// No budget applies: the process that a full one would stop is the only one that could empty it.
+bool Protocol::send_to_self(const Envelope& sent, Send& send, bool synchronous) {
+    const Envelope envelope{sent.context & ~kAliasBit, sent.source, sent.tag};
+    if (Receive* receive = posted_.take(envelope)) {
+        finish_from_self(send, *receive, envelope);
+        return true;
+    }
+    const size_t size = send.data.size;
+    if (synchronous || size > self_.eager_limit) {
+        const SendId id = rendezvous_sender_.hold(self_, send);
+        keep(new_message<Message>(self_, Opcode::kSynchronous, envelope, id, size, 0));
+        return false;
+    }
+    auto& message = new_message<Message>(self_, Opcode::kEager, envelope, 0, size, size);
+    Payload{send.data, send.sent, packer_}.take(data_of(message), size);
+    keep(message);
+    return true;
+}
+
+void Protocol::finish_from_self(Send& send, Receive& receive, const Envelope& envelope) {
+    receive.envelope = envelope;
+    lock_.without([&] { copy_within_process(send, receive, packer_); });
+    finished_.plain.push(&receive);
 }
 
 void Protocol::on_local_completion(Completion& completion) {
@@ -100,6 +126,17 @@ void Protocol::cancel(Receive& receive) {
     receive.outcome = Outcome::kCancelled;
     receive.data.size = 0;
     finished_.plain.push(&receive);
+}
+
+void Protocol::cancel(const Send& send) {
+    if (rendezvous_sender_.awaited_by(send) != &self_) return rendezvous_sender_.cancel(send);
+    awaited_.start({&unexpected_, &claimed_});
+    Message* message = awaited_.find(self_, send.id);
+    if (message && message->claimed) return;
+    if (message) discard(*message);
+    Send& cancelled = rendezvous_sender_.take_back(send.id);
+    cancelled.outcome = Outcome::kCancelled;
+    finished_.plain.push(&cancelled);
 }
 
 void Protocol::claim(Message& message) {
@@ -163,6 +200,13 @@ void Protocol::store_unusual(Receive& receive, ByteView data) const {
     receive.store(0, data, packer_);
 }
 
+// After the match, whose answer the sender can work on meanwhile.
+void Protocol::store_head(Endpoint& from, Receive& receive, ByteView head) {
+    if (head.empty()) return;
+    receive.store(0, head, packer_);
+    consumed(from, head.size());
+}
+
 void Protocol::accept(Message& message, Receive& receive) {
     Endpoint& from = *message.endpoint;
     receive.is_receive = true;
@@ -174,6 +218,11 @@ void Protocol::accept(Message& message, Receive& receive) {
     if (const AnnouncedMessage* announced = as_announced(message)) {
         receive.envelope = message.envelope;
         rendezvous_receiver_.match(*announced->rendezvous, receive);
+        store_head(from, receive, announced->head());
+    } else if (message.opcode == Opcode::kSynchronous && &from == &self_) {
+        Send& send = rendezvous_sender_.take_back(message.id);
+        finish_from_self(send, receive, message.envelope);
+        finished_.plain.push(&send);
     } else {
         if (message.opcode == Opcode::kSynchronous) from.send_control(Opcode::kFin, message.id);
         finish_eager(from, receive, message.envelope, {data_of(message), message.size});
@@ -222,8 +271,12 @@ Protocol::Delivery Protocol::deliver_in_background(Endpoint& from, uint8_t opcod
     const auto kind = static_cast<Opcode>(opcode);
     if (kind == Opcode::kExtent || kind == Opcode::kAlias) return as_usual();
     if (kind == Opcode::kReadyToSend) {
-        const auto ready = read_plain<ReadyToSend>(bytes);
-        return ready && ready->flags != 0 ? Delivery::kHeld : as_usual();
+        auto ready = read_plain<ReadyToSend>(bytes);
+        if (!ready || !translate(from, ready->envelope)) return Delivery::kMalformed;
+        if (ready->flags != ReadyToSend::kHasHead)
+            return ready->flags != 0 ? Delivery::kHeld : as_usual();
+        const Receive* receive = posted_.peek(ready->envelope);
+        return receive && receive->data.layout ? Delivery::kHeld : as_usual();
     }
     // It must not be passed by a later send with the same id.
     if (kind == Opcode::kCancel) return Delivery::kHeld;
@@ -279,7 +332,9 @@ bool Protocol::deliver_synchronous(Endpoint& from, ByteView bytes) {
 bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
     auto ready = read_plain<ReadyToSend>(bytes);
     if (!ready || !translate(from, ready->envelope)) return false;
-    auto* rendezvous = rendezvous_receiver_.open(from, *ready, bytes.subspan(sizeof *ready));
+    const ByteView rest = bytes.subspan(sizeof *ready);
+    const ByteView head = ready->flags & ReadyToSend::kHasHead ? rest : ByteView();
+    auto* rendezvous = rendezvous_receiver_.open(from, *ready, rest);
     if (!rendezvous) return false;
     background.on_announced(ready->size);
     if (ready->flags & ReadyToSend::kLacksCredit) budget_.grant(from);
@@ -287,11 +342,13 @@ bool Protocol::deliver_ready_to_send(Endpoint& from, ByteView bytes) {
     if (Receive* receive = posted_.take(ready->envelope)) {
         receive->envelope = ready->envelope;
         rendezvous_receiver_.match(*rendezvous, *receive);
+        store_head(from, *receive, head);
     } else if (ready->envelope.context == kClosedContext) {
         if (ready->flags & ReadyToSend::kMayBuffer) from.send_control(Opcode::kFin, ready->id);
         rendezvous_receiver_.abandon(*rendezvous);
+        if (!head.empty()) consumed(from, head.size());
     } else {
-        keep_announced(from, *ready, *rendezvous);
+        keep_announced(from, *ready, *rendezvous, head);
     }
     return true;
 }
@@ -323,6 +380,10 @@ void Protocol::keep_eager(Endpoint& from, Opcode opcode, const Envelope& envelop
                           ByteView data) {
     auto& message = new_message<Message>(from, opcode, envelope, id, data.size(), data.size());
     copy_short(data_of(message), data.data(), data.size());
+    keep(message);
+}
+
+void Protocol::keep(Message& message) {
     unexpected_.add(message);
     awaited_.add(message);
     if (loans_.any()) [[unlikely]]
@@ -331,9 +392,11 @@ void Protocol::keep_eager(Endpoint& from, Opcode opcode, const Envelope& envelop
 
 // The service thread brings none that may be buffered, as admitting can involve any endpoint.
 void Protocol::keep_announced(Endpoint& from, const ReadyToSend& ready,
-                              RendezvousReceive& rendezvous) {
+                              RendezvousReceive& rendezvous, ByteView head) {
     auto& message = new_message<AnnouncedMessage>(from, Opcode::kReadyToSend, ready.envelope,
-                                                  ready.id, ready.size, 0);
+                                                  ready.id, ready.size, head.size());
+    message.head_size = head.size();
+    copy_bytes(head, reinterpret_cast<std::byte*>(&message + 1));
     message.next = nullptr;
     message.rendezvous = &rendezvous;
     message.may_buffer = ready.flags & ReadyToSend::kMayBuffer;
@@ -356,6 +419,7 @@ void Protocol::discard(Message& message) {
     if (loans_.any()) loans_.on_leaving(message);
     if (const AnnouncedMessage* announced = as_announced(message)) {
         rendezvous_receiver_.abandon(*announced->rendezvous);
+        if (announced->head_size != 0) consumed(*message.endpoint, announced->head_size);
     } else {
         consumed(*message.endpoint, message.size);
     }

@@ -7,6 +7,7 @@
 #include "btl_openib/match/posted.h"
 #include "btl_openib/match/rendezvous_receiver.h"
 #include "btl_openib/match/rendezvous_sender.h"
+#include "btl_openib/match/self.h"
 #include "btl_openib/match/unexpected.h"
 
 namespace openib::match {
@@ -38,6 +39,8 @@ public:
     // for the caller to wake the receiver of a large message.
     bool send(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous,
               bool wakes = true);
+    // A send to this one may finish a receive.
+    Endpoint& self() { return self_; }
     bool moves_in_background(size_t size) const { return size >= limits_.background_bytes; }
 
     void receive(Receive& receive);
@@ -49,7 +52,7 @@ public:
     // Does nothing if the receive has been matched.
     void cancel(Receive& receive);
     // The send ends as cancelled once its receiver has dropped it, and otherwise as usual.
-    void cancel(const Send& send) { rendezvous_sender_.cancel(send); }
+    void cancel(const Send& send);
 
     Message* probe(const Envelope& pattern) {
         auto* message = static_cast<Message*>(unexpected_.find(pattern));
@@ -147,9 +150,14 @@ private:
     bool deliver_ready_to_send(Endpoint& from, ByteView bytes);
     bool deliver_cancel(Endpoint& from, ByteView bytes);
     bool translate(const Endpoint& from, Envelope& envelope) const;
+    bool send_to_self(const Envelope& sent, Send& send, bool synchronous);
+    void finish_from_self(Send& send, Receive& receive, const Envelope& envelope);
+    void store_head(Endpoint& from, Receive& receive, ByteView head);
+    void keep(Message& message);
     void keep_eager(Endpoint& from, Opcode opcode, const Envelope& envelope, SendId id,
                     ByteView data);
-    void keep_announced(Endpoint& from, const ReadyToSend& ready, RendezvousReceive& rendezvous);
+    void keep_announced(Endpoint& from, const ReadyToSend& ready, RendezvousReceive& rendezvous,
+                        ByteView head);
     void discard(Message& message);
     void buffer_admitted();
 
@@ -162,12 +170,13 @@ private:
     const Packer packer_;
     UnexpectedBudget budget_{limits_};
     Loans loans_{budget_};
+    SelfEndpoint self_{limits_.self, limits_.self_eager_limit};
     UnexpectedMessages claimed_;
     AwaitedMessages awaited_;
     size_t calls_until_look_ = 0;
     NamedContexts named_contexts_;
     RendezvousSender rendezvous_sender_{limits_, packer_, lock_, finished_.plain};
-    RendezvousReceiver rendezvous_receiver_{limits_, packer_, lock_, finished_, background};
+    RendezvousReceiver rendezvous_receiver_{packer_, lock_, finished_, background};
 };
 
 }  // namespace openib::match

@@ -5,16 +5,20 @@
 namespace openib::match {
 
 RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& ready,
-                                            ByteView first_extent) {
+                                            ByteView rest) {
     RendezvousReceive& rendezvous = active_.emplace_back();
     rendezvous.owner = this;
     rendezvous.place = std::prev(active_.end());
     rendezvous.endpoint = &from;
     rendezvous.id = ready.id;
     rendezvous.size = ready.size;
-    if (add_extent(rendezvous, first_extent) &&
-        (!rendezvous.more_extents ||
-         awaiting_extents_.try_emplace({&from, ready.id}, &rendezvous).second)) {
+    if (ready.flags & ReadyToSend::kHasHead) {
+        rendezvous.covered = rest.size();
+        if (ready.flags == ReadyToSend::kHasHead && !rest.empty() && rest.size() < ready.size)
+            return &rendezvous;
+    } else if (add_extent(rendezvous, rest) &&
+               (!rendezvous.more_extents ||
+                awaiting_extents_.try_emplace({&from, ready.id}, &rendezvous).second)) {
         return &rendezvous;
     }
     active_.pop_back();
@@ -73,22 +77,17 @@ bool RendezvousReceiver::deliver_extent(Endpoint& from, ByteView bytes) {
 bool RendezvousReceiver::deliver_data(Endpoint& from, ByteView bytes) {
     const auto found = pulls_.find(&from);
     if (found == pulls_.end()) return false;
-    Pulls& pulls = found->second;
-    RendezvousReceive& first = *pulls.queue.front();
-    if (first.covered == first.asked || bytes.size() > first.size - first.covered) return false;
+    Queue<RendezvousReceive>& pulls = found->second;
+    RendezvousReceive& first = *pulls.front();
+    if (bytes.size() > first.size - first.covered) return false;
     Receive& receive = *first.receive;
     receive.store(first.covered, bytes, packer_);
-    pulls.ahead -= std::min(bytes.size(), first.asked - first.covered);
     first.covered = std::min(first.covered + bytes.size(), receive.data.size);
-    first.asked = std::max(first.asked, first.covered);
-    if (first.covered == receive.data.size) {
-        pulls.queue.pop();
-        if (pulls.next_to_ask == &first) pulls.next_to_ask = first.next;
-        first.pulling = false;
-        finish_if_whole(first);
-    }
-    ask_for_more(from, pulls);
-    if (pulls.queue.empty()) pulls_.erase(found);
+    if (first.covered != receive.data.size) return true;
+    pulls.pop();
+    if (pulls.empty()) pulls_.erase(found);
+    first.pulling = false;
+    finish_if_whole(first);
     return true;
 }
 
@@ -118,6 +117,7 @@ bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView byte
 void RendezvousReceiver::begin(RendezvousReceive& rendezvous, Receive& receive) {
     receive.fit(rendezvous.size);
     rendezvous.receive = &receive;
+    rendezvous.covered = std::min(rendezvous.covered, receive.data.size);
     if (fetching_) fetching_->emplace(rendezvous.endpoint, rendezvous.id);
     rendezvous.may_read = receive.data.is_contiguous();
     advance(rendezvous);
@@ -136,14 +136,18 @@ void RendezvousReceiver::advance(RendezvousReceive& rendezvous) {
     }
     rendezvous.starting_reads = false;
     if (rendezvous.more_extents) return;
-    if (rendezvous.covered == wanted) return finish_if_whole(rendezvous);
+    rendezvous.covered == wanted ? finish_if_whole(rendezvous) : pull(rendezvous);
+}
 
-    rendezvous.asked = rendezvous.covered;
+void RendezvousReceiver::pull(RendezvousReceive& rendezvous) {
     rendezvous.pulling = true;
-    Pulls& pulls = pulls_[rendezvous.endpoint];
-    pulls.queue.push(&rendezvous);
-    if (!pulls.next_to_ask) pulls.next_to_ask = &rendezvous;
-    ask_for_more(*rendezvous.endpoint, pulls);
+    rendezvous.owes_fin = rendezvous.reads_under_way != 0 || !rendezvous.endpoint->delivers_data_unattended();
+    pulls_[rendezvous.endpoint].push(&rendezvous);
+    const uint32_t flags = background_.flags_for_sender(rendezvous.size) |
+                           (rendezvous.owes_fin ? 0 : ClearToSend::kEnds);
+    rendezvous.endpoint->send_control(
+        Opcode::kClearToSend,
+        ClearToSend{rendezvous.id, flags, rendezvous.covered, rendezvous.receive->data.size});
 }
 
 void RendezvousReceiver::start_read(RendezvousReceive& rendezvous, Read& read) {
@@ -178,30 +182,16 @@ void RendezvousReceiver::on_read(Completion& completion) {
     self.finish_if_whole(rendezvous);
 }
 
-// The window bounds what the sender has packed and cannot send yet, however many messages wait.
-void RendezvousReceiver::ask_for_more(Endpoint& from, Pulls& pulls) const {
-    const size_t piece =
-        std::max<size_t>(limits_.pull_window / 4 / from.fragment_size, 1) * from.fragment_size;
-    while (pulls.next_to_ask && pulls.ahead < limits_.pull_window) {
-        RendezvousReceive& next = *pulls.next_to_ask;
-        const size_t wanted = next.receive->data.size;
-        const size_t size = std::min(piece, wanted - next.asked);
-        if (pulls.ahead != 0 && pulls.ahead + size > limits_.pull_window) return;
-        from.send_control(Opcode::kClearToSend,
-                          ClearToSend{next.id, next.asked, next.asked + size});
-        next.asked += size;
-        pulls.ahead += size;
-        if (next.asked == wanted) pulls.next_to_ask = next.next;
-    }
-}
-
 void RendezvousReceiver::finish_if_whole(RendezvousReceive& rendezvous) {
     if (rendezvous.more_extents || rendezvous.starting_reads || rendezvous.pulling ||
         rendezvous.reads_under_way != 0) {
         return;
     }
-    rendezvous.endpoint->send_control(Opcode::kFin, rendezvous.id);
-    if (fetching_) fetching_->erase({rendezvous.endpoint, rendezvous.id});
+    if (rendezvous.owes_fin) {
+        rendezvous.endpoint->send_control(
+            Opcode::kFin, Fin{rendezvous.id, background_.flags_for_sender(rendezvous.size)});
+    }
+    if (fetching_) fetching_->extract({rendezvous.endpoint, rendezvous.id});
     if (rendezvous.buffered) {
         rendezvous.buffered->whole = true;
         rendezvous.reads.clear();

@@ -1,5 +1,5 @@
-// The receiver's side of a rendezvous. It reads a first part of the message by RDMA, which may be
-// all or none of it, and pulls the rest with kClearToSend.
+// The receiver's side of a rendezvous. A first part of the message, which may be all or none of it,
+// is read by RDMA or comes with the announcement. It pulls the rest with kClearToSend.
 #pragma once
 
 #include <list>
@@ -11,7 +11,6 @@
 #include "btl_openib/base/queue.h"
 #include "btl_openib/match/background.h"
 #include "btl_openib/match/endpoint.h"
-#include "btl_openib/match/limits.h"
 #include "btl_openib/match/matching_lock.h"
 
 namespace openib::match {
@@ -42,34 +41,31 @@ struct RendezvousReceive {
     size_t reads_tried = 0;  // counted from the first
     size_t reads_under_way = 0;
     size_t covered = 0;  // all before here has been stored, or is being read
-    size_t asked = 0;    // all before here has been asked for
 
     bool more_extents = false;
     bool may_read = true;
     bool starting_reads = false;  // a thread is doing that, with the lock released
     bool pulling = false;
+    bool owes_fin = true;
     bool abandoned = false;  // its context has been closed, or its send cancelled
 };
 
 // Called under the matching lock, which it releases while it starts a read.
 class RendezvousReceiver {
 public:
-    RendezvousReceiver(const Limits& limits, const Packer& packer, MatchingLock& lock,
-                       Finished& finished, const BackgroundReceives& background)
-        : limits_(limits),
-          packer_(packer),
-          lock_(lock),
-          finished_(finished),
-          background_(background) {}
+    RendezvousReceiver(const Packer& packer, MatchingLock& lock, Finished& finished,
+                       BackgroundReceives& background)
+        : packer_(packer), lock_(lock), finished_(finished), background_(background) {}
 
-    // Null if the first extent is malformed. Keeps the lock. match() or abandon() must follow, at
-    // any later time.
-    RendezvousReceive* open(Endpoint& from, const ReadyToSend& ready, ByteView first_extent);
+    // `rest` is the first extent, or the head. Null if that is malformed. Keeps the lock. match()
+    // or abandon() must follow, at any later time.
+    RendezvousReceive* open(Endpoint& from, const ReadyToSend& ready, ByteView rest);
+    // With a head it keeps the lock, and the caller must store that before releasing it.
     void match(RendezvousReceive& rendezvous, Receive& receive);
     // Keeps the lock.
     void abandon(RendezvousReceive& rendezvous);
 
-    // Whether that send's data is being fetched, so that a kFin will follow.
+    // Whether that send's data is being fetched, so that it will end as usual.
     bool is_fetching(const Endpoint& from, uint64_t id);
 
     // Fetches an unmatched message into memory of its own.
@@ -83,36 +79,30 @@ public:
     size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
-    // The messages being pulled from one endpoint. kData belongs to the first.
-    struct Pulls {
-        Queue<RendezvousReceive> queue;
-        RendezvousReceive* next_to_ask = nullptr;
-        size_t ahead = 0;  // bytes asked for that have not come
-    };
-
     static bool add_extent(RendezvousReceive& rendezvous, ByteView bytes);
     void begin(RendezvousReceive& rendezvous, Receive& receive);
     void advance(RendezvousReceive& rendezvous);
     void start_read(RendezvousReceive& rendezvous, Read& read);
     static void on_read(Completion& completion);
-    void ask_for_more(Endpoint& from, Pulls& pulls) const;
+    void pull(RendezvousReceive& rendezvous);
     void finish_if_whole(RendezvousReceive& rendezvous);
     void hand_over_buffered(RendezvousReceive& rendezvous);
     void finish(Receive& receive) {
         (lock_.is_taken() ? finished_.locked : finished_.plain).push(&receive);
     }
 
-    const Limits& limits_;
     const Packer& packer_;
     MatchingLock& lock_;
     Finished& finished_;
-    const BackgroundReceives& background_;
+    BackgroundReceives& background_;
 
     std::list<RendezvousReceive> active_;
-    // By id. Only cancelling needs it, so it is kept from the first is_fetching() on.
-    std::optional<std::set<std::pair<const Endpoint*, uint64_t>>> fetching_;
+    // By id, which a sender may use again while its data is on the way. Only cancelling needs it,
+    // so it is kept from the first is_fetching() on.
+    std::optional<std::multiset<std::pair<const Endpoint*, uint64_t>>> fetching_;
     std::map<std::pair<const Endpoint*, uint64_t>, RendezvousReceive*> awaiting_extents_;  // by id
-    std::map<const Endpoint*, Pulls> pulls_;
+    // The messages being pulled from each endpoint. kData belongs to the first.
+    std::map<const Endpoint*, Queue<RendezvousReceive>> pulls_;
 };
 
 }  // namespace openib::match

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "btl_openib/match/budget.h"
+
 namespace openib::match {
 namespace {
 
@@ -16,6 +18,16 @@ struct Announcement {
 uint64_t flags_for(const Endpoint& to, size_t size, bool synchronous) {
     if (size > to.eager_limit) return 0;
     return ReadyToSend::kLacksCredit | (synchronous ? 0 : ReadyToSend::kMayBuffer);
+}
+
+// How much of a message that must be pulled goes with its announcement, for the receiver to unpack
+// while its answer travels. Like an eager message it takes credit, and is no longer than one.
+size_t spend_on_head(Endpoint& to, size_t size) {
+    constexpr size_t kLine = 64;
+    const size_t room = std::min<size_t>(to.eager_limit, to.fragment_size);
+    if (size <= to.eager_limit || room < 2 * kLine) return 0;
+    const size_t head = (room + sizeof(SynchronousHeader) - sizeof(ReadyToSend)) & ~(kLine - 1);
+    return UnexpectedBudget::spend(to, head) ? head : 0;
 }
 
 }  // namespace
@@ -42,6 +54,8 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
             message.extent = {id, reinterpret_cast<uintptr_t>(start), size};
             message.key = key.bytes;
             if (handle) pending_[id].exposed.push_back(handle);
+        } else if (const size_t head = announced == 0 ? spend_on_head(to, data.size) : 0) {
+            return announce_with_head(to, message.ready, send, head);
         } else {
             message.extent = {id, 0, 0};
             key.size = 0;
@@ -57,9 +71,24 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
         }
         announced += message.extent.size;
         const bool last = message.extent.size == 0 || announced == data.size;
-        if (wakes && announced != 0 && (first || last)) to.wake();
+        if (wakes && announced != 0 && (first || last))
+            to.is_expected_to_poll(data.size) ? to.wake_soon() : to.wake();
     } while (message.extent.size != 0 && announced < data.size);
     pending_[id].state = State::kAnnounced;
+    return true;
+}
+
+bool RendezvousSender::announce_with_head(Endpoint& to, ReadyToSend ready, Send& send,
+                                          size_t head) {
+    ready.flags |= ReadyToSend::kHasHead;
+    const Payload payload{send.data, send.sent, packer_};
+    if (to.send(Opcode::kReadyToSend, bytes_of(ready), &payload, head, nullptr) ==
+        Endpoint::Sent::kLost) {
+        remove(ready.id);
+        return false;
+    }
+    to.credit += static_cast<int64_t>(head - send.sent);  // the packer may have stopped short
+    pending_[ready.id].state = State::kAnnounced;
     return true;
 }
 
@@ -72,41 +101,81 @@ bool RendezvousSender::start_eager_synchronous(Endpoint& to, const Envelope& env
     return !lost;
 }
 
-// The last fragment may go past `until`: a packer cannot stop within an element.
 bool RendezvousSender::deliver_clear_to_send(Endpoint& from, ByteView bytes) {
     const auto wanted = read_plain<ClearToSend>(bytes);
-    const Pending* pending = wanted ? find(from, wanted->id) : nullptr;
+    Pending* pending = wanted ? find(from, wanted->id) : nullptr;
     if (!pending || pending->state != State::kAnnounced) return false;
     Send& send = *pending->send;
-    if (wanted->from > wanted->until || wanted->until > send.data.size) return false;
-    if (wanted->from > send.sent) {
-        if (!send.data.is_contiguous()) return false;
-        send.sent = wanted->from;
-    }
-    const Payload payload{send.data, send.sent, packer_};
-    while (send.sent < wanted->until) {
-        const size_t size = std::min<size_t>(from.fragment_size, send.data.size - send.sent);
-        if (from.send(Opcode::kData, {}, &payload, size, nullptr) == Endpoint::Sent::kLost) {
-            send.outcome = Outcome::kPeerLost;
-            finished_.push(&remove(wanted->id));
-            break;
-        }
-    }
+    if (wanted->from < send.sent || wanted->from >= wanted->until ||
+        wanted->until > send.data.size || (wanted->from > send.sent && !send.data.is_contiguous()))
+        return false;
+    from.polls = (wanted->flags & kReceiverPolls) != 0;
+    send.sent = wanted->from;
+    pending->state = State::kPushing;
+    pending->until = wanted->until;
+    pending->ends = wanted->flags & ClearToSend::kEnds;
+
+    const auto [place, is_new] = pushes_.try_emplace(&from);
+    Pushes& pushes = place->second;
+    pushes.sends.push(&send);
+    if (!is_new) return true;
+    pushes.run = on_room;
+    pushes.owner = this;
+    pushes.endpoint = &from;
+    push(pushes);
     return true;
+}
+
+// The endpoint sets the pace, so as much is under way as its link takes, and little waits packed.
+// The last fragment may go past `until`: a packer cannot stop within an element.
+void RendezvousSender::push(Pushes& pushes) {
+    Endpoint& to = *pushes.endpoint;
+    while (auto* send = static_cast<Send*>(pushes.sends.front())) {
+        Pending& pending = pending_[send->id];
+        const Payload payload{send->data, send->sent, packer_};
+        while (send->sent < pending.until && !pushes.failed) {
+            const size_t size = std::min<size_t>(to.fragment_size, send->data.size - send->sent);
+            const Endpoint::Sent sent = to.send_data(payload, size, pushes);
+            if (sent == Endpoint::Sent::kHeldBack) return;
+            pushes.failed = sent == Endpoint::Sent::kLost;
+        }
+        pushes.sends.pop();
+        pending.state = State::kPushed;
+        if (pushes.failed) send->outcome = Outcome::kPeerLost;
+        if (pending.ends || pushes.failed) finished_.push(&remove(send->id));
+    }
+    pushes_.erase(&to);
+}
+
+void RendezvousSender::on_room(Completion& completion) {
+    auto& pushes = static_cast<Pushes&>(completion);
+    RendezvousSender& self = *pushes.owner;
+    const auto guard = self.lock_.guard();
+    self.push(pushes);
 }
 
 bool RendezvousSender::deliver_fin(Endpoint& from, ByteView bytes) {
     const auto id = read_plain<SendId>(bytes);
-    const Pending* pending = id ? find(from, *id) : nullptr;
+    Pending* pending = id ? find(from, *id) : nullptr;
     if (!pending || pending->state == State::kAnnouncing) return false;
+    if (const auto fin = read_plain<Fin>(bytes)) from.polls = (fin->flags & kReceiverPolls) != 0;
+    // All has arrived, but the endpoint has yet to say that it has left.
+    if (pending->state == State::kPushing) return !std::exchange(pending->ends, true);
     finished_.push(&remove(*id));
     return true;
 }
 
+const Endpoint* RendezvousSender::awaited_by(const Send& send) const {
+    if (send.id >= pending_.size()) return nullptr;
+    const Pending& pending = pending_[send.id];
+    return pending.state != State::kFree && pending.send == &send ? pending.endpoint : nullptr;
+}
+
+// Once its data has been asked for, it is too late.
 void RendezvousSender::cancel(const Send& send) {
-    if (send.id >= pending_.size()) return;
+    if (!awaited_by(send)) return;
     Pending& pending = pending_[send.id];
-    if (pending.state == State::kFree || pending.send != &send || pending.ticket != 0) return;
+    if (pending.state >= State::kPushing || pending.ticket != 0) return;
     pending.ticket = ++last_ticket_;
     pending.endpoint->send_control(Opcode::kCancel, Cancel{send.id, pending.ticket});
 }
@@ -117,6 +186,7 @@ bool RendezvousSender::deliver_cancelled(Endpoint& from, ByteView bytes) {
     if (!cancel || cancel->ticket == 0) return false;
     const Pending* pending = find(from, cancel->id);
     if (!pending || pending->ticket != cancel->ticket) return true;
+    if (pending->state >= State::kPushing) return false;
     pending->send->outcome = Outcome::kCancelled;
     finished_.push(&remove(cancel->id));
     return true;

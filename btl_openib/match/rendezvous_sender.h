@@ -1,6 +1,7 @@
 // Sends that wait for the receiver: rendezvous and synchronous ones.
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "btl_openib/base/queue.h"
@@ -21,6 +22,12 @@ public:
     bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous, bool wakes);
     bool start_eager_synchronous(Endpoint& to, const Envelope& envelope, Send& send);
 
+    // For a send to this process itself, which waits until take_back() gives it.
+    SendId hold(Endpoint& self, Send& send) { return add(State::kEagerSynchronous, self, send); }
+    Send& take_back(SendId id) { return remove(id); }
+    // Null unless the send is waiting for its receiver.
+    const Endpoint* awaited_by(const Send& send) const;
+
     // Asks the receiver, if the send is waiting for it.
     void cancel(const Send& send);
 
@@ -35,15 +42,36 @@ public:
 private:
     friend struct StatusTables;
 
-    enum class State : uint8_t { kFree, kEagerSynchronous, kAnnouncing, kAnnounced };
+    enum class State : uint8_t {
+        kFree,
+        kEagerSynchronous,
+        kAnnouncing,
+        kAnnounced,
+        kPushing,
+        kPushed
+    };
     struct Pending {
         State state = State::kFree;
         Send* send = nullptr;
         Endpoint* endpoint = nullptr;
         std::vector<void*> exposed;
         uint64_t ticket = 0;  // of its Cancel
+        // While it is kPushing.
+        size_t until = 0;
+        bool ends = false;  // it need not wait for a kFin then
     };
 
+    // The sends whose data one endpoint has asked for, in that order. It exists while a thread is
+    // packing the first, or the endpoint is holding that back and will run this.
+    struct Pushes : Completion {
+        RendezvousSender* owner = nullptr;
+        Endpoint* endpoint = nullptr;
+        Queue<Request> sends;
+    };
+
+    bool announce_with_head(Endpoint& to, ReadyToSend ready, Send& send, size_t head);
+    void push(Pushes& pushes);
+    static void on_room(Completion& completion);
     SendId add(State state, Endpoint& to, Send& send);
     Pending* find(const Endpoint& from, uint64_t id);
     Send& remove(SendId id);
@@ -54,6 +82,7 @@ private:
     Queue<Request>& finished_;
     std::vector<Pending> pending_;  // by id; it may move while the lock is released
     std::vector<SendId> free_ids_;
+    std::map<const Endpoint*, Pushes> pushes_;
     uint64_t last_ticket_ = 0;
 };
 

@@ -14,11 +14,11 @@ namespace openib::match {
 enum class Opcode : uint8_t {
     kEager = 0xf0,  // Envelope, data
     kSynchronous,   // SynchronousHeader, data
-    kReadyToSend,   // ReadyToSend, then what kExtent holds
+    kReadyToSend,   // ReadyToSend, then what kExtent holds or the first of the data
     kExtent,        // ExtentHeader, key
     kClearToSend,   // ClearToSend
     kData,          // data
-    kFin,           // SendId
+    kFin,           // SendId, or Fin
     kCredit,        // a signed count of bytes, in 64 bits
     kAlias,         // Alias
     kCancel,        // Cancel
@@ -88,6 +88,7 @@ struct SynchronousHeader {
 struct ReadyToSend {
     static constexpr uint64_t kLacksCredit = 1;  // it would have been eager otherwise
     static constexpr uint64_t kMayBuffer = 2;    // the send may end before it is matched
+    static constexpr uint64_t kHasHead = 4;      // no part may be read, and the first follows
 
     Envelope envelope;
     SendId id;
@@ -103,8 +104,19 @@ struct ExtentHeader {
 };
 inline constexpr size_t kMaxKeySize = 64;
 
+// In ClearToSend and Fin: the receiver has been inside MPI for its recent large messages.
+inline constexpr uint32_t kReceiverPolls = 1;
+
+struct Fin {
+    SendId id;
+    uint32_t flags;
+};
+
 struct ClearToSend {
-    uint64_t id;
+    static constexpr uint32_t kEnds = 2;  // the send ends with its last kData, and no kFin follows
+
+    SendId id;
+    uint32_t flags;
     uint64_t from;
     uint64_t until;
 };

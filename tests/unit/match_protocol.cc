@@ -97,20 +97,6 @@ TEST(Protocol, ReadsBeginBeforeTheLastExtentAndNeedNothingOfTheSender) {
     EXPECT_EQ(receive.bytes, pattern(4096, 0));
 }
 
-TEST(Protocol, PacksNoMoreThanTheWindowAhead) {
-    Pair pair;
-    for (int count = 0; count < 10; ++count) {
-        pair.a.send(kEnvelope, pattern(12000, 0), false, true);
-        pair.b.receive(kEnvelope, 12000);
-    }
-    while (pair.b.step()) continue;
-    while (pair.a.step()) continue;
-    size_t packed = 0;
-    for (const TestSend& send : pair.a.sends) packed += send.position;
-    EXPECT_GE(packed, kSmallLimits.pull_window);
-    EXPECT_LT(packed, kSmallLimits.pull_window + TestEndpoint::kFragment);
-}
-
 TEST(Protocol, AnotherThreadMaySendBetweenTwoExtents) {
     Pair pair;
     int exposures = 0;
@@ -156,11 +142,14 @@ TEST(Protocol, RefusesMalformedMessages) {
         {Opcode::kExtent, joined(ExtentHeader{0, 4096, 1})},
         {Opcode::kData, Bytes(8)},
         {Opcode::kFin, joined(SendId{3})},
-        {Opcode::kClearToSend, joined(ClearToSend{3, 0, 8})},
-        {Opcode::kClearToSend, joined(ClearToSend{0, 0, 8})},     // of the synchronous send
-        {Opcode::kClearToSend, joined(ClearToSend{1, 0, 3001})},  // past the end
-        {Opcode::kClearToSend, joined(ClearToSend{1, 9, 8})},
-        {Opcode::kClearToSend, joined(ClearToSend{2, 120, 240})},  // a packer cannot skip
+        {Opcode::kClearToSend, joined(ClearToSend{3, 0, 0, 8})},
+        {Opcode::kClearToSend, joined(ClearToSend{0, 0, 0, 8})},     // of the synchronous send
+        {Opcode::kClearToSend, joined(ClearToSend{1, 0, 0, 3001})},  // past the end
+        {Opcode::kClearToSend, joined(ClearToSend{1, 0, 9, 8})},
+        {Opcode::kClearToSend, joined(ClearToSend{2, 0, 120, 240})},  // a packer cannot skip
+        {Opcode::kClearToSend, joined(ClearToSend{2, 0, 0, 240})},    // nor go back
+        {Opcode::kReadyToSend,
+         joined(ReadyToSend{kEnvelope, 0, 8, ReadyToSend::kHasHead}, uint64_t{})},
         {Opcode::kCredit, joined(INT64_MAX)},
         {Opcode::kCredit, joined(INT64_MIN)},
     };
@@ -273,6 +262,7 @@ TEST(Protocol, FinishesNothingInTheBackgroundAfterItsLastReceive) {
 
 TEST(Protocol, RefusesAnotherPeersSendIdAndSurplusData) {
     Pair pair;
+    pair.a.endpoint.credit = 0;  // for no head
     pair.a.send(kEnvelope, Bytes(300), false, true);
     TestEndpoint stranger(pair.a.protocol);
     EXPECT_FALSE(

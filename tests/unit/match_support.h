@@ -79,6 +79,9 @@ public:
         return false;
     }
 
+    void wake() override { ++wakes; }
+    void wake_soon() override { ++late_wakes; }
+
     bool expose(const std::byte* bytes, size_t size, Key& /*key*/, void*& handle) override {
         run_other_thread();
         if (exposed.size() >= most_exposed) return false;
@@ -110,6 +113,8 @@ public:
 
     std::deque<std::pair<Opcode, Bytes>> outbox;
     std::map<Opcode, size_t> sent;
+    unsigned wakes = 0;
+    unsigned late_wakes = 0;
     std::list<ByteView> exposed;
     std::vector<Read*> reads;
     std::vector<Completion*> local_completions;
@@ -207,8 +212,7 @@ struct Process {
     std::deque<TestReceive> receives;
 };
 
-inline constexpr Protocol::Limits kSmallLimits{
-    .unexpected_bytes = 0, .extents = {512, 1024}, .pull_window = 1024};
+inline constexpr Protocol::Limits kSmallLimits{.unexpected_bytes = 0, .extents = {512, 1024}};
 
 struct Pair {
     explicit Pair(const Protocol::Limits& limits = kSmallLimits) : a(limits), b(limits) {

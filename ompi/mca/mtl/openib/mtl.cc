@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <thread>
-
 #include "ompi/mca/mtl/openib/budget_watch.h"
 #include "ompi/mca/mtl/openib/shortcuts.h"
 #include "ompi/mca/mtl/openib/status_tables.h"
@@ -14,12 +12,11 @@ namespace {
 
 static_assert(match::kFirstOpcode == kFirstMtlTag && match::kLastOpcode <= kLastMtlTag);
 
-// Bounds how long one busy peer keeps a progress call from the others.
-constexpr int kLongestRun = 64;
-
 match::Protocol::Limits limits_of(const MtlSettings& options) {
     return {.unexpected_bytes = options.unexpected_limit,
             .job_size = own_job_size(),
+            .self = to_process_name(OPAL_PROC_MY_NAME),
+            .self_eager_limit = options.eager_limit.value_or(match::kSelfEagerLimit),
             .background_bytes = options.background_threshold,
             .on_exhausted = start_budget_watch};
 }
@@ -47,8 +44,7 @@ std::vector<uint32_t> other_jobs_in(const ompi_communicator_t* communicator) {
 constinit MtlStorage storage;
 
 Mtl::Mtl(Runtime& runtime, const MtlSettings& options)
-    : engine(runtime.engine()),
-      protocol(limits_of(options), kConvertorPacker, opal_uses_threads),
+    : Matcher(runtime.engine(), limits_of(options), kConvertorPacker, opal_uses_threads),
       options(options),
       runtime_(runtime),
       endpoints_(protocol, runtime.gpu(), OPAL_PROC_MY_NAME.jobid, options.eager_limit) {}
@@ -59,11 +55,7 @@ bool Mtl::close() {
     runtime_.progress_owner = [] { return 0; };
     runtime_.after_gpu_progress = nullptr;
     opal_progress_unregister(progress);
-    engine.set_stand_in({});
-    {
-        const auto guard = protocol.guard();
-        protocol.background.closed = true;
-    }
+    close_background();
     stop_budget_watch();
     patches::give_back_buffered_sends();
     if (has_shortcuts_) remove_shortcuts();
@@ -78,7 +70,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     runtime_.after_gpu_progress = [] { the_mtl().complete_finished(); };
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
-    engine.set_stand_in([this] { return stand_in(); });
+    open_background();
     shared_memory_.open(processes);
     board_.emplace(match::StatusTables::of(protocol));
     has_shortcuts_ = options.shortcuts && install_shortcuts();
@@ -128,7 +120,8 @@ void Mtl::remove_communicator(ompi_communicator_t* communicator) {
 match::Endpoint& Mtl::find_endpoint(ompi_communicator_t* communicator, int rank) {
     const opal_proc_t* process = &ompi_comm_peer_lookup(communicator, rank)->super;
     const ProcessName name = to_process_name(process->proc_name);
-    match::Endpoint* endpoint = options.shared_memory ? shared_memory_.endpoint_to(name) : nullptr;
+    match::Endpoint* endpoint = name == protocol.self().process() ? &protocol.self() : nullptr;
+    if (!endpoint && options.shared_memory) endpoint = shared_memory_.endpoint_to(name);
     Peer* peer = endpoint ? nullptr : runtime_.reach(process);
     if (!endpoint && !peer) {
         runtime_.log.print(
@@ -188,74 +181,17 @@ int Mtl::progress() noexcept {
 }
 
 int Mtl::progress_among_threads() {
-    const bool outermost = turn_to_poll.try_take();
-    if (!outermost && !turn_to_poll.held_here()) {
-        // The service thread may share our core.
-        if (!opal_using_threads()) std::this_thread::yield();
-        return 0;
-    }
-    Peer* sender = nullptr;
-    const auto deliver = [&](Peer& peer, uint8_t tag, ByteView bytes) {
-        if (tag < kFirstMtlTag) return engine.dispatch(peer, tag, bytes);
-        const auto guard = protocol.guard();
-        this->deliver(peer, tag, bytes);
-        sender = protocol.nothing_posted() ? nullptr : &peer;
-    };
-    int events = engine.progress(deliver);
-    while (sender && events < kLongestRun && engine.poll_peer(*sender, deliver)) ++events;
-    if (outermost) turn_to_poll.give_up();
+    const std::optional<int> polled =
+        poll_locked([this](Peer& peer, uint8_t tag, ByteView bytes) { deliver(peer, tag, bytes); });
+    if (!polled) return 0;
+    int events = *polled;
     if (shared_memory_.has_backlog()) events += shared_memory_.retry();
-    if (events != 0 || protocol.background.any() || !opal_using_threads())
-        events += complete_finished_among_threads();
+    if (events != 0 || may_finish_unseen()) events += complete_finished_among_threads();
     return events;
 }
 
 int Mtl::complete_finished_among_threads() {
-    const auto take = [this] {
-        const auto guard = protocol.guard();
-        return protocol.take_finished();
-    };
-    int count = 0;
-    for (; match::Request* request = take(); ++count) complete(*request);
-    if (opal_using_threads() || protocol.background.any() || !turn_to_poll.try_take()) return count;
-    protocol.unshare();
-    turn_to_poll.give_up();
-    while (match::Request* request = protocol.take_finished_unlocked()) complete(*request);
-    return count;
-}
-
-void Mtl::start_receive(match::Receive& receive, match::Message* message) {
-    const bool background =
-        protocol.background.wants(receive.data.size) && receive.data.is_contiguous();
-    if (background && !protocol.is_locked()) protocol.share();
-    {
-        const auto guard = protocol.guard();
-        if (background) protocol.background.add(receive);
-        message ? protocol.receive_claimed(*message, receive) : protocol.receive(receive);
-    }
-    // Its announcement may have woken the service thread before there was a receive.
-    if (background && stand_in()) engine.wake_stand_in();
-    complete_finished();
-}
-
-// Matches what waits in the engine. True if some of that may be left.
-bool Mtl::stand_in() {
-    using Delivery = match::Protocol::Delivery;
-    if (!protocol.background.any()) return false;
-    if (!turn_to_poll.try_take()) return true;
-    std::vector<const Peer*> held;
-    const auto take = [&](Peer& peer, uint8_t tag, ByteView bytes) {
-        if (tag < match::kFirstOpcode || std::ranges::find(held, &peer) != held.end()) return false;
-        const auto guard = protocol.guard();
-        const Delivery delivery = protocol.deliver_in_background(endpoint_of(peer), tag, bytes);
-        if (delivery == Delivery::kMalformed) refuse(peer.name);
-        if (delivery == Delivery::kHeld) held.push_back(&peer);
-        return delivery == Delivery::kDone;
-    };
-    // The last such receive may have ended before we took the turn, and the locking with it.
-    const bool again = protocol.background.any() && engine.offer_waiting(take);
-    turn_to_poll.give_up();
-    return again;
+    return complete_locked([](match::Request& request) { complete(request); });
 }
 
 }  // namespace openib::mtl

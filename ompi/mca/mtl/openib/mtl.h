@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "btl_openib/match/matcher.h"
 #include "btl_openib/status/board.h"
 #include "ompi/mca/mtl/openib/engine_endpoints.h"
 #include "ompi/mca/mtl/openib/operation.h"
@@ -12,7 +13,6 @@
 #include "ompi/mca/mtl/openib/shared_memory.h"
 #include "opal/mca/common/openib/connected_jobs.h"
 #include "opal/mca/common/openib/runtime.h"
-#include "opal/mca/common/openib/turn.h"
 
 namespace openib::mtl {
 
@@ -34,7 +34,7 @@ inline Communicator& state_of(const ompi_communicator_t* communicator) {
     return *reinterpret_cast<Communicator*>(communicator->c_pml_comm);
 }
 
-class Mtl {
+class Mtl final : public match::Matcher {
 public:
     Mtl(Runtime& runtime, const MtlSettings& options);
     Mtl(const Mtl&) = delete;
@@ -63,7 +63,10 @@ public:
     }
     // So is this, for a receive that the caller will not wait for at once. With a `message`, it
     // takes that one.
-    void start_receive(match::Receive& receive, match::Message* message = nullptr);
+    void start_receive(match::Receive& receive, match::Message* message = nullptr) {
+        post_receive(receive, message);
+        complete_finished();
+    }
 
     // With the protocol's lock.
     [[gnu::always_inline]] void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
@@ -82,11 +85,6 @@ public:
     gpu::GpuMemory& gpu() { return runtime_.gpu(); }
     HostLog& log() { return runtime_.log; }
 
-    Engine& engine;
-    match::Protocol protocol;
-    // Among threads, one at a time polls the engine and delivers, which keeps the messages in
-    // order. The others do not wait for it.
-    Turn turn_to_poll;
     const MtlSettings options;
 
 private:
@@ -99,7 +97,8 @@ private:
     static int progress() noexcept;
     int progress_among_threads();
     int complete_finished_among_threads();
-    bool stand_in();
+    match::Endpoint& endpoint_from(Peer& peer) override { return endpoint_of(peer); }
+    void on_malformed(Peer& peer) override { refuse(peer.name); }
     match::Endpoint& find_endpoint(ompi_communicator_t* communicator, int rank);
 
     Runtime& runtime_;

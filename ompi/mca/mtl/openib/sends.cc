@@ -11,12 +11,15 @@ struct BlockingSend : OwnSend {
 };
 
 // A wake costs the receiver an interrupt, so one that is polling gets time to finish first.
-void wake_if_late(const BlockingSend& blocking, ompi_communicator_t* communicator, int peer) {
-    const Time late = Clock::now() + std::chrono::microseconds(100);
+void wake_if_late(const BlockingSend& blocking, match::Endpoint& endpoint) {
+    using namespace std::chrono_literals;
+    auto guard = the_mtl().protocol.guard();
+    const Time late =
+        Clock::now() + (endpoint.is_expected_to_poll(blocking.send.data.size) ? 4000us : 100us);
+    guard = {};
     while (!blocking.over.load(std::memory_order_acquire)) {
         if (Clock::now() >= late) {
-            match::Endpoint& endpoint = the_mtl().endpoint_to(communicator, peer);
-            const auto guard = the_mtl().protocol.guard();
+            guard = the_mtl().protocol.guard();
             return endpoint.wake();
         }
         opal_progress();
@@ -59,6 +62,7 @@ bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_ba
     Mtl& mtl = the_mtl();
     match::Endpoint& endpoint = mtl.endpoint_to(communicator, peer);
     const Communicator& state = state_of(communicator);
+    const match::BackgroundReceives::Visit visit(mtl.protocol.background);
     auto guard = mtl.protocol.guard();
     if (match::UnexpectedBudget::lacks_credit(endpoint, send.data.size)) [[unlikely]] {
         // A process that only sends has had no other cause to look for its refunds.
@@ -66,8 +70,11 @@ bool start_send(ompi_communicator_t* communicator, int peer, int tag, mca_pml_ba
         opal_progress();
         guard = mtl.protocol.guard();
     }
-    return mtl.protocol.send(endpoint, {state.origin.context, state.origin.source, tag}, send,
-                             mode == MCA_PML_BASE_SEND_SYNCHRONOUS, wakes);
+    const bool over = mtl.protocol.send(endpoint, {state.origin.context, state.origin.source, tag},
+                                        send, mode == MCA_PML_BASE_SEND_SYNCHRONOUS, wakes);
+    guard = {};
+    if (&endpoint == &mtl.protocol.self()) mtl.complete_finished();
+    return over;
 }
 
 int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
@@ -81,7 +88,7 @@ int send_and_wait(ompi_communicator_t* communicator, int peer, int tag,
     if (!start_send(communicator, peer, tag, mode, blocking.send, false)) {
         const match::BlockedOn shown(blocking.send);
         if (the_mtl().protocol.moves_in_background(data.size))
-            wake_if_late(blocking, communicator, peer);
+            wake_if_late(blocking, the_mtl().endpoint_to(communicator, peer));
         while (!blocking.over.load(std::memory_order_acquire)) opal_progress();
     }
     return error_of(blocking.send.outcome);

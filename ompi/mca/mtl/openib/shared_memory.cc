@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <map>
 
@@ -20,6 +21,14 @@ struct Prefix {
     uint16_t sequence;
 };
 
+// Before kData's bytes. With the prefix and the BTL's header, it starts them on a cache line.
+constexpr std::array<std::byte, 12> kPadding{};
+constexpr size_t kDataOffset = sizeof(Prefix) + kPadding.size();
+// Fragments of data that one neighbour has yet to read. Eight slow a stream of messages.
+constexpr unsigned kMostFragmentsOut = 32;
+// Up to this, a second copy costs less than the ways around it.
+constexpr size_t kLongestStaged = 1000;
+
 SharedMemory* in_use = nullptr;
 
 }  // namespace
@@ -30,7 +39,7 @@ public:
         : NamedEndpoint(name, host.mtl_.protocol.initial_credit(),
                         host.btl_.module()->btl_eager_limit - sizeof(Prefix) -
                             sizeof(match::SynchronousHeader),
-                        (host.btl_.module()->btl_max_send_size - sizeof(Prefix)) & ~size_t{63}),
+                        (host.btl_.module()->btl_max_send_size - kDataOffset) & ~size_t{63}),
           host_(host),
           btl_(host.btl_.module()),
           endpoint_(endpoint),
@@ -46,11 +55,41 @@ public:
         copy_short(start + sizeof prefix, header.data(), header.size());
         std::byte* end = start + sizeof prefix + header.size();
         if (payload) end += payload->take(end, size);
-        if (backlog_.empty() && post(opcode, {start, end})) [[likely]]
-            return Sent::kDone;
-        backlog_.push_back({opcode, Bytes(start, end), local_completion});
-        host_.has_backlog_.store(true, std::memory_order_relaxed);
-        return local_completion ? Sent::kHeldBack : Sent::kDone;
+        return post_or_keep(opcode, {start, end}, local_completion);
+    }
+
+    // Packs straight into shared memory.
+    Sent send_data(const match::Payload& payload, size_t size, Completion& resume) override {
+        constexpr uint32_t kFlags =
+            MCA_BTL_DES_FLAGS_BTL_OWNERSHIP | MCA_BTL_DES_SEND_ALWAYS_CALLBACK;
+        mca_btl_base_descriptor_t* fragment =
+            size > kLongestStaged && backlog_.empty()
+                ? btl_->btl_alloc(btl_, endpoint_, MCA_BTL_NO_ORDER, kDataOffset + size, kFlags)
+                : nullptr;
+        if (!fragment) return send(Opcode::kData, kPadding, &payload, size, &resume);
+
+        mca_btl_base_segment_t& segment = fragment->des_segments[0];
+        auto* const start = static_cast<std::byte*>(segment.seg_addr.pval);
+        const Prefix prefix{host_.own_place_, next_sent_++};
+        std::memcpy(start, &prefix, sizeof prefix);
+        segment.seg_len = kDataOffset + payload.take(start + kDataOffset, size);
+        fragment->des_cbfunc = on_returned;
+        fragment->des_cbdata = this;
+        ++fragments_out_;
+        if (btl_->btl_send(btl_, endpoint_, fragment, static_cast<uint8_t>(Opcode::kData)) < 0)
+            return Sent::kLost;
+        if (fragments_out_ < kMostFragmentsOut) return Sent::kDone;
+        on_return_ = &resume;
+        return Sent::kHeldBack;
+    }
+
+    // A fragment may be queued in the BTL, where only the sender's progress moves it.
+    bool delivers_data_unattended() const override { return false; }
+
+    // Gives what has been waiting for that, or null.
+    Completion* note_returned() {
+        --fragments_out_;
+        return std::exchange(on_return_, nullptr);
     }
 
     bool try_send(const match::Origin& origin, int32_t tag, ByteView data) override {
@@ -58,9 +97,11 @@ public:
         std::byte* const start = host_.staging_.data();
         const Prefix prefix{host_.own_place_, next_sent_};
         std::memcpy(start, &prefix, sizeof prefix);
-        match::write_eager(start + sizeof prefix, origin, tag, data);
+        const ByteView staged = data.size() <= kLongestStaged ? data : ByteView();
+        match::write_eager(start + sizeof prefix, origin, tag, staged);
         const bool sent =
-            post(Opcode::kEager, {start, sizeof prefix + match::eager_size(data.size())});
+            post(Opcode::kEager, {start, sizeof prefix + match::eager_size(staged.size())},
+                 data.subspan(staged.size()));
         next_sent_ += sent;
         return sent;
     }
@@ -132,10 +173,19 @@ private:
     };
 
     // Unlike btl_send, this never leaves a message where only our own progress would move it.
-    bool post(Opcode opcode, ByteView bytes) {
-        return btl_->btl_sendi(btl_, endpoint_, nullptr, const_cast<std::byte*>(bytes.data()),
-                               bytes.size(), 0, MCA_BTL_NO_ORDER, 0, static_cast<uint8_t>(opcode),
-                               nullptr) == OPAL_SUCCESS;
+    [[gnu::always_inline]] bool post(Opcode opcode, ByteView bytes, ByteView more = {}) {
+        opal_convertor_t* convertor = more.empty() ? nullptr : host_.convertor_of(more);
+        return btl_->btl_sendi(btl_, endpoint_, convertor, const_cast<std::byte*>(bytes.data()),
+                               bytes.size(), more.size(), MCA_BTL_NO_ORDER, 0,
+                               static_cast<uint8_t>(opcode), nullptr) == OPAL_SUCCESS;
+    }
+
+    Sent post_or_keep(Opcode opcode, ByteView bytes, Completion* local_completion) {
+        if (backlog_.empty() && post(opcode, bytes)) [[likely]]
+            return Sent::kDone;
+        backlog_.push_back({opcode, Bytes(bytes.begin(), bytes.end()), local_completion});
+        host_.has_backlog_.store(true, std::memory_order_relaxed);
+        return local_completion ? Sent::kHeldBack : Sent::kDone;
     }
 
     [[gnu::noinline]] bool accept_out_of_order(uint16_t sequence, uint8_t opcode, ByteView bytes) {
@@ -155,6 +205,8 @@ private:
     std::atomic<bool> may_read_;
     uint16_t next_sent_ = 0;
     uint16_t next_accepted_ = 0;
+    unsigned fragments_out_ = 0;
+    Completion* on_return_ = nullptr;
     std::list<Waiting> backlog_;
     std::map<uint16_t, std::pair<uint8_t, Bytes>> early_;
 };
@@ -162,6 +214,15 @@ private:
 SharedMemory::SharedMemory(Mtl& mtl) : mtl_(mtl) {}
 
 SharedMemory::~SharedMemory() { in_use = nullptr; }
+
+// Contiguous bytes need only these fields, which is much cheaper than preparing it anew.
+opal_convertor_t* SharedMemory::convertor_of(ByteView bytes) {
+    convertor_->pBaseBuf = reinterpret_cast<unsigned char*>(const_cast<std::byte*>(bytes.data()));
+    convertor_->count = convertor_->local_size = bytes.size();
+    convertor_->bConverted = 0;
+    convertor_->flags &= ~CONVERTOR_COMPLETED;
+    return &*convertor_;
+}
 
 void SharedMemory::open(std::span<ompi_proc_t*> processes) try {
     const ProcessName self = to_process_name(ompi_proc_local()->super.proc_name);
@@ -173,6 +234,8 @@ void SharedMemory::open(std::span<ompi_proc_t*> processes) try {
     }
     if (neighbours_.empty()) return;
     staging_.resize(std::max(btl_.module()->btl_max_send_size, btl_.module()->btl_eager_limit));
+    opal_convertor_prepare_for_send(&convertor_.emplace(kConvertorAsksNoDevice),
+                                    &ompi_mpi_byte.dt.super, staging_.size(), staging_.data());
     in_use = this;
 } catch (const Error& error) {
     HostLog().report("mtl-shared-memory",
@@ -201,16 +264,32 @@ int SharedMemory::retry() {
     return count;
 }
 
+void SharedMemory::on_returned(mca_btl_base_module_t* /*module*/,
+                               mca_btl_base_endpoint_t* /*endpoint*/,
+                               mca_btl_base_descriptor_t* fragment, int /*status*/) noexcept {
+    if (!in_use) return;
+    Mtl& mtl = the_mtl();
+    auto guard = mtl.protocol.guard();
+    Completion* waiting = static_cast<Neighbour*>(fragment->des_cbdata)->note_returned();
+    guard = {};
+    if (!waiting) return;
+    waiting->run(*waiting);
+    mtl.complete_finished();
+}
+
 void SharedMemory::on_message(uint8_t opcode, ByteView bytes) noexcept {
     if (!in_use) return;
     const auto& neighbours = in_use->neighbours_;
     const auto prefix = read_plain<Prefix>(bytes);
     if (!prefix || prefix->sender >= neighbours.size() || !neighbours[prefix->sender]) return;
     Neighbour& sender = *neighbours[prefix->sender];
+    const size_t offset =
+        static_cast<Opcode>(opcode) == Opcode::kData ? kDataOffset : sizeof *prefix;
     Mtl& mtl = the_mtl();
     {
         const auto guard = mtl.protocol.guard();
-        if (!sender.accept(prefix->sequence, opcode, bytes.subspan(sizeof *prefix))) {
+        if (bytes.size() < offset ||
+            !sender.accept(prefix->sequence, opcode, bytes.subspan(offset))) {
             mtl.refuse(sender.name);
         }
     }

@@ -3,27 +3,19 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "btl_openib/match/endpoint.h"
+#include "opal/mca/common/openib/convertor.h"
 #include "opal/mca/common/openib/patches/shared_memory_btl.h"
 
 namespace openib::mtl {
 
 class Mtl;
 
-// Every endpoint that has no engine peer is one of these, which is how openib_top finds its name.
-class NamedEndpoint : public match::Endpoint {
-public:
-    NamedEndpoint(ProcessName name, match::InitialCredit initial, size_t eager_limit,
-                  size_t fragment_size)
-        : Endpoint(initial, eager_limit, fragment_size), name(name) {}
-
-    ProcessName process() const override { return name; }
-
-    const ProcessName name;
-};
+using match::NamedEndpoint;
 
 class SharedMemory {
 public:
@@ -47,14 +39,19 @@ public:
 private:
     class Neighbour;
 
+    opal_convertor_t* convertor_of(ByteView bytes);
     static void on_message(uint8_t opcode, ByteView bytes) noexcept;
+    static void on_returned(mca_btl_base_module_t* module, mca_btl_base_endpoint_t* endpoint,
+                            mca_btl_base_descriptor_t* fragment, int status) noexcept;
 
     std::atomic<bool> has_backlog_{false};
     Mtl& mtl_;
     patches::SharedMemoryBtl btl_;
     uint16_t own_place_ = 0;
     std::vector<std::unique_ptr<Neighbour>> neighbours_;  // in order of rank; null for this one
+    // Under the protocol's lock.
     Bytes staging_;
+    std::optional<LocalConvertor> convertor_;
 };
 
 }  // namespace openib::mtl

@@ -3,31 +3,12 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <thread>
 
+#include "btl_openib/base/turn.h"
+
 namespace openib {
-
-class Turn {
-public:
-    [[gnu::always_inline]] bool try_take() {
-        const void* nobody = nullptr;
-        return holder_.compare_exchange_strong(nobody, __builtin_thread_pointer(),
-                                               std::memory_order_acquire,
-                                               std::memory_order_relaxed);
-    }
-
-    [[gnu::always_inline]] void give_up() { holder_.store(nullptr, std::memory_order_release); }
-
-    bool is_taken() const { return holder_.load(std::memory_order_acquire); }
-    bool held_here() const {
-        return holder_.load(std::memory_order_relaxed) == __builtin_thread_pointer();
-    }
-
-private:
-    std::atomic<const void*> holder_{nullptr};
-};
 
 // A turn for each key. Unrelated keys sometimes share one.
 class Turns {
