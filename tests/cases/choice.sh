@@ -31,7 +31,7 @@ choice_site() {
     printf '%s\n' 'btl_base_warn_component_unused = 0' 'btl_tcp_if_include = lo' \
         'mtl_ofi_provider_include = none' >site.conf
     [[ $1 == ucx ]] || return 0
-    ompi_info --parsable | grep -q '^mca:pml:ucx:' || skip "this Open MPI has no pml/ucx"
+    [[ $(ompi_info --parsable) == *mca:pml:ucx:* ]] || skip "this Open MPI has no pml/ucx"
     printf '%s\n' 'pml_ucx_tls = any' 'pml_ucx_devices = any' >>site.conf
 }
 
@@ -120,7 +120,7 @@ done
 
 choice_outranks_ofi() {
     choice_site no-ucx
-    ompi_info --parsable | grep -q '^mca:mtl:ofi:' || skip "this Open MPI has no mtl/ofi"
+    [[ $(ompi_info --parsable) == *mca:mtl:ofi:* ]] || skip "this Open MPI has no mtl/ofi"
     choice_expect ob1 flag 'btl=self,vader mtl_base_verbose=10'
     expect_count 2 'Selected component \[ofi\]'
     choice_expect mtl flag 'btl=openib,self,vader mtl_base_verbose=10'
@@ -185,6 +185,7 @@ choice_wrapper_and_site() {
 test_case quick choice/wrapper-and-site choice_wrapper_and_site
 
 choice_site_falls_back() {
+    [[ $OMPI_SERIES != 6.0 ]] || skip "6.0's TCP BTL finds no path between pretend nodes"
     choice_site no-ucx
     use_pretend_nodes
     echo 'btl = openib,self,vader,tcp' >>site.conf

@@ -3,7 +3,8 @@
 
 sites_mpi_tests=(--no-guests mpi/{sizes,semantics,hostile,threads}{,-btl}
     mpi/{flow,32-ranks,counters,beside-shared-memory,sessions,profiler} 'mpi/guard-*'
-    mtl/{own,send-ahead,shared-memory,selection} rma/{2+1,2+1-btl,one-node,threads,plain-mpirun}
+    mtl/{own,send-ahead,shared-memory} choice/{by-file,wrapper-and-site}
+    rma/{2+1,2+1-btl,one-node,threads,plain-mpirun}
     devices/carrier-{udcm,rdmacm,pmix} links/{seeded,windows} run/plain-mpirun 'exports/*')
 
 # sites_begin PACKAGE...
