@@ -2,6 +2,30 @@
 # The MTL under those parts of Open MPI that programs use over pml/ob1.
 source "$SRC/tests/lib/mpi_tests.sh"
 
+# parity_report NAME LEVEL MPI_RUN-ARGS...: leaves pml/monitoring's counts in the file NAME.
+parity_report() {
+    mpi_tests -n 3 "${@:3}" --mca pml_monitoring_enable "$2" --mca pml_monitoring_enable_output 3 \
+        --mca pml_monitoring_filename "$SCRATCH/$1" --mca osc ^monitoring,ucx \
+        --mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_alltoall_algorithm 1 -- --effort light \
+        modes.{standard,synchronous,buffered,buffered_restart,buffered_without_room} datatypes \
+        collectives.{rooted,all_to_all,reductions,nonblocking}
+    grep -h '^[EI]\s' "$1".*.prof >"$1"
+}
+
+# The linear all-to-all starts persistent requests. coll/monitoring crashes on an intercommunicator.
+parity_monitoring() {
+    parity_report btl "$1" --btl --mca pml ob1,monitoring
+    parity_report mtl "$1"
+    expect_equal 6 "$(grep -Ec '^E\s.*\s[1-9][0-9]* msgs' mtl)"
+    diff btl mtl
+}
+test_case quick parity/monitoring parity_monitoring 2
+test_case full parity/monitoring-unfiltered parity_monitoring 1
+
+test_case quick parity/without-shortcuts mpi_tests -n 2 --mca mtl_openib_shortcuts no -- \
+    modes.buffered_without_room modes.buffered_too_large datatypes.destroyed
+test_case full parity/datatypes-among-threads mpi_tests -n 2 -- --threads datatypes.destroyed
+
 # Both complete requests by callbacks, in which they free them and start others.
 parity_collectives() {
     mpi_tests --shared-memory --nodes na:2,nb:2 -n 4 --mca "coll_$1_priority" 100 -- --effort light \

@@ -188,8 +188,72 @@ static void from_bottom(void) {
     }
 }
 
+static int count_destruction(MPI_Datatype type, int key, void* count, void* unused) {
+    (void)type, (void)key, (void)unused;
+    ++*(int*)count;
+    return MPI_SUCCESS;
+}
+
+enum { kIsend, kFreedIssend, kStarted, kFreedStarted, kBuffered, kWayCount };
+
+// The datatype is freed as early as MPI allows.
+static void send_and_free(int way, const int* numbers, MPI_Datatype type) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (way == kIsend) MPI_Isend(numbers, 1, type, partner(), way, MPI_COMM_WORLD, &request);
+    if (way == kFreedIssend) MPI_Issend(numbers, 1, type, partner(), way, MPI_COMM_WORLD, &request);
+    if (way == kBuffered) MPI_Bsend(numbers, 1, type, partner(), way, MPI_COMM_WORLD);
+    const bool persistent = way == kStarted || way == kFreedStarted;
+    if (persistent) MPI_Ssend_init(numbers, 1, type, partner(), way, MPI_COMM_WORLD, &request);
+    MPI_Type_free(&type);
+    if (persistent) MPI_Start(&request);
+    if (way != kFreedIssend && way != kFreedStarted) MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+}
+
+// A program that makes a datatype for each message must not grow.
+static void destroyed_after_sends(void) {
+    enum { kMost = 50000, kRoom = 2 * kMost * sizeof(int) };
+    static int destroyed;
+    int* numbers = allocate(kRoom);
+    void* attached = allocate(kRoom);
+    int key = 0, made = destroyed = 0;
+    MPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, count_destruction, &key, NULL);
+    for (int round = 0; round < 4 * kWayCount; ++round) {
+        const int way = round / 4, stride = 1 + round % 2, count = round % 4 < 2 ? 5 : kMost;
+        if (!leads_pair()) {
+            MPI_Recv(numbers, count, MPI_INT, partner(), way, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+            for (int i = 0; i < count; ++i)
+                CHECK(numbers[i] == i * stride, "round %d has %d at %d", round, numbers[i], i);
+            continue;
+        }
+        MPI_Datatype type;
+        MPI_Type_vector(count, 1, stride, MPI_INT, &type);
+        MPI_Type_commit(&type);
+        MPI_Type_set_attr(type, key, &destroyed);
+        ++made;
+        for (int i = 0; round == 0 && i < 2 * kMost; ++i) numbers[i] = i;
+        int room = kRoom;
+        MPI_Buffer_attach(attached, room);
+        send_and_free(way, numbers, type);
+        MPI_Buffer_detach(&attached, &room);
+    }
+    exchange_payloads(8, 0, partner(), MPI_COMM_WORLD);
+    for (const double deadline = now() + 20; destroyed != made;) {
+        int found = 0;
+        CHECK(now() < deadline, "%d of %d datatypes have been destroyed", destroyed, made);
+        MPI_Iprobe(partner(), kWayCount, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    }
+    MPI_Type_free_keyval(&key);
+    free(attached);
+    free(numbers);
+}
+
 const Test kDatatypeTests[] = {
-    {"datatypes.blocking", blocking, kPairs},     {"datatypes.unexpected", unexpected, kPairs},
-    {"datatypes.persistent", persistent, kPairs}, {"datatypes.short", shorter_than_receive, kPairs},
-    {"datatypes.bottom", from_bottom, kPairs},    {0},
+    {"datatypes.blocking", blocking, kPairs},
+    {"datatypes.unexpected", unexpected, kPairs},
+    {"datatypes.persistent", persistent, kPairs},
+    {"datatypes.short", shorter_than_receive, kPairs},
+    {"datatypes.bottom", from_bottom, kPairs},
+    {"datatypes.destroyed", destroyed_after_sends, kPairs},
+    {0},
 };

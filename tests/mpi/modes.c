@@ -104,6 +104,61 @@ static void buffered_returns_unmatched(void) {
     free_buffer(buffer);
 }
 
+// MPI calls it an error, but pml/ob1 needs no buffer for messages of an eager size. They go first
+// with none attached, and then with one that is too small. Odd ones have gaps.
+static void buffered_without_room(void) {
+    enum { kCount = 3000, kNumbers = 24 };
+    static char too_small[MPI_BSEND_OVERHEAD / 2];
+    int numbers[2 * kNumbers];
+    MPI_Datatype spaced;
+    MPI_Type_vector(kNumbers, 1, 2, MPI_INT, &spaced);
+    MPI_Type_commit(&spaced);
+    for (int i = 0; i < kCount; ++i) {
+        const int stride = 1 + i % 2, count = i % 2 ? 1 : kNumbers;
+        const MPI_Datatype type = i % 2 ? spaced : MPI_INT;
+        MPI_Request request = MPI_REQUEST_NULL;
+        if (!leads_pair()) {
+            MPI_Recv(numbers, kNumbers, MPI_INT, partner(), kData, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+            for (int at = 0; at < kNumbers; ++at)
+                CHECK(numbers[at] == i + at * stride, "message %d has %d", i, numbers[at]);
+            continue;
+        }
+        if (i == kCount / 2) MPI_Buffer_attach(too_small, sizeof too_small);
+        for (int at = 0; at < 2 * kNumbers; ++at) numbers[at] = i + at;
+        if (i % 3 == 0) {
+            MPI_Bsend(numbers, count, type, partner(), kData, MPI_COMM_WORLD);
+        } else if (i % 3 == 1) {
+            MPI_Ibsend(numbers, count, type, partner(), kData, MPI_COMM_WORLD, &request);
+        } else {
+            MPI_Bsend_init(numbers, count, type, partner(), kData, MPI_COMM_WORLD, &request);
+            MPI_Start(&request);
+        }
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+    }
+    void* attached = NULL;
+    int bytes = 0;
+    if (leads_pair()) MPI_Buffer_detach(&attached, &bytes);
+    MPI_Type_free(&spaced);
+}
+
+// For the MTL. After this error, pml/ob1 delivers nothing more to that peer.
+static void buffered_too_large(void) {
+    char* buffer = allocate(kLargestProtocolSize);
+    MPI_Request request;
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+    const int blocking =
+        MPI_Bsend(buffer, kLargestProtocolSize, MPI_BYTE, partner(), 0, MPI_COMM_WORLD);
+    const int nonblocking =
+        MPI_Ibsend(buffer, kLargestProtocolSize, MPI_BYTE, partner(), 0, MPI_COMM_WORLD, &request);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
+    CHECK(blocking == MPI_ERR_BUFFER && nonblocking == MPI_ERR_BUFFER, "the results were %d and %d",
+          blocking, nonblocking);
+    exchange_payloads(8, 0, partner(), MPI_COMM_WORLD);
+    free(buffer);
+}
+
 enum { kStarts = 3 };
 
 // The datatype and the communicator are freed first: the request keeps them.
@@ -330,6 +385,8 @@ const Test kModeTests[] = {
     {"modes.ready", ready, kPairs},
     {"modes.buffered", buffered, kPairs},
     {"modes.buffered_returns_unmatched", buffered_returns_unmatched, kPairs},
+    {"modes.buffered_without_room", buffered_without_room, kPairs},
+    {"modes.buffered_too_large", buffered_too_large, kPairs | kByName},
     {"modes.buffered_restart", buffered_restart, 0},
     {"modes.buffered_restart_when_full", buffered_restart_when_full, kPairs},
     {"modes.synchronous_waits_for_match", synchronous_waits_for_match, kPairs},

@@ -1,6 +1,8 @@
 libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/budget_watch.cc \
 	ompi/mca/mtl/openib/budget_watch.h \
+	ompi/mca/mtl/openib/buffered_sends.cc \
+	ompi/mca/mtl/openib/buffered_sends.h \
 	ompi/mca/mtl/openib/component.cc \
 	ompi/mca/mtl/openib/direct_receive.h \
 	ompi/mca/mtl/openib/engine_endpoints.cc \
@@ -11,6 +13,8 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/operation.h \
 	ompi/mca/mtl/openib/persistent_requests.cc \
 	ompi/mca/mtl/openib/persistent_requests.h \
+	ompi/mca/mtl/openib/pml_patches.cc \
+	ompi/mca/mtl/openib/pml_patches.h \
 	ompi/mca/mtl/openib/receives.cc \
 	ompi/mca/mtl/openib/request_pool.cc \
 	ompi/mca/mtl/openib/request_pool.h \

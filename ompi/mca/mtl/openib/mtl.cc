@@ -3,9 +3,8 @@
 #include <fmt/format.h>
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
-#include "ompi/mca/mtl/openib/shortcuts.h"
+#include "ompi/mca/mtl/openib/pml_patches.h"
 #include "ompi/mca/mtl/openib/status_tables.h"
-#include "opal/mca/common/openib/patches/persistent_send.h"
 
 namespace openib::mtl {
 namespace {
@@ -57,8 +56,7 @@ bool Mtl::close() {
     opal_progress_unregister(progress);
     close_background();
     stop_budget_watch();
-    patches::give_back_buffered_sends();
-    if (has_shortcuts_) remove_shortcuts();
+    unpatch_pml();
     endpoints_.detach_from_peers();
     return true;
 }
@@ -73,9 +71,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     open_background();
     shared_memory_.open(processes);
     board_.emplace(match::StatusTables::of(protocol));
-    has_shortcuts_ = options.shortcuts && install_shortcuts();
-    if (options.rewind_buffered) patches::take_buffered_sends();
-    runtime_.log.trace(has_shortcuts_ ? "MTL shortcuts are on" : "MTL shortcuts are off");
+    patch_pml();
 }
 
 void Mtl::remove_processes(std::span<ompi_proc_t*> processes) { shared_memory_.close(processes); }

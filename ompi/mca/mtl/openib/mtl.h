@@ -103,7 +103,6 @@ private:
 
     Runtime& runtime_;
     bool chosen_ = false;
-    bool has_shortcuts_ = false;
     EngineEndpoints endpoints_;
     std::map<const ompi_communicator_t*, std::vector<uint32_t>> other_jobs_;  // where there are any
     ConnectedJobs connected_jobs_{engine};

@@ -1,7 +1,7 @@
 #include "ompi/mca/mtl/openib/sends.h"
 
 #include "ompi/mca/mtl/openib/status_tables.h"
-#include "opal/mca/common/openib/patches/cm_threads.h"
+#include "opal/mca/common/openib/patches/cm_sends.h"
 
 namespace openib::mtl {
 namespace {
@@ -34,6 +34,7 @@ int send(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, i
 int isend(mca_mtl_base_module_t* /*module*/, ompi_communicator_t* communicator, int peer, int tag,
           opal_convertor_t* convertor, mca_pml_base_send_mode_t mode, bool /*blocking*/,
           mca_mtl_request_t* upper) noexcept {
+    if (patches::may_leak_datatype(upper->ompi_req)) patches::guard_cm_send(*upper);
     auto& send = request_in<match::Send>(upper);
     match::Data& data = send.data = data_to_send(convertor);
     // pml/cm has packed it into the attached buffer, but the convertor still speaks of a GPU.

@@ -5,7 +5,6 @@
 #include "ompi/mca/mtl/openib/scalars.h"
 #include "ompi/mca/mtl/openib/sends.h"
 #include "ompi/mca/mtl/openib/status_tables.h"
-#include "opal/mca/common/openib/patches/pml_table.h"
 
 namespace openib::mtl {
 namespace {
@@ -350,11 +349,12 @@ patches::PmlCalls shortcuts() {
 
 }  // namespace
 
-bool install_shortcuts() {
-    if (ulfm_enabled()) return false;
+patches::PmlCalls* install_shortcuts() {
+    if (ulfm_enabled()) return nullptr;
     const auto original = patches::replace_pml_calls(shortcuts());
-    if (original) cm = *original;
-    return original.has_value();
+    if (!original) return nullptr;
+    cm = *original;
+    return &cm;
 }
 
 void remove_shortcuts() { patches::restore_pml_calls(shortcuts(), cm); }

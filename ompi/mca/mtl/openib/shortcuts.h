@@ -3,10 +3,13 @@
 // contiguous data themselves, and pass on the rest.
 #pragma once
 
+#include "opal/mca/common/openib/patches/pml_table.h"
+
 namespace openib::mtl {
 
-// Does nothing, and gives false, where pml/cm must see every message.
-bool install_shortcuts();
+// Gives the functions to which they pass the rest, which the caller may wrap. Where pml/cm must see
+// every message, it gives null, and both do nothing.
+patches::PmlCalls* install_shortcuts();
 void remove_shortcuts();
 
 }  // namespace openib::mtl

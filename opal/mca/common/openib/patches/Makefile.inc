@@ -5,8 +5,8 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/alloc_mem.h \
 	opal/mca/common/openib/patches/c_library.cc \
 	opal/mca/common/openib/patches/c_library.h \
-	opal/mca/common/openib/patches/cm_threads.cc \
-	opal/mca/common/openib/patches/cm_threads.h \
+	opal/mca/common/openib/patches/cm_sends.cc \
+	opal/mca/common/openib/patches/cm_sends.h \
 	opal/mca/common/openib/patches/communicators.cc \
 	opal/mca/common/openib/patches/communicators.h \
 	opal/mca/common/openib/patches/cuda_context.cc \
@@ -15,6 +15,8 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/imports.h \
 	opal/mca/common/openib/patches/ob1_priority.cc \
 	opal/mca/common/openib/patches/ob1_priority.h \
+	opal/mca/common/openib/patches/monitoring.cc \
+	opal/mca/common/openib/patches/monitoring.h \
 	opal/mca/common/openib/patches/ob1_threads.cc \
 	opal/mca/common/openib/patches/ob1_threads.h \
 	opal/mca/common/openib/patches/ompi_headers.h \

@@ -13,11 +13,9 @@ const void* library_of(Function* function) {
 
 }  // namespace
 
-// pml/monitoring and pml/v change the selected component's name when they wrap pml/cm. A tool that
-// wraps it unannounced has its functions in another library.
+// A tool that wraps pml/cm unannounced has its functions in another library.
 std::optional<PmlCalls> replace_pml_calls(const PmlCalls& ours) {
-    const mca_pml_base_component_t& selected = mca_pml_base_selected_component;
-    if (std::string_view(selected.pmlm_version.mca_component_name) != "cm") return std::nullopt;
+    if (selected_pml_name() != "cm") return std::nullopt;
     const PmlCalls original{mca_pml.pml_send,  mca_pml.pml_isend,      mca_pml.pml_recv,
                             mca_pml.pml_irecv, mca_pml.pml_isend_init, mca_pml.pml_irecv_init,
                             mca_pml.pml_start};
@@ -25,7 +23,7 @@ std::optional<PmlCalls> replace_pml_calls(const PmlCalls& ours) {
          {library_of(original.send), library_of(original.isend), library_of(original.recv),
           library_of(original.irecv), library_of(original.send_init),
           library_of(original.recv_init), library_of(original.start)}) {
-        if (library != library_of(selected.pmlm_init)) return std::nullopt;
+        if (library != library_of(mca_pml_base_selected_component.pmlm_init)) return std::nullopt;
     }
     mca_pml.pml_send = ours.send;
     mca_pml.pml_isend = ours.isend;

@@ -35,6 +35,11 @@ private:
     Function ours_ = nullptr;
 };
 
+// pml/monitoring and pml/v change it when they wrap the selected PML.
+inline std::string_view selected_pml_name() {
+    return mca_pml_base_selected_component.pmlm_version.mca_component_name;
+}
+
 // What the MTL's shortcuts replace.
 struct PmlCalls {
     mca_pml_base_module_send_fn_t send;
