@@ -39,6 +39,8 @@ libopenib_la_SOURCES = \
 	opal/mca/common/openib/connected_jobs.h \
 	opal/mca/common/openib/completion.h \
 	opal/mca/common/openib/convertor.h \
+	opal/mca/common/openib/cuda_rows.cc \
+	opal/mca/common/openib/cuda_rows.h \
 	opal/mca/common/openib/driver_call.h \
 	opal/mca/common/openib/entry_points.h \
 	opal/mca/common/openib/gpu_vendors.cc \

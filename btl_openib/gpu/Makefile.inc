@@ -1,5 +1,7 @@
 libengine_la_SOURCES += \
 	btl_openib/gpu/accelerator.h \
+	btl_openib/gpu/block_copies.cc \
+	btl_openib/gpu/block_copies.h \
 	btl_openib/gpu/config.h \
 	btl_openib/gpu/direct_cache.cc \
 	btl_openib/gpu/direct_cache.h \

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "btl_openib/memory/registration.h"
@@ -28,6 +29,16 @@ public:
     // Gets the start of an allocation that is about to be freed, on the thread that frees it. It
     // must not call the accelerator, or wait for a thread that does.
     using FreeListener = std::function<void(uintptr_t begin)>;
+
+    // `count` blocks of `length` bytes, which at each end start a pitch apart and do not overlap.
+    struct Rows {
+        uintptr_t gpu;
+        size_t gpu_pitch;
+        std::byte* host;
+        size_t host_pitch;
+        size_t length;
+        size_t count;
+    };
 
     // A copy under way.
     struct Event;
@@ -58,6 +69,9 @@ public:
 
     // Between any two kinds of memory. It returns when the bytes have arrived.
     virtual void copy(void* to, const void* from, size_t size) = 0;
+    // As copy(), with one call of the driver for each element and one wait for all. False, with any
+    // part copied, if the driver cannot, or if an element does not lie in one allocation.
+    virtual bool copy_rows(std::span<const Rows> /*all*/, Direction /*direction*/) { return false; }
     // Null if the copy is over already. Otherwise call finished() until it gives true.
     virtual Event* start_copy(void* to, const void* from, size_t size, Direction direction) = 0;
     virtual bool finished(Event* event) = 0;

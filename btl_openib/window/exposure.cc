@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/gpu/block_copies.h"
 
 namespace openib::window {
 namespace {
@@ -75,16 +76,20 @@ bool Exposure::apply_on_gpu(const Access& access, std::byte* fetched) const {
 
     Bytes packed(header.size);
     if (header.fetches() || header.op() != Op::kReplace) {
+        gpu::BlockCopies reads(*gpu_, gpu::Accelerator::Direction::kToHost);
         visit_blocks(runs, [&](uint64_t address, size_t offset, size_t length) {
-            gpu_->copy(packed.data() + offset, at(address), length);
+            reads.add(packed.data() + offset, at(address), length);
         });
+        reads.finish();
     }
     if (header.fetches()) copy_bytes(packed, fetched);
     if (header.op() == Op::kNoOp) return true;
     kernel_of(header.op(), header.element)(packed.data(), access.operand, packed.size());
+    gpu::BlockCopies writes(*gpu_, gpu::Accelerator::Direction::kToGpu);
     visit_blocks(runs, [&](uint64_t address, size_t offset, size_t length) {
-        gpu_->copy(at(address), packed.data() + offset, length);
+        writes.add(at(address), packed.data() + offset, length);
     });
+    writes.finish();
     return true;
 }
 

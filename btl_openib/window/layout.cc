@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "btl_openib/gpu/block_copies.h"
+
 namespace openib::window {
 namespace {
 
@@ -121,10 +123,12 @@ void Cursor::skip(uint64_t size) {
 }
 
 void Cursor::gather_blocks(std::byte* packed, size_t size) {
-    if (gpu::Accelerator* gpu = layout_->gpu) {
-        return for_each_block(*this, size, [=](const std::byte* block, size_t at, size_t length) {
-            gpu->copy(packed + at, block, length);
+    if (layout_->gpu) {
+        gpu::BlockCopies copies(*layout_->gpu, gpu::Accelerator::Direction::kToHost);
+        for_each_block(*this, size, [&](const std::byte* block, size_t at, size_t length) {
+            copies.add(packed + at, block, length);
         });
+        return copies.finish();
     }
     for_each_block(*this, size, [packed](const std::byte* block, size_t at, size_t length) {
         copy_short(packed + at, block, length);
@@ -132,10 +136,12 @@ void Cursor::gather_blocks(std::byte* packed, size_t size) {
 }
 
 void Cursor::scatter_blocks(const std::byte* packed, size_t size) {
-    if (gpu::Accelerator* gpu = layout_->gpu) {
-        return for_each_block(*this, size, [=](std::byte* block, size_t at, size_t length) {
-            gpu->copy(block, packed + at, length);
+    if (layout_->gpu) {
+        gpu::BlockCopies copies(*layout_->gpu, gpu::Accelerator::Direction::kToGpu);
+        for_each_block(*this, size, [&](std::byte* block, size_t at, size_t length) {
+            copies.add(block, packed + at, length);
         });
+        return copies.finish();
     }
     for_each_block(*this, size, [packed](std::byte* block, size_t at, size_t length) {
         copy_short(block, packed + at, length);

@@ -27,6 +27,27 @@ enum Result {
 enum Attribute { kContext = 1, kMemoryType = 2, kBufferId = 7, kIsManaged = 8, kOrdinal = 9 };
 constexpr unsigned kDeviceMemory = 2;
 
+// CUDA_MEMCPY2D.
+struct Copy2d {
+    struct End {
+        size_t x;
+        size_t y;
+        int memory_type;
+        void* host_address;
+        char* address;
+        void* array;
+        size_t pitch;
+
+        char* row(size_t index) const { return address + (y + index) * pitch + x; }
+    };
+
+    End from;
+    End to;
+    size_t width;
+    size_t height;
+};
+
+std::atomic<unsigned long long> copy_calls{0};
 std::atomic<bool> was_reset{false};
 thread_local std::vector<bool> current_before_push;
 
@@ -171,9 +192,26 @@ Result cuMemcpy(void* to, const void* from, size_t size) {
 }
 
 Result cuMemcpyAsync(void* to, const void* from, size_t size, Stream* stream) {
+    ++copy_calls;
     if (!stream) return cuMemcpy(to, from, size);
     return result_of(Gpu::get().start_copy(*stream, {to, from, size}));
 }
+
+Result cuMemcpy2DAsync_v2(const Copy2d* copy, Stream* stream) {
+    constexpr int kUnifiedAddress = 4;
+    ++copy_calls;
+    for (const Copy2d::End& end : {copy->from, copy->to}) {
+        if (end.memory_type != kUnifiedAddress || end.pitch < copy->width) return kInvalidValue;
+    }
+    for (size_t row = 0; row < copy->height; ++row) {
+        if (!Gpu::get().start_copy(*stream, {copy->to.row(row), copy->from.row(row), copy->width}))
+            return kInvalidValue;
+    }
+    return kSuccess;
+}
+
+// For the tests: how many asynchronous copies have been asked for.
+unsigned long long softgpu_cuda_copy_calls() { return copy_calls; }
 
 Result cuStreamCreate(Stream** stream, unsigned /*flags*/) {
     if (!Gpu::is_current) return kInvalidContext;

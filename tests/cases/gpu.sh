@@ -252,6 +252,8 @@ mpi_case full gpu/cuda-pooled gpu_cuda -n 2 -- --gpu pooled --threads sizes.ping
 mpi_case full gpu/cuda-pooled-shared-memory gpu_cuda_on_host -n 2 -- --gpu pooled modes gpu
 mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders gpu.windows \
     windows.model
+test_case full gpu/cuda-strided-windows gpu_cuda_on_host --nodes na:2,nb:1 -n 3 -- --gpu all \
+    gpu.strided_windows
 
 gpu_cuda_direct() {
     gpu_need_cuda

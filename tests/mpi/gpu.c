@@ -134,6 +134,48 @@ static void windows(void) { copies_for_windows(); }
 
 static void windows_copy_nothing(void) { check_copies(copies_for_windows(), 0); }
 
+static unsigned long long cuda_copy_calls(void) {
+    unsigned long long (*count)(void) = dlsym(RTLD_DEFAULT, "softgpu_cuda_copy_calls");
+    return count ? count() : 0;
+}
+
+// Every other word, at both ends of an accumulate and of a get. Only the pretend CUDA driver
+// counts the copies.
+static void strided_windows(void) {
+    enum { kBlocks = 20000, kBytes = 2 * kBlocks * sizeof(int) };
+    MPI_Datatype words;
+    MPI_Type_vector(kBlocks, 1, 2, MPI_INT, &words);
+    MPI_Type_commit(&words);
+    TestWindow window = open_test_window(kCreated, kBytes);
+    int* buffer = allocate_buffer(kBytes);
+    int* numbers = allocate(kBytes);
+    for (int i = 0; i < 2 * kBlocks; ++i) numbers[i] = i;
+    copy_buffer(window.memory, numbers, kBytes);
+    copy_buffer(buffer, numbers, kBytes);
+
+    const int target = rank_after(1);
+    const unsigned long long before = cuda_copy_calls();
+    MPI_Win_fence(0, window.handle);
+    MPI_Accumulate(buffer, 1, words, target, window.starts[target], 1, words, MPI_SUM,
+                   window.handle);
+    MPI_Win_fence(0, window.handle);
+    MPI_Get(buffer, 1, words, target, window.starts[target], 1, words, window.handle);
+    MPI_Win_fence(0, window.handle);
+    const unsigned long long calls = cuda_copy_calls() - before;
+    CHECK(gpu_is_real() || (calls != 0 && calls < kBlocks / 100), "%llu copies", calls);
+
+    const void* const ends[] = {buffer, window.memory};
+    for (int end = 0; end < COUNT_OF(ends); ++end) {
+        copy_buffer(numbers, ends[end], kBytes);
+        for (int i = 0; i < 2 * kBlocks; ++i)
+            CHECK(numbers[i] == (i % 2 == 0 ? 2 * i : i), "word %d is %d", i, numbers[i]);
+    }
+    free(numbers);
+    free_buffer(buffer);
+    close_test_window(&window);
+    MPI_Type_free(&words);
+}
+
 // Needs Open MPI's coll/cuda.
 static void reductions(void) {
     enum { kCount = 300000, kBytes = kCount * sizeof(int) };
@@ -392,6 +434,7 @@ const Test kGpuTests[] = {
     {"gpu.many_large", many_large, 0},
     {"gpu.windows", windows, 0},
     {"gpu.windows_copy_nothing", windows_copy_nothing, kByName},
+    {"gpu.strided_windows", strided_windows, kByName},
     {"gpu.absent_reader", absent_reader, kByName},
     {"gpu.copies_once", copies_once, kPairs | kByName},
     {"gpu.copies_nothing", copies_nothing, kPairs | kByName},

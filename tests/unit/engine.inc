@@ -22,5 +22,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \
 	tests/unit/engine_traffic.cc \
+	tests/unit/gpu_blocks.cc \
 	tests/unit/health_tally.cc \
+	tests/unit/host_gpu.h \
 	tests/unit/registration_cache.cc

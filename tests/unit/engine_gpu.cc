@@ -8,6 +8,7 @@
 #include "btl_openib/gpu/gpu_memory.h"
 #include "btl_openib/gpu/kernel_support.h"
 #include "tests/unit/engine_rig.h"
+#include "tests/unit/host_gpu.h"
 
 namespace openib::engine_test {
 namespace {
@@ -16,8 +17,7 @@ constexpr size_t kGpuMiB = size_t{1} << 20;
 
 // Its allocations are the host's, which an ordinary registration takes as it does a GPU's under
 // such a module.
-struct PeerMemoryGpu : gpu::Accelerator {
-    bool holds(const void* /*address*/) override { return true; }
+struct PeerMemoryGpu : gpu::HostGpu {
     std::optional<Allocation> allocation_of(const void* address) override {
         for (size_t index = 0; index < allocations.size(); ++index) {
             const auto begin = reinterpret_cast<uintptr_t>(allocations[index].data());
@@ -27,22 +27,12 @@ struct PeerMemoryGpu : gpu::Accelerator {
         }
         return std::nullopt;
     }
-    std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
-        return {};
-    }
     std::string pci_folder(int /*gpu*/) override { return folder; }
     bool is_coherent(int /*gpu*/) override { return coherent; }
     void copy(void* to, const void* from, size_t size) override {
         std::memcpy(to, from, size);
         if (adapters_see_other_bytes) *static_cast<std::byte*>(to) ^= std::byte{1};
     }
-    Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
-        copy(to, from, size);
-        return nullptr;
-    }
-    bool finished(Event* /*event*/) override { return true; }
-    bool pin(void* /*address*/, size_t /*size*/) override { return false; }
-    void unpin(void* /*address*/) override {}
 
     const ByteView bytes = sample(1, kGpuMiB);
     std::vector<ByteView> allocations{bytes};

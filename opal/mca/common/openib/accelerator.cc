@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "opal/mca/common/openib/cuda_rows.h"
 #include "opal/mca/common/openib/gpu_vendors.h"
 #include "opal/mca/common/openib/patches/buffer_place.h"
 #include "opal/mca/common/openib/patches/cuda_context.h"
@@ -40,6 +41,9 @@ public:
         holds(to) || holds(from) ? opal_cuda_memcpy_sync(to, from, size)
                                  : std::memmove(to, from, size);
     }
+    bool copy_rows(std::span<const Rows> all, Direction direction) override {
+        return holds(reinterpret_cast<void*>(all.front().gpu)) && rows_.copy(all, direction);
+    }
     Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
         copy(to, from, size);
         return nullptr;
@@ -47,6 +51,9 @@ public:
     bool finished(Event* /*event*/) override { return true; }
     bool pin(void* /*address*/, size_t /*size*/) override { return false; }
     void unpin(void* /*address*/) override {}
+
+private:
+    CudaRows rows_;
 };
 
 // Open MPI takes every pointer for the host's until some transport has had it load CUDA. The call
@@ -142,7 +149,9 @@ public:
 class FrameworkAccelerator final : public gpu::Accelerator {
 public:
     FrameworkAccelerator(HostLog& log, const gpu::Config& config)
-        : log_(log), vendors_(accelerator_name(), config.kernel_config) {}
+        : log_(log), vendors_(accelerator_name(), config.kernel_config) {
+        if (std::string_view(accelerator_name()) == "cuda") rows_.emplace();
+    }
 
     bool holds(const void* address) override { return is_gpu_address(address); }
 
@@ -195,6 +204,11 @@ public:
         check(opal_accelerator.mem_copy(target ? target->gpu : kAnyGpu,
                                         source ? source->gpu : kAnyGpu, to, from, size, type),
               target ? to : from, size);
+    }
+
+    bool copy_rows(std::span<const Rows> all, Direction direction) override {
+        return rows_ && holds(reinterpret_cast<void*>(all.front().gpu)) &&
+               rows_->copy(all, direction);
     }
 
     Event* start_copy(void* to, const void* from, size_t size, Direction direction) override {
@@ -256,6 +270,7 @@ private:
 
     HostLog& log_;
     const GpuVendors vendors_;
+    std::optional<CudaRows> rows_;
     std::mutex mutex_;
     std::map<std::pair<int, Direction>, CopyStream> streams_;
 };
