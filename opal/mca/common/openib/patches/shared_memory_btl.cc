@@ -9,12 +9,12 @@
 namespace openib::patches {
 namespace {
 
-mca_btl_base_module_t* find_btl() {
+mca_btl_base_module_t* find_btl(std::string_view name = kSharedMemoryBtl) {
     opal_list_t* list = &mca_btl_base_modules_initialized;
     for (auto* item = opal_list_get_first(list); item != opal_list_get_end(list);
          item = opal_list_get_next(item)) {
         auto* selected = reinterpret_cast<mca_btl_base_selected_module_t*>(item);
-        if (selected->btl_component->btl_version.mca_component_name == kSharedMemoryBtl) {
+        if (selected->btl_component->btl_version.mca_component_name == name) {
             return selected->btl_module;
         }
     }
@@ -71,6 +71,9 @@ std::vector<SharedMemoryBtl::LocalRank> SharedMemoryBtl::open(
         if (taken && taken != receive) throw Error(fmt::format("BTL tag {:#x} is taken", tag));
     }
 
+    // It outranks ours, which would then be given none of the host's ranks.
+    if (mca_btl_base_module_t* smcuda = find_btl("smcuda"))
+        smcuda->btl_exclusivity = MCA_BTL_EXCLUSIVITY_LOW;
     added_ = local;
     opal_bitmap_t reachable;
     OBJ_CONSTRUCT(&reachable, opal_bitmap_t);
