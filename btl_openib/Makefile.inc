@@ -90,6 +90,7 @@ libengine_la_SOURCES = \
 	btl_openib/engine/peer_table.h \
 	btl_openib/engine/port_monitor.cc \
 	btl_openib/engine/port_monitor.h \
+	btl_openib/engine/presence.h \
 	btl_openib/engine/process.cc \
 	btl_openib/engine/process.h \
 	btl_openib/engine/rail_watch.cc \

@@ -158,6 +158,15 @@ bool Engine::offer_waiting(const std::function<bool(Peer&, uint8_t, ByteView)>& 
     return stopped;
 }
 
+// What was sent after its goodbye waits for its next session, which can answer.
+Presence Engine::presence_of(Peer& peer) {
+    const std::lock_guard hold(worker_.lock);
+    if (!peer.heard_goodbye) return Presence::kPresent;
+    if (peer.state != Peer::State::kGone) return Presence::kLeaving;
+    if (!peer.sender.idle()) return Presence::kPresent;
+    return worker_.mailbox.has_messages() ? Presence::kLeaving : Presence::kLeft;
+}
+
 bool Engine::prefers_rdma(Peer& peer) {
     const std::lock_guard hold(worker_.lock);
     return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));

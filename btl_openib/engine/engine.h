@@ -6,6 +6,7 @@
 #include "btl_openib/engine/detours.h"
 #include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/engine/port_monitor.h"
+#include "btl_openib/engine/presence.h"
 #include "btl_openib/engine/worker.h"
 #include "btl_openib/verbs/loopback.h"
 
@@ -118,6 +119,8 @@ public:
     void wake_behind_messages(Peer& peer);
     // Leaves that to the service thread's next round, which serves all calls until then.
     void wake_behind_messages_soon(Peer& peer);
+    // Whether a message to the peer can still be answered.
+    Presence presence_of(Peer& peer);
     // False if a transfer would have to take a link from another peer. Messages are cheaper then.
     bool prefers_rdma(Peer& peer);
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "btl_openib/base/host.h"
+#include "btl_openib/engine/presence.h"
 #include "btl_openib/match/requests.h"
 #include "btl_openib/rma/transfer.h"
 
@@ -73,6 +74,9 @@ public:
     void send_control(Opcode opcode, const Plain& message) {
         send(opcode, bytes_of(message), nullptr, 0, nullptr);
     }
+
+    // Also under the lock.
+    virtual Presence presence() { return Presence::kPresent; }
 
     // Has the peer look at what has been sent, even if it is outside MPI. Also under the lock.
     virtual void wake() {}

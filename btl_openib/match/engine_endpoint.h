@@ -18,6 +18,7 @@ public:
               Completion* local_completion) override;
     Sent send_data(const Payload& payload, size_t size, Completion& resume) override;
     bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
+    Presence presence() override { return engine_.presence_of(*peer); }
     void wake() override { engine_.wake_behind_messages(*peer); }
     void wake_soon() override { engine_.wake_behind_messages_soon(*peer); }
     bool expose(const std::byte* bytes, size_t size, Key& key, void*& handle) override;

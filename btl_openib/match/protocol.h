@@ -53,6 +53,7 @@ public:
     void cancel(Receive& receive);
     // The send ends as cancelled once its receiver has dropped it, and otherwise as usual.
     void cancel(const Send& send);
+    bool settle_cancels() { return rendezvous_sender_.settle_cancels(); }
 
     Message* probe(const Envelope& pattern) {
         auto* message = static_cast<Message*>(unexpected_.find(pattern));

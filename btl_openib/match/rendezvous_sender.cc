@@ -177,7 +177,34 @@ void RendezvousSender::cancel(const Send& send) {
     Pending& pending = pending_[send.id];
     if (pending.state >= State::kPushing || pending.ticket != 0) return;
     pending.ticket = ++last_ticket_;
-    pending.endpoint->send_control(Opcode::kCancel, Cancel{send.id, pending.ticket});
+    pending.asked = false;
+    ask_to_cancel(send.id);
+}
+
+// The engine would count a message to a process that has finalized as lost.
+void RendezvousSender::ask_to_cancel(SendId id) {
+    Pending& pending = pending_[id];
+    if (pending.asked || pending.endpoint->presence() != Presence::kPresent) return;
+    pending.asked = true;
+    pending.endpoint->send_control(Opcode::kCancel, Cancel{id, pending.ticket});
+}
+
+bool RendezvousSender::settle_cancels() {
+    bool any_open = false;
+    for (SendId id = 0; id < pending_.size(); ++id) {
+        const Pending& pending = pending_[id];
+        if (pending.ticket == 0 || pending.state == State::kFree ||
+            pending.state >= State::kPushing)
+            continue;
+        if (pending.endpoint->presence() == Presence::kLeft) {
+            pending.send->outcome = Outcome::kCancelled;
+            finished_.push(&remove(id));
+        } else {
+            ask_to_cancel(id);
+            any_open = true;
+        }
+    }
+    return any_open;
 }
 
 // If the message had been received, its kFin came first.

@@ -30,6 +30,9 @@ public:
 
     // Asks the receiver, if the send is waiting for it.
     void cancel(const Send& send);
+    // Ends the cancelled sends whose receivers have left without answering. No message may be on
+    // its way from the engine to the protocol. False once no cancel is open.
+    bool settle_cancels();
 
     // Each is false if the message is malformed.
     bool deliver_cancelled(Endpoint& from, ByteView bytes);
@@ -56,6 +59,7 @@ private:
         Endpoint* endpoint = nullptr;
         std::vector<void*> exposed;
         uint64_t ticket = 0;  // of its Cancel
+        bool asked = false;   // that has been sent
         // While it is kPushing.
         size_t until = 0;
         bool ends = false;  // it need not wait for a kFin then
@@ -70,6 +74,7 @@ private:
     };
 
     bool announce_with_head(Endpoint& to, ReadyToSend ready, Send& send, size_t head);
+    void ask_to_cancel(SendId id);
     void push(Pushes& pushes);
     static void on_room(Completion& completion);
     SendId add(State state, Endpoint& to, Send& send);

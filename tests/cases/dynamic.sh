@@ -70,7 +70,8 @@ mpi_case quick dynamic/client-exits-first dynamic_meet serve connect
 mpi_case both dynamic/dead-job-receive dynamic_outlive dies receive
 mpi_case full dynamic/dead-job-probe dynamic_outlive dies probe
 mpi_case full dynamic/quiet-then-dead-job-wait dynamic_outlive dies wait 7
-mpi_case quick dynamic/finalized-job dynamic_outlive finalizes receive
+mpi_case full dynamic/finalized-job dynamic_outlive finalizes receive
+test_case quick dynamic/cancel-to-finalized-job dynamic_outlive finalizes cancel
 mpi_case full dynamic/disconnected-job dynamic_outlive disconnects-and-dies receive
 mpi_case full dynamic/dead-job-iwarp dynamic_on_iwarp dynamic_outlive dies receive 7
 mpi_case full dynamic/finalized-job-iwarp dynamic_on_iwarp dynamic_outlive finalizes receive

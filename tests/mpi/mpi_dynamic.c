@@ -10,7 +10,7 @@
 static const char kUsage[] =
     "usage: mpi_dynamic spawn|serve|connect ROUNDS stay|leave\n"
     "       mpi_dynamic publish|publish-and-withdraw PORT\n"
-    "       mpi_dynamic outlive|precede END receive|probe|wait SECONDS\n"
+    "       mpi_dynamic outlive|precede END receive|probe|wait|cancel SECONDS\n"
     "Meets ROUNDS other jobs in turn. With 'stay' it waits, after each, until that job has gone\n"
     "and our transport has released its connections and descriptors.\n"
     "'publish' prints what a lookup then finds, and exits without unpublishing.\n"
@@ -153,16 +153,38 @@ static void stay_quiet(const char* seconds) {
     }
 }
 
+// The first is cancelled as the other job leaves, and the second once it has had time to.
+static void cancel_unreceived(MPI_Comm other, const char* seconds) {
+    char* buffer = allocate(kLargestProtocolSize);
+    MPI_Request requests[2];
+    MPI_Issend(buffer, 8, MPI_BYTE, 0, 9, other, &requests[0]);
+    MPI_Isend(buffer, kLargestProtocolSize, MPI_BYTE, 0, 9, other, &requests[1]);
+    MPI_Ssend(NULL, 0, MPI_BYTE, 0, 10, other);
+    for (int i = 0; i < COUNT_OF(requests); ++i) {
+        MPI_Status status;
+        int cancelled = 0;
+        if (i == 1) stay_quiet(seconds);
+        MPI_Cancel(&requests[i]);
+        MPI_Wait(&requests[i], &status);
+        MPI_Test_cancelled(&status, &cancelled);
+        CHECK(cancelled, "send %d was not cancelled", i);
+    }
+    free(buffer);
+}
+
 static void outlive(const char* end, const char* call, const char* seconds) {
     MPI_Comm other = accept_client();
     if (strcmp(end, "dies") == 0) await_the_dead(other, call);
     if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
-    stay_quiet(seconds);
+    job.rank == 0 && strcmp(call, "cancel") == 0 ? cancel_unreceived(other, seconds)
+                                                 : stay_quiet(seconds);
     if (job.rank == 0) puts("ok outlive");
 }
 
-static void precede(const char* end, const char* seconds) {
+static void precede(const char* end, const char* call, const char* seconds) {
     MPI_Comm other = connect_to_server();
+    if (job.rank == 0 && strcmp(call, "cancel") == 0)
+        MPI_Recv(NULL, 0, MPI_BYTE, 0, 10, other, MPI_STATUS_IGNORE);
     stay_quiet(seconds);
     if (strcmp(end, "disconnects-and-dies") == 0) MPI_Comm_disconnect(&other);
     MPI_Barrier(MPI_COMM_WORLD);
@@ -193,7 +215,7 @@ int main(int argc, char** argv) {
     } else if (argc == 5 && strcmp(argv[1], "outlive") == 0) {
         outlive(argv[2], argv[3], argv[4]);
     } else if (argc == 5 && strcmp(argv[1], "precede") == 0) {
-        precede(argv[2], argv[4]);
+        precede(argv[2], argv[3], argv[4]);
     } else {
         CHECK(argc == 4, "%s", kUsage);
         const bool known = strcmp(argv[1], "spawn") == 0 || strcmp(argv[1], "serve") == 0 ||

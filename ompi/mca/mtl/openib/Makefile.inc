@@ -3,6 +3,8 @@ libopenib_la_SOURCES += \
 	ompi/mca/mtl/openib/budget_watch.h \
 	ompi/mca/mtl/openib/buffered_sends.cc \
 	ompi/mca/mtl/openib/buffered_sends.h \
+	ompi/mca/mtl/openib/cancel_watch.cc \
+	ompi/mca/mtl/openib/cancel_watch.h \
 	ompi/mca/mtl/openib/component.cc \
 	ompi/mca/mtl/openib/direct_receive.h \
 	ompi/mca/mtl/openib/engine_endpoints.cc \

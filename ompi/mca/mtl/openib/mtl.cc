@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "ompi/mca/mtl/openib/budget_watch.h"
+#include "ompi/mca/mtl/openib/cancel_watch.h"
 #include "ompi/mca/mtl/openib/pml_patches.h"
 #include "ompi/mca/mtl/openib/status_tables.h"
 
@@ -56,6 +57,7 @@ bool Mtl::close() {
     opal_progress_unregister(progress);
     close_background();
     stop_budget_watch();
+    stop_cancel_watch();
     unpatch_pml();
     endpoints_.detach_from_peers();
     return true;

@@ -1,4 +1,5 @@
 // Receives, probes and cancellation.
+#include "ompi/mca/mtl/openib/cancel_watch.h"
 #include "ompi/mca/mtl/openib/mtl.h"
 
 namespace openib::mtl {
@@ -96,8 +97,12 @@ int cancel(mca_mtl_base_module_t* /*module*/, mca_mtl_request_t* upper, int /*fl
     {
         const auto guard = mtl.protocol.guard();
         auto& ours = request_in<match::Request>(upper);
-        ours.is_receive ? mtl.protocol.cancel(static_cast<match::Receive&>(ours))
-                        : mtl.protocol.cancel(static_cast<match::Send&>(ours));
+        if (ours.is_receive) {
+            mtl.protocol.cancel(static_cast<match::Receive&>(ours));
+        } else {
+            mtl.protocol.cancel(static_cast<match::Send&>(ours));
+            start_cancel_watch();
+        }
     }
     mtl.complete_finished();
     return OMPI_SUCCESS;
