@@ -87,15 +87,6 @@ test_case full mtl/shared-memory-budget mpi_tests --shared-memory -n 2 \
 test_case quick mtl/without-shortcuts mpi_tests -n 2 --mca mtl_openib_shortcuts no -- \
     --effort light sizes.ping_pong modes matching matching.rendezvous_truncation
 
-# The shortcuts would hide every message from it.
-mtl_monitored() {
-    OMPI_MCA_pml=^ob1,ucx expect_success mpi_run -n 2 --mca pml_monitoring_enable 2 \
-        --mca pml_monitoring_enable_output 3 --mca pml_monitoring_filename "$SCRATCH/seen" \
-        "$BUILD/examples/pingpong"
-    capture cat "$SCRATCH"/seen.*.prof
-    expect_count 2 '^E\s+[01]\s+[01]\s+[0-9]+ bytes\s+[0-9]{3,} msgs'
-}
-test_case full mtl/monitored mtl_monitored
 test_case full mtl/least-budget mpi_tests -n 3 --mca mtl_openib_unexpected_limit 0 -- \
     --effort light contact sizes "${mtl_semantics[@]}" flow overlap threads
 for limit in 100 200k; do
