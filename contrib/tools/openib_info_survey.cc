@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include "btl_openib/base/report_list.h"
+#include "btl_openib/base/text.h"
 #include "btl_openib/fabric/address.h"
 #include "btl_openib/fabric/backend_choice.h"
 #include "btl_openib/fabric/fabric.h"
@@ -14,7 +15,7 @@ namespace {
 
 // Null if `name` was not left out.
 Report reason_for(const Fabric& fabric, const std::string& name) {
-    const std::string prefix = name + ": ";
+    const std::string prefix = printable(name) + ": ";
     for (const std::string& line : fabric.left_out)
         if (line.starts_with(prefix)) return line.substr(prefix.size());
     return nullptr;
@@ -35,7 +36,8 @@ Report describe_addresses(const Port& port, const Port* in_use) {
             {"index", local.gid_index},
             {"type", name_of(address.kind)},
             {"address", format_address(address)},
-            {"interface", local.interface_name.empty() ? Report() : Report(local.interface_name)},
+            {"interface",
+             local.interface_name.empty() ? Report() : Report(printable(local.interface_name))},
             {"used", in_use && in_use->gid_index(address.gid, address.kind) == local.gid_index},
         });
     }
@@ -91,22 +93,16 @@ Report describe_device(ibv_device* listed, const Fabric& fabric, const Config& c
                        Log& warnings) {
     const std::string name = ibv_get_device_name(listed);
     Report report = {
-        {"name", name},
-        {"used", false},
-        {"reason", reason_for(fabric, name)},
-        {"vendor_id", nullptr},
-        {"part_id", nullptr},
-        {"firmware", nullptr},
-        {"numa_node", nullptr},
-        {"limits", nullptr},
-        {"backend", nullptr},
+        {"name", printable(name)},  {"used", false},      {"reason", reason_for(fabric, name)},
+        {"vendor_id", nullptr},     {"part_id", nullptr}, {"firmware", nullptr},
+        {"numa_node", nullptr},     {"limits", nullptr},  {"backend", nullptr},
         {"ports", Report::array()},
     };
     try {
         Device device(listed);
         report["vendor_id"] = fmt::format("{:#06x}", device.attributes.vendor_id);
         report["part_id"] = device.attributes.vendor_part_id;
-        report["firmware"] = std::string(device.attributes.fw_ver);
+        report["firmware"] = printable(device.attributes.fw_ver);
         if (const auto node = numa_node_of(device)) report["numa_node"] = *node;
         for (unsigned number = 1; number <= device.attributes.phys_port_cnt; ++number)
             report["ports"].push_back(describe_port(device, static_cast<uint8_t>(number), fabric));

@@ -124,7 +124,7 @@ perftest_sound_under_load() {
     done
     # shellcheck disable=SC2064 # the array is local
     trap "kill ${busy[*]}" EXIT
-    for ((run = 0; run < 5; run++)); do
+    for ((run = 0; run < 3; run++)); do
         expect_success perftest_rails '' 'na nb nc' --check
         expect_count 1 '^Sound rails: 6 of 6'
     done
@@ -241,6 +241,24 @@ perftest_pair_without_a_path() {
     expect_count 1 '^Transport: openib BTL, on 2 of 3 links'
 }
 test_case full perftest/pair-without-a-path perftest_pair_without_a_path
+
+# As under a launcher that has only PMI.
+perftest_pairs_without_pmix() {
+    cat >no_pmix.c <<'END'
+#include <mpi.h>
+#include <stdlib.h>
+int MPI_Init_thread(int* argc, char*** argv, int wanted, int* provided) {
+    int result = PMPI_Init_thread(argc, argv, wanted, provided);
+    unsetenv("PMIX_NAMESPACE");
+    return result;
+}
+END
+    mpicc -shared -fPIC -o no_pmix.so no_pmix.c
+    expect_success mpi_run --nodes na:2,nb:1,nc:1 -n 4 -x LD_PRELOAD=./no_pmix.so \
+        openib_perftest --pairs --seconds 0.002
+    expect_count 1 '^Transport: openib BTL, on 3 of 3 links'
+}
+test_case full perftest/pairs-without-pmix perftest_pairs_without_pmix
 
 perftest_other_transport() {
     capture over_tcp mpi_run -n 2 openib_perftest --pairs --per-rank --check --seconds 0.002

@@ -248,6 +248,7 @@ top_job_names_stay_text() {
     eventually watched_shows '.hosts[0].ranks[0].health.recovery == 1'
     { watched_top --once && watched_top --prometheus; } >shown
     watched_succeeds
+    SOFTHCA_PROFILE=odd.ini on_device openib_info >>shown
     jq -r '.. | strings' top.json events >decoded
     expect_equal '' "$(LC_ALL=C grep -a '[^[:print:]]' job.err shown decoded)"
     expect_equal '' "$(grep -v '^openib: ' job.err | grep -F '[2J')"

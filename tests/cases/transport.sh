@@ -57,8 +57,13 @@ test_case quick transport/tcp transport_tcp
 
 transport_ucx() {
     ompi_info --parsable | grep '^mca:pml:ucx:' >/dev/null || skip "needs an Open MPI with UCX"
-    UCX_TLS=self,sm transport_is 'other ucx  ' 'pml ucx' 'openib carried no messages; .*' \
-        --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any
+    local ucx=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any)
+    export UCX_TLS=self,sm
+    expect_success mpi_run -n 2 "${ucx[@]}" openib_perftest --tests latency --sizes 8 --seconds 0.002
+    expect_count 1 '^Transport: pml ucx \(NOT openib\)$'
+    # Later series start no BTL under UCX, so there is no engine, and no summary.
+    [[ $OMPI_SERIES != 4.1 ]] ||
+        transport_is 'other ucx  ' 'pml ucx' 'openib carried no messages; .*' "${ucx[@]}"
 }
 test_case full transport/ucx transport_ucx
 
