@@ -172,6 +172,10 @@ bool Engine::prefers_rdma(Peer& peer) {
     return peer.open() && (peer.connected() || !worker_.datagrams.reaches(peer));
 }
 
+bool Engine::reads_large_messages(Peer& peer) {
+    return process_.config.read_large_messages && prefers_rdma(peer);
+}
+
 DeviceSet Engine::adapters_for(const Peer& peer) {
     if (std::has_single_bit(process_.registrar.in_use())) return kAllDevices;
     const std::lock_guard hold(worker_.lock);

@@ -123,6 +123,7 @@ public:
     Presence presence_of(Peer& peer);
     // False if a transfer would have to take a link from another peer. Messages are cheaper then.
     bool prefers_rdma(Peer& peer);
+    bool reads_large_messages(Peer& peer);
 
     // Null if it cannot be registered. The peer needs Region::remote to reach it.
     Region* register_memory(const void* address, size_t size, Rights rights,

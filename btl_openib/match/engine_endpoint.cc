@@ -82,7 +82,7 @@ bool EngineEndpoint::try_send(const Origin& origin, int32_t tag, ByteView data) 
 
 bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*& handle) {
     key.size = sizeof(KeyPerDevice);
-    if (!engine_.prefers_rdma(*peer)) return false;
+    if (!engine_.reads_large_messages(*peer)) return false;
     Region* region = engine_.register_memory(bytes, size, kRemoteRead, engine_.adapters_for(*peer));
     if (region) std::memcpy(key.bytes.data(), &region->remote.keys, key.size);
     handle = region;
@@ -90,7 +90,7 @@ bool EngineEndpoint::expose(const std::byte* bytes, size_t size, Key& key, void*
 }
 
 bool EngineEndpoint::expose_gpu(const std::byte* bytes, size_t size, Key& key, void*& handle) {
-    if (!engine_.prefers_rdma(*peer)) return false;
+    if (!engine_.reads_large_messages(*peer)) return false;
     Region* region = gpu_->register_memory(bytes, size, kRemoteRead, engine_.adapters_for(*peer));
     key.size = sizeof(RemoteKey);
     if (region) copy_bytes(bytes_of(region->remote), key.bytes.data());
@@ -108,7 +108,7 @@ Endpoint::ReadStatus EngineEndpoint::read(Read& read) {
     const size_t key_size = read.remote_key.size;
     if (key_size != sizeof(KeyPerDevice) && key_size != sizeof(RemoteKey))
         return ReadStatus::kRefused;
-    if (!engine_.prefers_rdma(*peer)) return ReadStatus::kRefused;
+    if (!engine_.reads_large_messages(*peer)) return ReadStatus::kRefused;
     std::memcpy(static_cast<void*>(&read.key), read.remote_key.bytes.data(), key_size);
     const DeviceSet devices = engine_.adapters_for(*peer);
     Region* region = read.into_gpu

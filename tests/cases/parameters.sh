@@ -102,15 +102,16 @@ parameters_slip_in_another_layer() {
 }
 test_case quick parameters/slip-in-another-layer parameters_slip_in_another_layer
 
-# parameters_eager EXPECTATION MPI_RUN-ARGS...: whether the MTL's large messages are read by RDMA.
-parameters_eager() {
+# parameters_reads EXPECTATION MPI_RUN-ARGS...: whether the MTL's large messages are read by RDMA.
+parameters_reads() {
     mpi_tests -n 2 "${@:2}" -- --effort light "$1" get_bytes sizes.ping_pong
 }
 
 parameters_eager_limit() {
     need_large_registrations
-    parameters_eager --expect-zero --mca btl_openib_eager_limit 16m
-    parameters_eager --expect-zero --mca btl_openib_eager_limit 16m --mca btl self --mca mtl openib
-    parameters_eager --expect --mca btl_openib_eager_limit 16m --mca mtl_openib_eager_limit 4k
+    parameters_reads --expect-zero --mca btl_openib_eager_limit 16m
+    parameters_reads --expect-zero --mca btl_openib_eager_limit 16m --mca btl self --mca mtl openib
+    parameters_reads --expect --mca btl_openib_eager_limit 16m --mca mtl_openib_eager_limit 4k
 }
 test_case quick parameters/eager-limit parameters_eager_limit
+test_case quick parameters/flags-without-get parameters_reads --expect-zero --mca btl_openib_flags send

@@ -123,8 +123,8 @@ match::Endpoint& Mtl::find_endpoint(ompi_communicator_t* communicator, int rank)
     Peer* peer = endpoint ? nullptr : runtime_.reach(process);
     if (!endpoint && !peer) {
         runtime_.log.print(
-            fmt::format("the MTL cannot reach rank {} on {}, and pml/cm has no other "
-                        "transport; --mca pml ob1 can fall back on TCP",
+            fmt::format("the MTL cannot reach rank {} on {}, and has no other transport. To fall "
+                        "back on TCP, use --mca btl openib,self,vader,tcp",
                         name.rank, host_name_of(process)));
         Runtime::abort_job();
     }

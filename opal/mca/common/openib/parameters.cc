@@ -67,6 +67,12 @@ std::optional<size_t> users_btl_eager_limit() {
     return limit->mbv_storage->sizetval;
 }
 
+// Sites turn RDMA off with it. It exists only while the BTL is loaded.
+bool btl_flags_allow_gets() {
+    const mca_base_var_t* flags = find_variable("btl_openib_flags");
+    return !flags || (flags->mbv_storage->uintval & MCA_BTL_FLAGS_GET) != 0;
+}
+
 // The answer can cost a search of the kernel's configuration, which ranks without a GPU are spared.
 bool has_driver_for_gpudirect() {
     const bool is_rank = ompi_mpi_state != OMPI_MPI_STATE_NOT_INITIALIZED;
@@ -95,6 +101,7 @@ Settings read_settings() {
 
     if (auto& limit = reading.settings.mtl.eager_limit; !limit) limit = users_btl_eager_limit();
     Config& engine = reading.settings.engine;
+    engine.read_large_messages = btl_flags_allow_gets();
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
     reading.settings.cache_mode =
         CacheMode::choose(engine.cache_registrations, user_set_leave_pinned());
