@@ -48,6 +48,8 @@ mpi_case quick parity/partitioned parity_partitioned
 
 # parity_other_pml BTL-LIST: a job on the MTL accepts one on pml/ob1.
 parity_other_pml() {
+    # On 5.0, a job without openib hangs if the other one ends while they connect.
+    [[ $1 == openib* ]] || need_series 4.1
     local server served=0 refusal='^openib: .*, and cannot be connected to job .*, which runs on pml/'
     stop_name_server_at_exit
     (trap - ERR && TEST_SECONDS=60 dynamic_job 2 serve 1 leave) 2>server.err &
