@@ -13,8 +13,9 @@ constexpr size_t kLongestPackedAhead = 1024;
 // A link that is faster than the packer never holds it back, and other threads need the lock.
 constexpr size_t kPackedAtATime = size_t{1} << 20;
 
-size_t data_per_send(const Engine& engine) {
-    return (engine.largest_whole_message() - sizeof(SynchronousHeader)) & ~size_t{63};
+// Not rounded, which could leave it below what pml/ob1 sends eagerly.
+size_t data_in_one_buffer(const Engine& engine) {
+    return engine.largest_whole_message() - sizeof(SynchronousHeader);
 }
 
 }  // namespace
@@ -22,9 +23,9 @@ size_t data_per_send(const Engine& engine) {
 EngineEndpoint::EngineEndpoint(const Protocol& protocol, Engine& engine, Peer& to,
                                std::optional<size_t> eager_limit, gpu::GpuMemory* gpu)
     : Endpoint(protocol.initial_credit(),
-               std::min(eager_limit.value_or(data_per_send(engine)),
+               std::min(eager_limit.value_or(data_in_one_buffer(engine)),
                         kMaxMessageSize - sizeof(SynchronousHeader)),
-               data_per_send(engine)),
+               data_in_one_buffer(engine) & ~size_t{63}),
       engine_(engine),
       gpu_(gpu) {
     peer = &to;
@@ -65,8 +66,7 @@ Endpoint::Sent EngineEndpoint::send(Opcode opcode, ByteView header, const Payloa
 Endpoint::Sent EngineEndpoint::send_data(const Payload& payload, size_t size, Completion& resume) {
     const size_t start = payload.offset;
     const Sent sent = send(Opcode::kData, {}, &payload, size, &resume);
-    if (sent != Sent::kDone ||
-        start / kPackedAtATime == payload.offset / kPackedAtATime)
+    if (sent != Sent::kDone || start / kPackedAtATime == payload.offset / kPackedAtATime)
         return sent;
     engine_.run_later(resume);
     return Sent::kHeldBack;

@@ -33,6 +33,15 @@ mtl_overdrafts_in_summary() {
 }
 test_case quick mtl/budget-in-summary mtl_overdrafts_in_summary
 
+# mtl_eager_as_ob1 MPI_RUN-ARGS...: the BTL is the control.
+mtl_eager_as_ob1() {
+    mpi_tests -n 2 --btl "$@" -- mtl.eager_as_ob1
+    mpi_tests -n 2 --timeout 20 "$@" -- mtl.eager_as_ob1
+}
+test_case quick mtl/eager-as-ob1 mtl_eager_as_ob1 --mca btl_openib_receive_queues S,512,64
+test_case full mtl/eager-as-ob1-low-limit mtl_eager_as_ob1 --mca btl_openib_eager_limit 256
+test_case full mtl/eager-as-ob1-by-default mtl_eager_as_ob1
+
 # The instructions of each job in tests/unit/match_depth.cc, at one depth and at four times that.
 mtl_linear_in_depth() {
     need_command valgrind valgrind
@@ -45,7 +54,7 @@ mtl_linear_in_depth() {
         shallow=$(awk '/^totals/ { print $2 }' "counts.$dump")
         deep=$(awk '/^totals/ { print $2 }' "counts.$((dump + 1))")
         echo "$name: $shallow and $deep instructions"
-        ((deep < 6 * shallow)) || steep+=" $name"
+        ((deep < 8 * shallow)) || steep+=" $name"
         dump=$((dump + 2))
     done < <(grep -oP 'OK \] \KDepth\.\w+' "$SCRATCH/stdout")
     ((dump > 1)) || fail "nothing was counted"

@@ -178,6 +178,30 @@ static void send_ahead(void) {
     }
 }
 
+static size_t read_size_parameter(const char* name) {
+    int index = 0, count = 0;
+    MPI_T_cvar_handle handle;
+    size_t size = 0;
+    CHECK(MPI_T_cvar_get_index(name, &index) == MPI_SUCCESS, "there is no %s", name);
+    MPI_T_cvar_handle_alloc(index, NULL, &handle, &count);
+    MPI_T_cvar_read(handle, &size);
+    MPI_T_cvar_handle_free(&handle);
+    return size;
+}
+
+// The largest sends that end without their receives under pml/ob1, which keeps part of a BTL's
+// eager limit for the largest of its headers.
+static void eager_as_ob1(void) {
+    enum { kOb1Headers = OMPI_MAJOR_VERSION < 5 ? 56 : 88 };
+    for (int to_self = 0; to_self < 2; ++to_self) {
+        const char* limit = to_self ? "btl_self_eager_limit" : "btl_openib_eager_limit";
+        const int bytes = (int)read_size_parameter(limit) - kOb1Headers;
+        const int peer = to_self ? job.rank : partner();
+        send_payload(bytes, key_of(to_self, 0, 0), peer, kData, MPI_COMM_WORLD);
+        receive_payload(bytes, key_of(to_self, 0, 0), peer, kData, MPI_COMM_WORLD);
+    }
+}
+
 static atomic_int all_sent;
 
 static void* chatter(void* unused) {
@@ -292,6 +316,7 @@ const Test kMtlTests[] = {
     {"mtl.slow_receiver", slow_receiver, kPairs | kByName},
     {"mtl.memory_returns", memory_returns, kPairs | kByName},
     {"mtl.ahead_of_every_wait", ahead_of_every_wait, kByName},
+    {"mtl.eager_as_ob1", eager_as_ob1, kPairs | kByName},
     {"mtl.ahead_among_threads", ahead_among_threads, kPairs | kThreads | kByName},
     {"mtl.ahead_of_the_end", ahead_of_the_end, kByName | kEndsJob},
     {"mtl.cancelled_sends", cancelled_sends, kPairs | kByName},

@@ -16,7 +16,7 @@ match::Protocol::Limits limits_of(const MtlSettings& options) {
     return {.unexpected_bytes = options.unexpected_limit,
             .job_size = own_job_size(),
             .self = to_process_name(OPAL_PROC_MY_NAME),
-            .self_eager_limit = options.eager_limit.value_or(match::kSelfEagerLimit),
+            .self_eager_limit = std::max(options.eager_limit.value_or(0), match::kSelfEagerLimit),
             .background_bytes = options.background_threshold,
             .on_exhausted = start_budget_watch};
 }
