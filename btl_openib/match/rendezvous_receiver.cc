@@ -3,10 +3,24 @@
 #include <algorithm>
 
 namespace openib::match {
+namespace {
+
+// The heap is slow for more than a few blocks of a size at a time, as a stream of messages needs.
+constexpr size_t kMostSpares = 64;
+
+template <class Item>
+Item& append_to(std::list<Item>& list, std::list<Item>& spares) {
+    if (spares.empty()) return list.emplace_back();
+    list.splice(list.end(), spares, spares.begin());
+    std::destroy_at(&list.back());
+    return *std::construct_at(&list.back());
+}
+
+}  // namespace
 
 RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& ready,
                                             ByteView rest) {
-    RendezvousReceive& rendezvous = active_.emplace_back();
+    RendezvousReceive& rendezvous = append_to(active_, spares_);
     rendezvous.owner = this;
     rendezvous.place = std::prev(active_.end());
     rendezvous.endpoint = &from;
@@ -21,7 +35,7 @@ RendezvousReceive* RendezvousReceiver::open(Endpoint& from, const ReadyToSend& r
                 awaiting_extents_.try_emplace({&from, ready.id}, &rendezvous).second)) {
         return &rendezvous;
     }
-    active_.pop_back();
+    close(rendezvous);
     return nullptr;
 }
 
@@ -36,7 +50,7 @@ void RendezvousReceiver::abandon(RendezvousReceive& rendezvous) {
     if (rendezvous.buffered) {
         hand_over_buffered(rendezvous);
     } else if (!rendezvous.more_extents) {
-        active_.erase(rendezvous.place);
+        close(rendezvous);
     }
 }
 
@@ -96,6 +110,16 @@ size_t RendezvousReceiver::add_endpoints_in_use(EndpointSet& in_use) const {
     return active_.size();
 }
 
+void RendezvousReceiver::close(RendezvousReceive& rendezvous) {
+    if (spare_reads_.size() < kMostSpares)
+        spare_reads_.splice(spare_reads_.begin(), rendezvous.reads);
+    if (spares_.size() < kMostSpares && !rendezvous.buffered) {
+        spares_.splice(spares_.begin(), active_, rendezvous.place);
+    } else {
+        active_.erase(rendezvous.place);
+    }
+}
+
 bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView bytes) {
     const auto extent = read_plain<ExtentHeader>(bytes);
     if (!extent || extent->size > rendezvous.size - rendezvous.announced) return false;
@@ -103,7 +127,7 @@ bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView byte
     if (key.size() > kMaxKeySize) return false;
 
     if (extent->size != 0) {
-        Read& read = rendezvous.reads.emplace_back();
+        Read& read = append_to(rendezvous.reads, spare_reads_);
         read.size = extent->size;
         read.remote_address = extent->address;
         read.remote_key.size = key.size();
@@ -198,7 +222,7 @@ void RendezvousReceiver::finish_if_whole(RendezvousReceive& rendezvous) {
         hand_over_buffered(rendezvous);
     } else {
         finish(*rendezvous.receive);
-        active_.erase(rendezvous.place);
+        close(rendezvous);
     }
 }
 
@@ -212,7 +236,7 @@ void RendezvousReceiver::hand_over_buffered(RendezvousReceive& rendezvous) {
         if (buffered.fetch.outcome == Outcome::kPeerLost) receive->outcome = Outcome::kPeerLost;
         finish(*receive);
     }
-    active_.erase(rendezvous.place);
+    close(rendezvous);
 }
 
 }  // namespace openib::match

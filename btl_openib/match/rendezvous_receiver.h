@@ -79,7 +79,8 @@ public:
     size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
-    static bool add_extent(RendezvousReceive& rendezvous, ByteView bytes);
+    void close(RendezvousReceive& rendezvous);
+    bool add_extent(RendezvousReceive& rendezvous, ByteView bytes);
     void begin(RendezvousReceive& rendezvous, Receive& receive);
     void advance(RendezvousReceive& rendezvous);
     void start_read(RendezvousReceive& rendezvous, Read& read);
@@ -97,6 +98,8 @@ private:
     BackgroundReceives& background_;
 
     std::list<RendezvousReceive> active_;
+    std::list<RendezvousReceive> spares_;
+    std::list<Read> spare_reads_;
     // By id, which a sender may use again while its data is on the way. Only cancelling needs it,
     // so it is kept from the first is_fetching() on.
     std::optional<std::multiset<std::pair<const Endpoint*, uint64_t>>> fetching_;
