@@ -24,8 +24,9 @@ struct Prefix {
 // Before kData's bytes. With the prefix and the BTL's header, it starts them on a cache line.
 constexpr std::array<std::byte, 12> kPadding{};
 constexpr size_t kDataOffset = sizeof(Prefix) + kPadding.size();
-// Fragments of data that one neighbour has yet to read. Eight slow a stream of messages.
-constexpr unsigned kMostFragmentsOut = 32;
+// With this many fragments unread, a message waits before its next one. More would only fall out of
+// the cache, and touch more of /dev/shm.
+constexpr unsigned kMostFragmentsOut = 8;
 // Up to this, a second copy costs less than the ways around it.
 constexpr size_t kLongestStaged = 1000;
 
@@ -78,7 +79,8 @@ public:
         ++fragments_out_;
         if (btl_->btl_send(btl_, endpoint_, fragment, static_cast<uint8_t>(Opcode::kData)) < 0)
             return Sent::kLost;
-        if (fragments_out_ < kMostFragmentsOut) return Sent::kDone;
+        if (fragments_out_ < kMostFragmentsOut || payload.offset == payload.data.size)
+            return Sent::kDone;
         on_return_ = &resume;
         return Sent::kHeldBack;
     }
