@@ -304,6 +304,13 @@ perftest_benchmark_registration() {
 }
 test_case full perftest/benchmark-registration --timeout 200 perftest_benchmark_registration
 
+perftest_benchmark_parity() {
+    expect_success perftest_benchmark -t btl,mtl -m parity --rounds 1 --seconds 0.001 --sizes 8,20k
+    expect_count 3 '^\| 20 KiB +(\| +([0-9]+\.[0-9]+ ){3}){5}\|$'
+    expect_count 1 '^In [0-9]+ of 100 cases the MTL takes'
+}
+test_case full perftest/benchmark-parity --timeout 300 perftest_benchmark_parity
+
 perftest_benchmark_hung_peer() {
     expect_success perftest_benchmark -t stock -m rate --timeout 0.01
     expect_count 1 '^- stock openib, sweep: hung'

@@ -60,7 +60,8 @@ def measure(
     for line in output:
         if line.startswith("batch "):
             _, pattern, layout, size, time = line.split()
-            batches.setdefault((quantity(place, pattern, layout), int(size)), []).append(float(time))
+            key = quantity(place, pattern, layout), int(size)
+            batches.setdefault(key, []).append(float(time))
     if not batches:
         raise RunFailed(f"printed no figures; see {rig.logs}")
     figures: Figures = {key: median(times) for key, times in batches.items()}
