@@ -17,13 +17,16 @@ test_packages=(
 full_test_packages=(
     environment-modules eztrace gnuplot-nox lammps libarmci-mpi-dev libcoarrays-openmpi-dev
     libjemalloc2 libtcmalloc-minimal4 nwchem-openmpi ocl-icd-opencl-dev otf2-tools pocl-opencl-icd
-    prometheus slurm-wlm tmux valgrind
+    prometheus slurm-wlm tmux
 )
 
 guest_packages=(qemu-system-x86 busybox-static cpio kmod xz-utils zstd elfutils iproute2 socat)
 
 # For a test in a guest. The Debian trees, where CI runs no guest, are made without it.
 go_packages=(golang-go)
+
+# For the tests that count instructions. CI runs none of them in the Debian trees.
+counting_packages=(valgrind)
 
 fuzz_packages=(clang libclang-rt-dev)
 
