@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2317 # functions called by name
+# shellcheck shell=bash disable=SC2317,SC2016 # functions called by name, and commands for the ranks
 # What carries a job: the MTL, the BTL, or another transport.
 
 # Each row has the settings, and then what carries a job that has a port and one that has none.
@@ -157,6 +157,22 @@ choice_hosts_differ() {
 }
 test_case quick choice/hosts-differ choice_hosts_differ
 
+choice_sessions_differ() {
+    need_series 5.0 6.0
+    choice_site no-ucx
+    expect_failure_once "^openib: nb: this host chose openib's BTL" choice_launch variable 2 btl=openib,self \
+        "$SRC/tests/lib/by-rank" 'OMPI_MCA_pml=^ucx ob1' "$BUILD/tests/mpi/mpi_sessions"
+}
+test_case quick choice/sessions-differ choice_sessions_differ
+
+choice_other_failure() {
+    expect_failure_once 'Component: +bogus' mpi_run -n 2 --mca coll bogus \
+        --mca odls_base_sigkill_timeout 3 sh -c '[ "$OMPI_COMM_WORLD_RANK" = 1 ] || sleep 4; exec "$0"' \
+        "$BUILD/examples/pingpong"
+    expect_count 0 '^openib: '
+}
+test_case full choice/other-failure choice_other_failure
+
 # choice_wrapper CARRIER SITE-LINES OPENIB_RUN-ARGS...: openib_run as users type it.
 choice_wrapper() {
     local pml=cm
@@ -173,7 +189,7 @@ choice_wrapper_and_site() {
     choice_site ucx
     use_pretend_nodes
     choice_wrapper mtl ''
-    choice_wrapper mtl 'pml = ucx;btl = ^openib;mtl = psm2'
+    choice_wrapper mtl 'pml = ucx,ob1;btl = ^openib;mtl = psm2'
     choice_wrapper btl 'pml = ob1'
     choice_wrapper btl 'btl = openib,self,vader,tcp'
     echo '--mca pml ob1' >tuning

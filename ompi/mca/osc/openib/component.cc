@@ -65,7 +65,7 @@ void openib_fill_osc_component(ompi_osc_base_component_t* component) {
     };
     component->osc_version.mca_open_component = openib::follow_choice;
     component->osc_init = [](bool /*progress_threads*/, bool /*mpi_threads*/) noexcept {
-        openib::report_unmet_choice();  // a session does not pass through MPI_Init
+        openib::check_choice();
         openib::take_windows_from_osc_rdma();
         return int{OMPI_SUCCESS};
     };

@@ -5,19 +5,10 @@
 #include <set>
 
 #include "opal/mca/common/openib/runtime.h"
+#include "opal/mca/common/openib/transport_watch.h"
 
 namespace openib {
 namespace {
-
-// Under this key, rank 0 of every job publishes its PML's name, with a final null byte.
-const char* const kPmlKey = "pml.base.2.0";
-constexpr int kPmlWaitSeconds = 5;
-
-std::optional<std::string> pml_of(uint32_t job) {
-    const auto name = modex_get({job, 0}, kPmlKey, kPmlWaitSeconds);
-    if (!name || name->empty()) return std::nullopt;
-    return std::string(reinterpret_cast<const char*>(name->data()), name->size() - 1);
-}
 
 // If a name cannot be had, the first message shows a difference.
 void compare_pmls(uint32_t job) {
@@ -26,8 +17,8 @@ void compare_pmls(uint32_t job) {
     if (job == OPAL_PROC_MY_NAME.jobid) return;
     const std::lock_guard hold(mutex);
     if (!compared.insert(job).second) return;
-    const auto theirs = pml_of(job);
-    const auto ours = pml_of(OPAL_PROC_MY_NAME.jobid);
+    const auto theirs = published_pml(job);
+    const auto ours = published_pml(OPAL_PROC_MY_NAME.jobid);
     if (!theirs || !ours || theirs == ours) return;
     HostLog().report(
         "other-pml",

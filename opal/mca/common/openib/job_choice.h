@@ -14,8 +14,8 @@ int follow_choice() noexcept;
 // Valid from the first follow_choice().
 const Choice& job_choice();
 
-// For when Open MPI has selected a PML. Rank 0 prints a line if the user named a layer of openib
-// and did not get it.
-void report_unmet_choice();
+// For when Open MPI has selected a PML; MPI_Init does it by itself, and a session does not. Says so
+// if the user named a layer of openib and did not get it, or if rank 0 has chosen otherwise.
+void check_choice();
 
 }  // namespace openib

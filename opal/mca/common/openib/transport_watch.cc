@@ -31,6 +31,14 @@ std::string selected_mtl() {
     return ompi_mtl_base_selected_component->mtl_version.mca_component_name;
 }
 
+// Rank 0 of every job publishes the name, with a final null byte.
+std::optional<std::string> published_pml(uint32_t job) {
+    constexpr int kWaitSeconds = 5;
+    const auto name = modex_get({job, 0}, "pml.base.2.0", kWaitSeconds);
+    if (!name || name->empty()) return std::nullopt;
+    return std::string(reinterpret_cast<const char*>(name->data()), name->size() - 1);
+}
+
 TransportWatch::TransportWatch(bool mtl_uses_shared_memory)
     : chosen_{.shared_memory_btl = std::string(kSharedMemoryBtl),
               .mtl_uses_shared_memory = mtl_uses_shared_memory,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "btl_openib/base/host.h"
@@ -16,6 +17,8 @@ namespace openib {
 std::string selected_pml();
 // Empty unless that is pml/cm.
 std::string selected_mtl();
+// That of a job's rank 0.
+std::optional<std::string> published_pml(uint32_t job);
 
 // Only the running Runtime's may exist.
 class TransportWatch {
