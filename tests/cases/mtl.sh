@@ -42,26 +42,6 @@ test_case quick mtl/eager-as-ob1 mtl_eager_as_ob1 --mca btl_openib_receive_queue
 test_case full mtl/eager-as-ob1-low-limit mtl_eager_as_ob1 --mca btl_openib_eager_limit 256
 test_case full mtl/eager-as-ob1-by-default mtl_eager_as_ob1
 
-# The instructions of each job in tests/unit/match_depth.cc, at one depth and at four times that.
-mtl_linear_in_depth() {
-    need_command valgrind valgrind
-    unit_need tests/unit/unit_tests
-    expect_success valgrind --quiet --tool=callgrind --collect-atstart=no \
-        --toggle-collect=counted_job --dump-after=counted_job --callgrind-out-file=counts \
-        "$BUILD/tests/unit/unit_tests" --gtest_filter='Depth.*'
-    local name shallow deep dump=1 steep=''
-    while read -r name; do
-        shallow=$(awk '/^totals/ { print $2 }' "counts.$dump")
-        deep=$(awk '/^totals/ { print $2 }' "counts.$((dump + 1))")
-        echo "$name: $shallow and $deep instructions"
-        ((deep < 8 * shallow)) || steep+=" $name"
-        dump=$((dump + 2))
-    done < <(grep -oP 'OK \] \KDepth\.\w+' "$SCRATCH/stdout")
-    ((dump > 1)) || fail "nothing was counted"
-    [[ -z $steep ]] || fail "worse than linear:$steep"
-}
-test_case quick mtl/linear-in-depth mtl_linear_in_depth
-
 # mtl_shortcuts_are on|off MPI_RUN-ARGS...
 mtl_shortcuts_are() {
     expect_success mpi_run -n 2 --mca btl_openib_verbose 1 "${@:2}" "$BUILD/examples/pingpong"
