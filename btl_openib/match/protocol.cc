@@ -270,6 +270,9 @@ Protocol::Delivery Protocol::deliver_in_background(Endpoint& from, uint8_t opcod
     };
     const auto kind = static_cast<Opcode>(opcode);
     if (kind == Opcode::kExtent || kind == Opcode::kAlias) return as_usual();
+    // The sender's later kData is for the same message, and so gets the same answer.
+    if (kind == Opcode::kData)
+        return rendezvous_receiver_.stores_data_plainly(from) ? as_usual() : Delivery::kLeft;
     if (kind == Opcode::kReadyToSend) {
         auto ready = read_plain<ReadyToSend>(bytes);
         if (!ready || !translate(from, ready->envelope)) return Delivery::kMalformed;

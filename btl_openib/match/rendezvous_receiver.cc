@@ -1,12 +1,19 @@
 #include "btl_openib/match/rendezvous_receiver.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace openib::match {
 namespace {
 
 // The heap is slow for more than a few blocks of a size at a time, as a stream of messages needs.
 constexpr size_t kMostSpares = 64;
+
+// What has been asked for comes even if the application leaves MPI, and then waits in the engine,
+// which pauses all peers at 8 MiB. So senders share a window. Each has a least part of its own,
+// because those that hold the rest may be computing.
+constexpr size_t kSharedWindow = size_t{4} << 20;
+constexpr size_t kLeastWindow = size_t{512} << 10;
 
 template <class Item>
 Item& append_to(std::list<Item>& list, std::list<Item>& spares) {
@@ -91,18 +98,32 @@ bool RendezvousReceiver::deliver_extent(Endpoint& from, ByteView bytes) {
 bool RendezvousReceiver::deliver_data(Endpoint& from, ByteView bytes) {
     const auto found = pulls_.find(&from);
     if (found == pulls_.end()) return false;
-    Queue<RendezvousReceive>& pulls = found->second;
-    RendezvousReceive& first = *pulls.front();
-    if (bytes.size() > first.size - first.covered) return false;
+    Pulls& pulls = found->second;
+    RendezvousReceive& first = *pulls.messages.front();
+    const size_t end = &first == pulls.unasked ? first.asked : first.size;
+    if (bytes.size() > end - first.covered) return false;
     Receive& receive = *first.receive;
     receive.store(first.covered, bytes, packer_);
-    first.covered = std::min(first.covered + bytes.size(), receive.data.size);
+    const size_t stored = std::min(bytes.size(), receive.data.size - first.covered);
+    first.covered += stored;
+    if (pulls.has_window) {
+        pulls.outstanding -= stored;
+        outstanding_ -= stored;
+        if (pulls.unasked) ask(pulls);
+    }
     if (first.covered != receive.data.size) return true;
-    pulls.pop();
-    if (pulls.empty()) pulls_.erase(found);
+    pulls.messages.pop();
+    if (pulls.messages.empty()) pulls_.erase(found);
     first.pulling = false;
     finish_if_whole(first);
     return true;
+}
+
+bool RendezvousReceiver::stores_data_plainly(const Endpoint& from) const {
+    const auto found = pulls_.find(&from);
+    if (found == pulls_.end()) return false;
+    const RendezvousReceive& first = *found->second.messages.front();
+    return !first.buffered && !first.receive->data.layout;
 }
 
 size_t RendezvousReceiver::add_endpoints_in_use(EndpointSet& in_use) const {
@@ -164,14 +185,45 @@ void RendezvousReceiver::advance(RendezvousReceive& rendezvous) {
 }
 
 void RendezvousReceiver::pull(RendezvousReceive& rendezvous) {
+    Pulls& pulls = pulls_[rendezvous.endpoint];
+    pulls.has_window = rendezvous.endpoint->delivers_data_unattended();
     rendezvous.pulling = true;
-    rendezvous.owes_fin = rendezvous.reads_under_way != 0 || !rendezvous.endpoint->delivers_data_unattended();
-    pulls_[rendezvous.endpoint].push(&rendezvous);
-    const uint32_t flags = background_.flags_for_sender(rendezvous.size) |
-                           (rendezvous.owes_fin ? 0 : ClearToSend::kEnds);
-    rendezvous.endpoint->send_control(
-        Opcode::kClearToSend,
-        ClearToSend{rendezvous.id, flags, rendezvous.covered, rendezvous.receive->data.size});
+    rendezvous.owes_fin = rendezvous.reads_under_way != 0 || !pulls.has_window;
+    rendezvous.asked = rendezvous.covered;
+    pulls.messages.push(&rendezvous);
+    if (!pulls.unasked) pulls.unasked = &rendezvous;
+    ask(pulls);
+}
+
+void RendezvousReceiver::ask(Pulls& pulls) {
+    while (RendezvousReceive* rendezvous = pulls.unasked) {
+        const size_t wanted = rendezvous->receive->data.size - rendezvous->asked;
+        size_t size = wanted;
+        if (pulls.has_window) {
+            size = allowance(pulls, wanted);
+            if (size == 0) return;
+            pulls.outstanding += size;
+            outstanding_ += size;
+        }
+        const bool more = size != wanted;
+        const uint32_t flags = more ? ClearToSend::kMore
+                                    : background_.flags_for_sender(rendezvous->size) |
+                                          (rendezvous->owes_fin ? 0 : ClearToSend::kEnds);
+        const size_t from = std::exchange(rendezvous->asked, rendezvous->asked + size);
+        rendezvous->endpoint->send_control(
+            Opcode::kClearToSend, ClearToSend{rendezvous->id, flags, from, rendezvous->asked});
+        if (more) return;
+        pulls.unasked = rendezvous->next;
+    }
+}
+
+// A part of a message is worth asking for once a quarter of the window is free.
+size_t RendezvousReceiver::allowance(const Pulls& pulls, size_t wanted) const {
+    const size_t others = outstanding_ - pulls.outstanding;
+    const size_t window = kSharedWindow - std::min(others, kSharedWindow - kLeastWindow);
+    const size_t room = window - std::min(pulls.outstanding, window);
+    if (wanted <= room) return wanted;
+    return room >= window / 4 ? room : 0;
 }
 
 void RendezvousReceiver::start_read(RendezvousReceive& rendezvous, Read& read) {

@@ -41,6 +41,7 @@ struct RendezvousReceive {
     size_t reads_tried = 0;  // counted from the first
     size_t reads_under_way = 0;
     size_t covered = 0;  // all before here has been stored, or is being read
+    size_t asked = 0;    // while it is pulled: how far kClearToSend has gone
 
     bool more_extents = false;
     bool may_read = true;
@@ -75,10 +76,21 @@ public:
     bool deliver_extent(Endpoint& from, ByteView bytes);
     bool deliver_data(Endpoint& from, ByteView bytes);
 
+    // Whether its next kData is only copied, to the application's own contiguous host memory.
+    bool stores_data_plainly(const Endpoint& from) const;
+
     // Gives how many messages it has looked at.
     size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
 private:
+    // The messages being pulled from one endpoint. kData belongs to the first.
+    struct Pulls {
+        Queue<RendezvousReceive> messages;
+        RendezvousReceive* unasked = nullptr;  // the first that has not been asked for to its end
+        bool has_window = false;
+        size_t outstanding = 0;  // with a window: bytes asked for that have yet to come
+    };
+
     void close(RendezvousReceive& rendezvous);
     bool add_extent(RendezvousReceive& rendezvous, ByteView bytes);
     void begin(RendezvousReceive& rendezvous, Receive& receive);
@@ -86,6 +98,8 @@ private:
     void start_read(RendezvousReceive& rendezvous, Read& read);
     static void on_read(Completion& completion);
     void pull(RendezvousReceive& rendezvous);
+    void ask(Pulls& pulls);
+    size_t allowance(const Pulls& pulls, size_t wanted) const;
     void finish_if_whole(RendezvousReceive& rendezvous);
     void hand_over_buffered(RendezvousReceive& rendezvous);
     void finish(Receive& receive) {
@@ -104,8 +118,8 @@ private:
     // so it is kept from the first is_fetching() on.
     std::optional<std::multiset<std::pair<const Endpoint*, uint64_t>>> fetching_;
     std::map<std::pair<const Endpoint*, uint64_t>, RendezvousReceive*> awaiting_extents_;  // by id
-    // The messages being pulled from each endpoint. kData belongs to the first.
-    std::map<const Endpoint*, Queue<RendezvousReceive>> pulls_;
+    std::map<const Endpoint*, Pulls> pulls_;
+    size_t outstanding_ = 0;  // the sum of theirs
 };
 
 }  // namespace openib::match

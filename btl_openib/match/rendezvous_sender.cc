@@ -8,6 +8,9 @@
 namespace openib::match {
 namespace {
 
+// With less room than this, a packer might not fit one element.
+constexpr size_t kLeastPacked = 4096;
+
 // A kReadyToSend message, or from `extent` on a kExtent one.
 struct Announcement {
     ReadyToSend ready;
@@ -104,21 +107,27 @@ bool RendezvousSender::start_eager_synchronous(Endpoint& to, const Envelope& env
 bool RendezvousSender::deliver_clear_to_send(Endpoint& from, ByteView bytes) {
     const auto wanted = read_plain<ClearToSend>(bytes);
     Pending* pending = wanted ? find(from, wanted->id) : nullptr;
-    if (!pending || pending->state != State::kAnnounced) return false;
+    if (!pending) return false;
     Send& send = *pending->send;
-    if (wanted->from < send.sent || wanted->from >= wanted->until ||
-        wanted->until > send.data.size || (wanted->from > send.sent && !send.data.is_contiguous()))
+    if (wanted->from >= wanted->until || wanted->until > send.data.size) return false;
+    const bool is_first = pending->state == State::kAnnounced;
+    if (is_first) {
+        if (wanted->from < send.sent || (wanted->from > send.sent && !send.data.is_contiguous()))
+            return false;
+        send.sent = wanted->from;
+    } else if (pending->state != State::kPushing || !pending->more ||
+               wanted->from != pending->until) {
         return false;
-    from.polls = (wanted->flags & kReceiverPolls) != 0;
-    send.sent = wanted->from;
+    }
     pending->state = State::kPushing;
     pending->until = wanted->until;
+    pending->more = wanted->flags & ClearToSend::kMore;
     pending->ends = wanted->flags & ClearToSend::kEnds;
+    if (!pending->more) from.polls = (wanted->flags & kReceiverPolls) != 0;
 
-    const auto [place, is_new] = pushes_.try_emplace(&from);
-    Pushes& pushes = place->second;
-    pushes.sends.push(&send);
-    if (!is_new) return true;
+    Pushes& pushes = pushes_[&from];
+    if (is_first) pushes.sends.push(&send);
+    if (!std::exchange(pushes.starved, false)) return true;
     pushes.run = on_room;
     pushes.owner = this;
     pushes.endpoint = &from;
@@ -133,8 +142,13 @@ void RendezvousSender::push(Pushes& pushes) {
     while (auto* send = static_cast<Send*>(pushes.sends.front())) {
         Pending& pending = pending_[send->id];
         const Payload payload{send->data, send->sent, packer_};
-        while (send->sent < pending.until && !pushes.failed) {
-            const size_t size = std::min<size_t>(to.fragment_size, send->data.size - send->sent);
+        while ((send->sent < pending.until || pending.more) && !pushes.failed) {
+            const size_t left = (pending.more ? pending.until : send->data.size) - send->sent;
+            if (pending.more && left < kLeastPacked) {
+                pushes.starved = true;
+                return;
+            }
+            const size_t size = std::min<size_t>(to.fragment_size, left);
             const Endpoint::Sent sent = to.send_data(payload, size, pushes);
             if (sent == Endpoint::Sent::kHeldBack) return;
             pushes.failed = sent == Endpoint::Sent::kLost;

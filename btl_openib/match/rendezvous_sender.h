@@ -62,15 +62,17 @@ private:
         bool asked = false;   // that has been sent
         // While it is kPushing.
         size_t until = 0;
+        bool more = false;  // a further kClearToSend will move that
         bool ends = false;  // it need not wait for a kFin then
     };
 
     // The sends whose data one endpoint has asked for, in that order. It exists while a thread is
-    // packing the first, or the endpoint is holding that back and will run this.
+    // packing the first, the endpoint is holding that back and will run this, or it is `starved`.
     struct Pushes : Completion {
         RendezvousSender* owner = nullptr;
         Endpoint* endpoint = nullptr;
         Queue<Request> sends;
+        bool starved = true;  // only a kClearToSend will make it go on
     };
 
     bool announce_with_head(Endpoint& to, ReadyToSend ready, Send& send, size_t head);

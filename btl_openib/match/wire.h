@@ -114,6 +114,8 @@ struct Fin {
 
 struct ClearToSend {
     static constexpr uint32_t kEnds = 2;  // the send ends with its last kData, and no kFin follows
+    static constexpr uint32_t kMore =
+        4;  // the next one goes on from `until`, which no kData passes
 
     SendId id;
     uint32_t flags;

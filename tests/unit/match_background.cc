@@ -166,6 +166,23 @@ TEST_P(StandIn, IsStillWokenWhenAPollingReceiverLeavesAndThenPromptlyAgain) {
     }
 }
 
+// More than the engine's mailbox holds.
+constexpr size_t kHuge = size_t{12} << 20;
+
+Bytes huge_message() {
+    Bytes bytes;
+    for (uint64_t key = 0; bytes.size() < kHuge; ++key) {
+        const ByteView part = engine_test::sample(key, engine_test::kLargestSample);
+        bytes.insert(bytes.end(), part.begin(), part.end());
+    }
+    return bytes;
+}
+
+TEST_P(StandIn, StoresPulledDataForAnAbsentApplication) {
+    const TestReceive& receive = receiver.receive(kHuge);
+    expect_arrival_in_absence(sender.send(huge_message(), true), receive);
+}
+
 // Every buffer could take any message, and the application comes and goes.
 TEST_P(StandIn, KeepsTheOrderOfMessages) {
     constexpr std::array<size_t, 5> kSizes{8, 3000, 20'000, kLarge, 2 * kLarge};

@@ -33,13 +33,60 @@ TEST(Pull, AnyNumberOfMessagesOfAnySizeTakeThreeTripsAndTheirSendsTwo) {
     }
 }
 
+size_t packed_by(const Process& process) {
+    size_t sum = 0;
+    for (const TestSend& send : process.sends) sum += send.position;
+    return sum;
+}
+
+// It would wait in the engine's mailbox, which pauses every peer once it holds 8 MiB.
+TEST(Pull, AReceiverThatLeavesHasAskedForAFewMebibytesAtMost) {
+    constexpr size_t kTotal = 6 << 20;
+    for (const size_t count : {1, 20}) {
+        Pair pair(Limits{});
+        for (size_t at = 0; at < count; ++at) {
+            pair.b.receive(kPulled, kTotal / count);
+            pair.a.send(kPulled, pattern(kTotal / count, at), false, true);
+        }
+        fly(pair);
+        while (pair.a.step()) continue;
+        EXPECT_GT(packed_by(pair.a), size_t{3} << 20);
+        EXPECT_LT(packed_by(pair.a), size_t{5} << 20);
+        pair.settle();
+        for (size_t at = 0; at < count; ++at) {
+            EXPECT_TRUE(pair.a.sends[at].over && pair.b.receives[at].over);
+            EXPECT_TRUE(pair.b.receives[at].bytes == pair.a.sends[at].bytes);
+        }
+    }
+}
+
+TEST(Pull, SendersShareThatButOneThatComputesStopsNoOther) {
+    Pair pair(Limits{});
+    pair.b.receive(kPulled, 5 << 20);
+    pair.a.send(kPulled, Bytes(5 << 20), false, true);
+    fly(pair);
+
+    Process other(Limits{});
+    TestEndpoint to_other(pair.b.protocol);
+    other.endpoint.other = &to_other;
+    const TestReceive& receive = pair.b.receive(kPulled, (2 << 20) - 1000);
+    const TestSend& send = other.send(kPulled, pattern(2 << 20, 1), false, true);
+    for (auto& inbox = other.endpoint.outbox; !inbox.empty(); inbox.pop_front()) {
+        const auto& [opcode, bytes] = inbox.front();
+        ASSERT_TRUE(pair.b.locked()->deliver(to_other, static_cast<uint8_t>(opcode), bytes));
+        while (other.step()) continue;
+        ASSERT_LT(inbox.size() * TestEndpoint::kFragment, size_t{1} << 20);
+    }
+    pair.b.collect();
+    ASSERT_TRUE(send.over && receive.over);
+    EXPECT_EQ(receive.outcome, Outcome::kTruncated);
+    EXPECT_TRUE(
+        std::ranges::equal(receive.bytes, ByteView(send.bytes).first(receive.bytes.size())));
+}
+
 TEST(Pull, NothingMoreIsPackedWhileTheEndpointHoldsBack) {
     Pair pair;
-    const auto packed = [&] {
-        size_t sum = 0;
-        for (const TestSend& send : pair.a.sends) sum += send.position;
-        return sum;
-    };
+    const auto packed = [&] { return packed_by(pair.a); };
     for (int count = 0; count < 10; ++count) {
         pair.a.send(kPulled, pattern(12000, count), false, true);
         pair.b.receive(kPulled, 12000);
