@@ -122,7 +122,7 @@ void Engine::wake_behind_messages_soon(Peer& peer) {
 
 void Engine::run_later(Completion& completion) {
     const std::lock_guard hold(worker_.lock);
-    worker_.mailbox.post(completion, false);
+    later_.push(&completion);
 }
 
 void Engine::finish_in_background(Peer& peer) {
@@ -317,6 +317,10 @@ int Engine::progress_slowly(Deliverer deliver, bool has_polled) {
     if (!has_polled && worker_.in_use) worker_.inbound.poll();
     int events = 0;
     while (events < kMostEventsPerCall && run_one_event(deliver)) ++events;
+    if (Completion* completion = later_.pop()) [[unlikely]] {
+        worker_.lock.without([&] { completion->run(*completion); });
+        ++events;
+    }
     if (worker_.mailbox.has_background()) [[unlikely]]
         events += worker_.run_background();
     if (worker_.pools.ran_short) [[unlikely]]

@@ -151,7 +151,7 @@ public:
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer);
 
-    // Has progress() run it.
+    // For long work that is done in parts. A call of progress() runs one such, after its messages.
     void run_later(Completion& completion);
 
     // After starting a `background` transfer: it ends within milliseconds of its last byte,
@@ -318,6 +318,8 @@ private:
     PortMonitor port_monitor_{worker_};
     Detours detours_{*this, worker_};
     std::unique_ptr<Service> service_;
+    // Under the data lock. In the mailbox, these would keep progress() from the rings.
+    Queue<Completion> later_;
 };
 
 }  // namespace openib

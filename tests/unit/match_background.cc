@@ -209,6 +209,31 @@ TEST_P(StandIn, KeepsTheOrderOfMessages) {
     }
 }
 
+TEST(RunLater, WorkThatRepostsItselfRunsOnceACallAndLetsMessagesThrough) {
+    struct Endless : Completion {
+        Engine* engine = nullptr;
+        int runs = 0;
+    } work;
+    Cluster cluster;
+    ASSERT_TRUE(cluster.run_until([&] {
+        cluster[1].send(0, 8);
+        return cluster.settle() && cluster[1].counters().ring_messages != 0;
+    }));
+    work.engine = &*cluster[0].engine;
+    work.run = [](Completion& completion) {
+        auto& self = static_cast<Endless&>(completion);
+        ++self.runs;
+        self.engine->run_later(self);
+    };
+    work.engine->run_later(work);
+    cluster[0].progress();
+    ASSERT_EQ(work.runs, 1);
+    for (const size_t size : {8, 10'000}) {
+        cluster[1].send(0, size);
+        ASSERT_TRUE(cluster.settle());
+    }
+}
+
 TEST(Wake, APollingReceiverIsNotWokenForEachMessage) {
     Pair pair({.background_bytes = 1000});
     for (int count = 0; count < 100; ++count) {
