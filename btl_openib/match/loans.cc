@@ -106,10 +106,13 @@ unsigned Loans::on_polling(Time now) {
     if (polled_ - reviewed_at_ < kLongestPoll) return 0;
     reviewed_at_ = polled_;
     const uint64_t oldest_received = std::exchange(oldest_by_wildcard_, UINT64_MAX);
+    const int64_t sharers = std::ranges::count_if(debtors_, [](const auto& entry) {
+        return entry.second.overdraft != 0 && entry.second.oldest_blocked();
+    });
     unsigned allowed = 0;
     for (auto& [endpoint, debtor] : debtors_) {
         if (oldest_received <= debtor.served_number) debtor.served_at = polled_;
-        if (!debtor.oldest_blocked() || polled_ - debtor.served_at < patience_with(debtor))
+        if (!debtor.oldest_blocked() || polled_ - debtor.served_at < patience_with(debtor, sharers))
             continue;
         debtor.leeway = debtor.next_leeway();
         debtor.served_at = polled_;
@@ -163,9 +166,7 @@ void Loans::repay(Debtor& debtor, int64_t bytes) {
 }
 
 void Loans::change_overdraft(Debtor& debtor, int64_t by) {
-    overdrawn_debtors_ -= debtor.overdraft != 0;
     debtor.overdraft += by;
-    overdrawn_debtors_ += debtor.overdraft != 0;
     overdrawn_ += by;
 }
 
@@ -177,11 +178,10 @@ void Loans::settle(Debtor& debtor) {
     debtors_.erase(endpoint);
 }
 
-// Those that are overdrawn share the rate, so the sum grows no faster with many of them.
-Duration Loans::patience_with(const Debtor& debtor) const {
+// Those that are overdrawn and want more share the rate, so the sum grows no faster with many.
+Duration Loans::patience_with(const Debtor& debtor, int64_t sharers) {
     constexpr int64_t kBytesPerMicrosecond = kBytesPerMillisecond / 1000;
-    return kPatience +
-           std::chrono::microseconds(debtor.overdraft / kBytesPerMicrosecond * overdrawn_debtors_);
+    return kPatience + std::chrono::microseconds(debtor.overdraft / kBytesPerMicrosecond * sharers);
 }
 
 }  // namespace openib::match

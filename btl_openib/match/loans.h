@@ -80,14 +80,13 @@ private:
     void repay(Debtor& debtor, int64_t bytes);
     void change_overdraft(Debtor& debtor, int64_t by);
     void settle(Debtor& debtor);
-    Duration patience_with(const Debtor& debtor) const;
+    static Duration patience_with(const Debtor& debtor, int64_t sharers);
 
     UnexpectedBudget& budget_;
     std::unordered_map<const Endpoint*, Debtor> debtors_;
     ListNode entitled_{};  // those with leeway
     ListNode waiting_{};   // the others, which take turns at the reserve
     int64_t overdrawn_ = 0;
-    int64_t overdrawn_debtors_ = 0;
     uint64_t last_number_ = 0;
 
     const Message* found_by_wildcard_ = nullptr;

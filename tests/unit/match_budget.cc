@@ -127,6 +127,22 @@ TEST(Budget, GivesWayToRanksThatSendAheadToEachOtherAndThemselves) {
     ranks.expect_no_debts();
 }
 
+TEST(Budget, OverdrawnSendersThatHaveFinishedDelayNoOther) {
+    constexpr int kFinished = 8;
+    constexpr size_t kAhead = 4 << 20;
+    constexpr int kLast = kFinished + 1;
+    Ranks ranks(kLast + 1, {.unexpected_bytes = 0, .job_size = kLast + 1});
+    for (int rank = 1; rank <= kFinished; ++rank) {
+        ranks[rank].send(0, kBulk, messages_in(2 * kLeastCredit)).send(0, kGo);
+        ranks[0].receive(rank, kGo);
+    }
+    ASSERT_TRUE(ranks.run());
+    const Duration start = ranks.elapsed();
+    ranks[kLast].send(0, kBulk, messages_in(kAhead));
+    ASSERT_TRUE(ranks.run());
+    EXPECT_LT(milliseconds_of(ranks.elapsed() - start), milliseconds_for(kAhead) / 2);
+}
+
 // Each message of the second kind is waited for, and is older than the next that is blocked.
 TEST(Budget, WaitsOnlyOnceForEachDoubling) {
     constexpr size_t kSteps = 200;
