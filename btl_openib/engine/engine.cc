@@ -258,7 +258,8 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
 
 // To ourselves, or to a peer that has finalized and may start again.
 Engine::Sent Engine::send_unless_lost(Peer& peer, Buffer* buffer) {
-    if (peer.lost || (worker_.closing && !peer.open())) {
+    const bool waits_for_restart = !worker_.closing && buffer->tag != kDispensableTag;
+    if (peer.lost || (!peer.open() && !waits_for_restart)) {
         openib::release(buffer);
         return peer.lost ? Sent::kLost : Sent::kDone;
     }

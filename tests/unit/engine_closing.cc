@@ -56,6 +56,18 @@ TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
     EXPECT_TRUE(mentions(cluster[0].reports()[0], "the peer had finalized"));
 }
 
+TEST(Closing, ACreditDoesNotWaitForAPeerToStartAgain) {
+    Cluster cluster;
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[1].close();
+    Engine& engine = *cluster[0].engine;
+    Peer& gone = cluster[0].peer(1);
+    ASSERT_TRUE(cluster.run_until([&] { return engine.presence_of(gone) == Presence::kLeft; }));
+    engine.send(gone, engine.allocate(gone, 8), kDispensableTag, 8, nullptr);
+    EXPECT_EQ(engine.presence_of(gone), Presence::kLeft);
+}
+
 // The launcher's fence does not cover a peer under srun, or one of another job.
 std::vector<Layout> without_a_fence() {
     std::vector<Layout> layouts{{}, {.job_per_node = true}};
