@@ -64,18 +64,15 @@ bool Protocol::send(Endpoint& to, const Envelope& envelope, Send& send, bool syn
     if (&to == &self_) return send_to_self(envelope, send, synchronous);
     const size_t size = send.data.size;
     if (size > to.eager_limit || !UnexpectedBudget::spend(to, size)) {
-        if (rendezvous_sender_.start(to, envelope, send, synchronous,
-                                     wakes && moves_in_background(size)))
-            return false;
-    } else if (synchronous) {
-        if (rendezvous_sender_.start_eager_synchronous(to, envelope, send)) return false;
-    } else {
-        send.protocol = this;
-        static_cast<Completion&>(send) = {on_local_completion};
-        const Payload payload{send.data, send.sent, packer_};
-        const auto sent = to.send(Opcode::kEager, bytes_of(envelope), &payload, size, &send);
-        if (sent != Endpoint::Sent::kLost) return sent == Endpoint::Sent::kDone;
+        return !rendezvous_sender_.start(to, envelope, send, synchronous,
+                                         wakes && moves_in_background(size));
     }
+    if (synchronous) return !rendezvous_sender_.start_eager_synchronous(to, envelope, send);
+    send.protocol = this;
+    static_cast<Completion&>(send) = {on_local_completion};
+    const Payload payload{send.data, send.sent, packer_};
+    const auto sent = to.send(Opcode::kEager, bytes_of(envelope), &payload, size, &send);
+    if (sent != Endpoint::Sent::kLost) return sent == Endpoint::Sent::kDone;
     send.outcome = Outcome::kPeerLost;
     return true;
 }

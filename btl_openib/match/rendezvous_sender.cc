@@ -68,17 +68,17 @@ bool RendezvousSender::start(Endpoint& to, const Envelope& envelope, Send& send,
                                    .first(offsetof(Announcement, key) + key.size)
                                    .subspan(first ? 0 : sizeof(ReadyToSend));
         if (to.send(first ? Opcode::kReadyToSend : Opcode::kExtent, bytes, nullptr, 0, nullptr) ==
-            Endpoint::Sent::kLost) {
-            remove(id);
-            return false;
-        }
+            Endpoint::Sent::kLost)
+            return lose(id);
         announced += message.extent.size;
         const bool last = message.extent.size == 0 || announced == data.size;
         if (wakes && announced != 0 && (first || last))
             to.is_expected_to_poll(data.size) ? to.wake_soon() : to.wake();
     } while (message.extent.size != 0 && announced < data.size);
     pending_[id].state = State::kAnnounced;
-    return true;
+    if (!pending_[id].ends) return true;
+    remove(id);
+    return false;
 }
 
 bool RendezvousSender::announce_with_head(Endpoint& to, ReadyToSend ready, Send& send,
@@ -86,10 +86,8 @@ bool RendezvousSender::announce_with_head(Endpoint& to, ReadyToSend ready, Send&
     ready.flags |= ReadyToSend::kHasHead;
     const Payload payload{send.data, send.sent, packer_};
     if (to.send(Opcode::kReadyToSend, bytes_of(ready), &payload, head, nullptr) ==
-        Endpoint::Sent::kLost) {
-        remove(ready.id);
-        return false;
-    }
+        Endpoint::Sent::kLost)
+        return lose(ready.id);
     to.credit += static_cast<int64_t>(head - send.sent);  // the packer may have stopped short
     pending_[ready.id].state = State::kAnnounced;
     return true;
@@ -100,8 +98,13 @@ bool RendezvousSender::start_eager_synchronous(Endpoint& to, const Envelope& env
     const Payload payload{send.data, send.sent, packer_};
     const bool lost = to.send(Opcode::kSynchronous, bytes_of(header), &payload, send.data.size,
                               nullptr) == Endpoint::Sent::kLost;
-    if (lost) remove(header.id);
-    return !lost;
+    return lost ? lose(header.id) : true;
+}
+
+// Gives false, for its caller to return.
+bool RendezvousSender::lose(SendId id) {
+    remove(id).outcome = Outcome::kPeerLost;
+    return false;
 }
 
 bool RendezvousSender::deliver_clear_to_send(Endpoint& from, ByteView bytes) {
@@ -171,10 +174,12 @@ void RendezvousSender::on_room(Completion& completion) {
 bool RendezvousSender::deliver_fin(Endpoint& from, ByteView bytes) {
     const auto id = read_plain<SendId>(bytes);
     Pending* pending = id ? find(from, *id) : nullptr;
-    if (!pending || pending->state == State::kAnnouncing) return false;
+    if (!pending) return false;
     if (const auto fin = read_plain<Fin>(bytes)) from.polls = (fin->flags & kReceiverPolls) != 0;
-    // All has arrived, but the endpoint has yet to say that it has left.
-    if (pending->state == State::kPushing) return !std::exchange(pending->ends, true);
+    // Its context was closed after the first extent, and the receiver still expects the others. Or
+    // all has arrived, but the endpoint has yet to say that it has left.
+    if (pending->state == State::kAnnouncing || pending->state == State::kPushing)
+        return !std::exchange(pending->ends, true);
     finished_.push(&remove(*id));
     return true;
 }
@@ -248,6 +253,7 @@ SendId RendezvousSender::add(State state, Endpoint& to, Send& send) {
     const SendId id = send.id = free_ids_.back();
     free_ids_.pop_back();
     pending_[id].state = state;
+    pending_[id].ends = false;
     pending_[id].send = &send;
     pending_[id].endpoint = &to;
     return id;

@@ -18,7 +18,8 @@ public:
                      Queue<Request>& finished)
         : limits_(limits), packer_(packer), lock_(lock), finished_(finished) {}
 
-    // Both are false if the peer is lost. Otherwise the send will be among the finished.
+    // Both are false if the send is over, with its outcome set. Otherwise it will be among the
+    // finished.
     bool start(Endpoint& to, const Envelope& envelope, Send& send, bool synchronous, bool wakes);
     bool start_eager_synchronous(Endpoint& to, const Envelope& envelope, Send& send);
 
@@ -63,7 +64,8 @@ private:
         // While it is kPushing.
         size_t until = 0;
         bool more = false;  // a further kClearToSend will move that
-        bool ends = false;  // it need not wait for a kFin then
+        // Also while it is kAnnouncing: it need not wait for a kFin afterwards.
+        bool ends = false;
     };
 
     // The sends whose data one endpoint has asked for, in that order. It exists while a thread is
@@ -76,6 +78,7 @@ private:
     };
 
     bool announce_with_head(Endpoint& to, ReadyToSend ready, Send& send, size_t head);
+    bool lose(SendId id);
     void ask_to_cancel(SendId id);
     void push(Pushes& pushes);
     static void on_room(Completion& completion);

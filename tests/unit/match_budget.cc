@@ -76,6 +76,25 @@ TEST(Budget, ClosingAContextReturnsItsRoomAndEndsItsBlockedSends) {
     EXPECT_GT(send_until_blocked(pair, 200), ended * 3 / 4);
 }
 
+// The lock is released while each extent is registered, and another thread delivers.
+TEST(Budget, ABlockedSendMayBeEndedBetweenItsExtents) {
+    Pair pair({.unexpected_bytes = 0, .extents = {64, 64}});
+    pair.a.endpoint.credit = 0;
+    pair.a.endpoint.meanwhile = [&] {
+        pair.settle();
+        pair.b.locked()->close_context(kData.context);
+        pair.settle();
+    };
+    const TestSend& send = pair.a.send(kData, Bytes(128));
+    pair.a.endpoint.meanwhile = {};
+    EXPECT_TRUE(send.over);
+    EXPECT_EQ(send.outcome, Outcome::kDone);
+    pair.settle();
+    EXPECT_TRUE(pair.a.endpoint.exposed.empty());
+    EXPECT_TRUE(pair.b.protocol.endpoints_in_use().empty());
+    EXPECT_FALSE(pair.a.send(kData, Bytes(1000)).over);
+}
+
 TEST(Budget, ASenderWithASmallerBudgetIsRefunded) {
     Process poor(kSmallLimits);
     Process rich({.unexpected_bytes = 1 << 30});
