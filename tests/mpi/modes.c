@@ -1,5 +1,6 @@
 // The four send modes, each blocking, nonblocking and persistent.
 #include <stdlib.h>
+#include <string.h>
 
 #include "tests/mpi/tests.h"
 
@@ -113,7 +114,11 @@ static void buffered_without_room(void) {
     MPI_Datatype spaced;
     MPI_Type_vector(kNumbers, 1, 2, MPI_INT, &spaced);
     MPI_Type_commit(&spaced);
+    // It does need the buffer once a shared-memory BTL has run out of fragments.
+    const char* pml = getenv("OMPI_MCA_pml");
+    const bool paced = pml != NULL && strcmp(pml, "ob1") == 0;
     for (int i = 0; i < kCount; ++i) {
+        if (paced && i % 50 == 0) leads_pair() ? await_go() : send_go();
         const int stride = 1 + i % 2, count = i % 2 ? 1 : kNumbers;
         const MPI_Datatype type = i % 2 ? spaced : MPI_INT;
         MPI_Request request = MPI_REQUEST_NULL;
