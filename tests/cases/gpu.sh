@@ -255,11 +255,12 @@ mpi_case full gpu/cuda-windows gpu_cuda --nodes na:2,nb:1 -n 3 -- --gpu leaders 
 test_case full gpu/cuda-strided-windows gpu_cuda_on_host --nodes na:2,nb:1 -n 3 -- --gpu all \
     gpu.strided_windows
 
-# smcuda outranks the shared-memory BTL that the MTL uses.
+# smcuda outranks the shared-memory BTL that the MTL uses. It warns where CUDA cannot pin its file.
 gpu_cuda_beside_smcuda() {
     local shared_memory=sm
     [[ $OMPI_SERIES != 4.1 ]] || shared_memory=vader
-    gpu_cuda_on_host --mca mtl openib --mca btl "openib,self,$shared_memory,smcuda" -n 2 -- \
+    gpu_cuda_on_host --mca mtl openib --mca btl "openib,self,$shared_memory,smcuda" -n 2 \
+        --mca mpi_common_cuda_register_memory 0 -- \
         --gpu all --expect-zero send_messages,ring_messages modes gpu.many_large gpu.reset
 }
 test_case full gpu/cuda-beside-smcuda gpu_cuda_beside_smcuda
