@@ -8,6 +8,7 @@ class Queue {
 public:
     bool empty() const { return head_ == nullptr; }
     Item* front() const { return head_; }
+    Item* back() const { return head_ ? tail_ : nullptr; }
 
     void push(Item* item) {
         item->next = nullptr;

@@ -68,6 +68,7 @@ public:
     bool empty() const { return count_ == 0; }
     size_t bytes() const { return bytes_; }
     bool has_foreground() const { return !foreground_.messages.empty(); }
+    Buffer* latest_foreground() const { return foreground_.messages.back(); }
     bool has_background() const { return !background_.messages.empty(); }
     bool has_partly_left() const {
         return foreground_.segmented != 0 || background_.segmented != 0;

@@ -145,6 +145,7 @@ public:
 
     bool blocked() const { return !backlog_.empty() || unposted_ != 0; }
     bool congested() const { return backlog_.bytes() > kMostQuietBacklog; }
+    Buffer* latest_waiting() const { return backlog_.latest_foreground(); }
     bool all_acknowledged() const { return acknowledged_ == next_; }
     bool idle() const { return backlog_.empty() && all_acknowledged(); }
     bool keeps_buffers() const { return !kept_.empty(); }

@@ -256,6 +256,14 @@ Engine::Sent Engine::send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size,
     return Sent::kHeldBack;
 }
 
+bool Engine::hold_back_if_waiting(Peer& peer, Completion& local_completion) {
+    const std::lock_guard hold(worker_.lock);
+    Buffer* latest = peer.open() ? peer.sender.latest_waiting() : nullptr;
+    if (!latest || latest->local_completion) return false;
+    latest->local_completion = &local_completion;
+    return true;
+}
+
 // To ourselves, or to a peer that has finalized and may start again.
 Engine::Sent Engine::send_unless_lost(Peer& peer, Buffer* buffer) {
     const bool waits_for_restart = !worker_.closing && buffer->tag != kDispensableTag;

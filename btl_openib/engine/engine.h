@@ -109,6 +109,9 @@ public:
     // except that background messages can overtake foreground ones, and are never held back.
     // `local_completion` runs only after kHeldBack; without one, the result is never kHeldBack.
     Sent send(Peer& peer, Buffer* buffer, uint8_t tag, size_t size, Completion* local_completion);
+    // Holds the sender back after all, until its latest foreground message has left. False if that
+    // has left already.
+    bool hold_back_if_waiting(Peer& peer, Completion& local_completion);
     // Larger messages are cut up and put together again, which costs two more copies.
     size_t largest_whole_message() const { return worker_.pools.largest_payload(); }
 

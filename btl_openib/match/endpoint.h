@@ -68,7 +68,11 @@ public:
     virtual Sent send_data(const Payload& payload, size_t size, Completion& resume) {
         return send(Opcode::kData, {}, &payload, size, &resume);
     }
-    // Whether those arrive even if their sender never polls again. Both ends give the same answer.
+    // After kDone from that: true if the message waits in memory of the endpoint's, which then
+    // counts as kHeldBack.
+    virtual bool hold_back_if_waiting(Completion& /*resume*/) { return false; }
+    // Whether kData messages arrive even if their sender never polls again. Both ends give the same
+    // answer.
     virtual bool delivers_data_unattended() const { return true; }
     template <class Plain>
     void send_control(Opcode opcode, const Plain& message) {

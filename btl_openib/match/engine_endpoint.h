@@ -17,6 +17,9 @@ public:
     Sent send(Opcode opcode, ByteView header, const Payload* payload, size_t size,
               Completion* local_completion) override;
     Sent send_data(const Payload& payload, size_t size, Completion& resume) override;
+    bool hold_back_if_waiting(Completion& resume) override {
+        return engine_.hold_back_if_waiting(*peer, resume);
+    }
     bool try_send(const Origin& origin, int32_t tag, ByteView data) override;
     Presence presence() override { return engine_.presence_of(*peer); }
     void wake() override { engine_.wake_behind_messages(*peer); }

@@ -10,6 +10,9 @@ namespace {
 
 // With less room than this, a packer might not fit one element.
 constexpr size_t kLeastPacked = 4096;
+// While more endpoints than this are pulling, only one fragment waits packed for each. None waits
+// for another's turn, which a receiver that computes could keep for good.
+constexpr size_t kMostPackedAhead = 64;
 
 // A kReadyToSend message, or from `extent` on a kExtent one.
 struct Announcement {
@@ -155,6 +158,9 @@ void RendezvousSender::push(Pushes& pushes) {
             const Endpoint::Sent sent = to.send_data(payload, size, pushes);
             if (sent == Endpoint::Sent::kHeldBack) return;
             pushes.failed = sent == Endpoint::Sent::kLost;
+            if (!pushes.failed && pushes_.size() > kMostPackedAhead &&
+                to.hold_back_if_waiting(pushes))
+                return;
         }
         pushes.sends.pop();
         pending.state = State::kPushed;

@@ -183,6 +183,39 @@ TEST_P(StandIn, StoresPulledDataForAnAbsentApplication) {
     expect_arrival_in_absence(sender.send(huge_message(), true), receive);
 }
 
+// The others never take their data, as if they were computing.
+TEST_P(StandIn, PacksLittleAheadForEachOfManyReceivers) {
+    const auto ask = [&](Endpoint& from, const Send& send) {
+        const ClearToSend all{send.id, ClearToSend::kEnds, send.sent, send.data.size};
+        const auto guard = sender.protocol.guard();
+        EXPECT_TRUE(sender.protocol.deliver(from, static_cast<uint8_t>(Opcode::kClearToSend),
+                                            bytes_of(all)));
+    };
+    std::deque<TestEndpoint> others;
+    std::deque<TestSend> to_others;
+    for (int count = 0; count < 100; ++count) {
+        TestEndpoint& other = others.emplace_back(sender.protocol);
+        other.holds_back = true;
+        TestSend& send = to_others.emplace_back(Bytes(3000), true);
+        auto guard = sender.protocol.guard();
+        sender.protocol.send(other, kBetween, send, false);
+        guard = {};
+        ask(other, send);
+    }
+
+    const TestReceive& receive = receiver.receive(kHuge, true);
+    const TestSend& send = sender.send(huge_message(), true);
+    const uint64_t sent_before = cluster[0].counters().send_bytes - send.position;
+    uint64_t most_waiting = 0;
+    ASSERT_TRUE(poll_until({&receiver, &sender}, [&] {
+        const uint64_t sent = cluster[0].counters().send_bytes - sent_before;
+        most_waiting = std::max(most_waiting, send.position - std::min(sent, send.position));
+        return send.over && receive.over;
+    }));
+    EXPECT_LE(most_waiting, 4 * sender.endpoint.fragment_size);
+    EXPECT_TRUE(receive.bytes == send.bytes);
+}
+
 // Every buffer could take any message, and the application comes and goes.
 TEST_P(StandIn, KeepsTheOrderOfMessages) {
     constexpr std::array<size_t, 5> kSizes{8, 3000, 20'000, kLarge, 2 * kLarge};
