@@ -51,6 +51,9 @@ test_case quick mtl/shortcuts-on mtl_shortcuts_are on
 test_case full mtl/shortcuts-off mtl_shortcuts_are off --mca mtl_openib_shortcuts no
 test_case quick mtl/shared-memory mpi_tests --shared-memory -n 3 -- --effort light \
     --expect-zero $mtl_messages contact sizes "${mtl_semantics[@]}" flow threads rma.allocated
+# A fast box has no room for all the requests of a rank whose sender is outside MPI.
+test_case quick mtl/shared-memory-held mpi_tests --shared-memory -n 3 \
+    --mca btl_vader_fbox_max 0 --mca btl_sm_fbox_max 0 -- mtl.neighbour_holds_fragments
 test_case quick mtl/shared-memory-off mpi_tests --shared-memory -n 2 \
     --mca mtl_openib_shared_memory no -- --effort light --expect $mtl_adapter_paths sizes.ping_pong
 

@@ -312,7 +312,62 @@ static void freed_at_finalize(void) {
     }
 }
 
+static void await_outside_mpi(const atomic_int* stage, int wanted) {
+    for (int waits = 0; *stage != wanted; ++waits) {
+        CHECK(waits < 20000, "stage %d never came", wanted);
+        sleep_seconds(1e-3);
+    }
+}
+
+// Rank 1 asks for more fragments than rank 0's shared memory has, and leaves MPI. It comes back
+// only once rank 0 has sent to rank 2.
+static void neighbour_holds_fragments(void) {
+    enum { kCount = 200, kBlocks = 30, kBlock = 1000, kBytes = kBlocks * kBlock };
+    CHECK(job.size >= 3, "it needs three ranks");
+    MPI_Win window;
+    atomic_int* stage = NULL;
+    MPI_Aint size = 0;
+    int unit = 0;
+    MPI_Win_allocate_shared(sizeof *stage, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &stage, &window);
+    *stage = 0;
+    MPI_Win_shared_query(window, 0, &size, &unit, &stage);
+    MPI_Datatype strided;
+    MPI_Type_vector(kBlocks, kBlock, 2 * kBlock, MPI_BYTE, &strided);
+    MPI_Type_commit(&strided);
+    char* data = allocate((size_t)kCount * kBytes);
+    MPI_Request requests[kCount];
+    if (job.rank == 0) {
+        char* packed = data + 2 * kBytes;
+        fill_payload(packed, kBytes, key_of(0, 0, 0));
+        MPI_Unpack(packed, kBytes, &(int){0}, data, 1, strided, MPI_COMM_WORLD);
+        for (int i = 0; i < kCount; ++i)
+            MPI_Isend(data, 1, strided, 1, kData, MPI_COMM_WORLD, &requests[i]);
+    }
+    MPI_Barrier(MPI_COMM_WORLD);
+    if (job.rank == 0) {
+        await_outside_mpi(stage, 1);
+        receive_go(1);
+        MPI_Send(data, 1, strided, 2, kData, MPI_COMM_WORLD);
+        *stage = 2;
+    } else if (job.rank == 1) {
+        for (int i = 0; i < kCount; ++i) {
+            MPI_Irecv(data + (size_t)i * kBytes, kBytes, MPI_BYTE, 0, kData, MPI_COMM_WORLD,
+                      &requests[i]);
+        }
+        send_go(0);
+        *stage = 1;
+        await_outside_mpi(stage, 2);
+    } else if (job.rank == 2) {
+        receive_payload(kBytes, key_of(0, 0, 0), 0, kData, MPI_COMM_WORLD);
+    }
+    if (job.rank < 2) MPI_Waitall(kCount, requests, MPI_STATUSES_IGNORE);
+    free(data);
+    MPI_Type_free(&strided);
+    MPI_Win_free(&window);
+}
+
 const Test kMtlTests[] = {
+    {"mtl.neighbour_holds_fragments", neighbour_holds_fragments, kByName},
     {"mtl.slow_receiver", slow_receiver, kPairs | kByName},
     {"mtl.memory_returns", memory_returns, kPairs | kByName},
     {"mtl.ahead_of_every_wait", ahead_of_every_wait, kByName},

@@ -61,12 +61,9 @@ public:
 
     // Packs straight into shared memory.
     Sent send_data(const match::Payload& payload, size_t size, Completion& resume) override {
-        constexpr uint32_t kFlags =
-            MCA_BTL_DES_FLAGS_BTL_OWNERSHIP | MCA_BTL_DES_SEND_ALWAYS_CALLBACK;
-        mca_btl_base_descriptor_t* fragment =
-            size > kLongestStaged && backlog_.empty()
-                ? btl_->btl_alloc(btl_, endpoint_, MCA_BTL_NO_ORDER, kDataOffset + size, kFlags)
-                : nullptr;
+        mca_btl_base_descriptor_t* fragment = allocate_for_data(size);
+        // Neighbours that compute may hold all the large fragments. Eager ones are kept apart.
+        if (!fragment && size > eager_limit) fragment = allocate_for_data(size = eager_limit);
         if (!fragment) return send(Opcode::kData, kPadding, &payload, size, &resume);
 
         mca_btl_base_segment_t& segment = fragment->des_segments[0];
@@ -173,6 +170,14 @@ private:
         Bytes bytes;
         Completion* local_completion;
     };
+
+    // Null if the data should be staged.
+    mca_btl_base_descriptor_t* allocate_for_data(size_t size) {
+        constexpr uint32_t kFlags =
+            MCA_BTL_DES_FLAGS_BTL_OWNERSHIP | MCA_BTL_DES_SEND_ALWAYS_CALLBACK;
+        if (size <= kLongestStaged || !backlog_.empty()) return nullptr;
+        return btl_->btl_alloc(btl_, endpoint_, MCA_BTL_NO_ORDER, kDataOffset + size, kFlags);
+    }
 
     // Unlike btl_send, this never leaves a message where only our own progress would move it.
     [[gnu::always_inline]] bool post(Opcode opcode, ByteView bytes, ByteView more = {}) {
