@@ -6,7 +6,7 @@
 namespace openib {
 
 // Changes whenever the card, the handshake or a fragment changes.
-inline constexpr uint16_t kWireVersion = 3;
+inline constexpr uint16_t kWireVersion = 4;
 
 inline constexpr size_t kMaxDevices = 8;
 inline constexpr size_t kMaxPorts = 16;
