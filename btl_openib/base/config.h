@@ -88,7 +88,7 @@ struct Config {
 
     bool cache_registrations = true;
     bool read_large_messages = true;  // by RDMA, under the MTL
-    size_t max_cached_bytes = 0;  // 0 leaves it to the memory budget
+    size_t max_cached_bytes = 0;      // 0 leaves it to the memory budget
     bool require_pinnable_memory = false;
     bool relaxed_ordering = true;
 

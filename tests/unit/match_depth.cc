@@ -1,5 +1,6 @@
 // Calls that must cost the same however many messages, receives or sends wait. Each test makes as
-// many calls as there are waiting, at two depths. The case unit/linear-in-depth counts instructions.
+// many calls as there are waiting, at two depths. The case unit/linear-in-depth counts
+// instructions.
 #include "tests/unit/match_support.h"
 
 namespace openib::match::test {

@@ -26,7 +26,7 @@ namespace {
 
 End own_end() {
     const EngineView engine = view_engine(MPI_PROC_NULL);
-    const OtherComponents others = other_components();
+    const OtherComponents& others = other_components();
     return {.name = host_name(),
             .host = host_name(),
             .rank = rank_in(MPI_COMM_WORLD),
