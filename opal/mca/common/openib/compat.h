@@ -46,6 +46,12 @@ inline const mca_base_var_t* find_variable(const std::string& full_name) {
     return found ? variable : nullptr;
 }
 
+// Its storage is declared as a union, but is only as large and as aligned as its own type.
+template <class Type>
+Type& value_of(const mca_base_var_t& variable) {
+    return *reinterpret_cast<Type*>(variable.mbv_storage);
+}
+
 // An entry of framework_static_components, which 6.0 makes a pointer to a pointer.
 inline const mca_base_component_t& static_component(const mca_base_component_t* entry) {
     return *entry;

@@ -64,13 +64,13 @@ std::optional<size_t> users_btl_eager_limit() {
     }
     const mca_base_var_t* limit = find_variable("btl_openib_eager_limit");
     if (!limit || limit->mbv_source == MCA_BASE_VAR_SOURCE_DEFAULT) return std::nullopt;
-    return limit->mbv_storage->sizetval;
+    return value_of<size_t>(*limit);
 }
 
 // Sites turn RDMA off with it. It exists only while the BTL is loaded.
 bool btl_flags_allow_gets() {
     const mca_base_var_t* flags = find_variable("btl_openib_flags");
-    return !flags || (flags->mbv_storage->uintval & MCA_BTL_FLAGS_GET) != 0;
+    return !flags || (value_of<unsigned>(*flags) & MCA_BTL_FLAGS_GET) != 0;
 }
 
 // The answer can cost a search of the kernel's configuration, which ranks without a GPU are spared.

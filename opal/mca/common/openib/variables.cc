@@ -97,7 +97,7 @@ void register_variable(const Parameter& parameter) {
 std::string variable_text(const std::string& full_name) {
     const mca_base_var_t* variable = find_variable(full_name);
     if (!variable || variable->mbv_type != MCA_BASE_VAR_TYPE_STRING) return {};
-    const char* text = variable->mbv_storage->stringval;
+    const char* text = value_of<char*>(*variable);
     return text != nullptr ? text : "";
 }
 

@@ -8,7 +8,7 @@ namespace openib::patches {
 void set_ob1_priority(int priority) {
     const mca_base_var_t* variable = find_variable("pml_ob1_priority");
     if (variable && variable->mbv_type == MCA_BASE_VAR_TYPE_INT)
-        variable->mbv_storage->intval = priority;
+        value_of<int>(*variable) = priority;
 }
 
 }  // namespace openib::patches

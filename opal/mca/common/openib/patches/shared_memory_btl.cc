@@ -43,10 +43,8 @@ std::vector<ompi_proc_t*> local_ranks_among(std::span<ompi_proc_t*> processes) {
 // Where it lacks the kernel's help, 4.1's BTL makes a get of sends, and its limits do not tell.
 bool emulates_single_copy() {
     constexpr int kEmulated = 4;
-    const mca_base_var_t* mechanism = nullptr;
-    const int index = mca_base_var_find("opal", "btl", "vader", "single_copy_mechanism");
-    return index >= 0 && mca_base_var_get(index, &mechanism) == OPAL_SUCCESS &&
-           *reinterpret_cast<const int*>(mechanism->mbv_storage) == kEmulated;
+    const mca_base_var_t* mechanism = find_variable("btl_vader_single_copy_mechanism");
+    return mechanism && value_of<int>(*mechanism) == kEmulated;
 }
 
 }  // namespace
