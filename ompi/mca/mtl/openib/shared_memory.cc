@@ -29,6 +29,8 @@ constexpr size_t kDataOffset = sizeof(Prefix) + kPadding.size();
 constexpr unsigned kMostFragmentsOut = 8;
 // Up to this, a second copy costs less than the ways around it.
 constexpr size_t kLongestStaged = 1000;
+// A poll of the BTL takes back no more fragments than this.
+constexpr unsigned kReturnedInOnePoll = 31;
 
 SharedMemory* in_use = nullptr;
 
@@ -181,6 +183,8 @@ private:
 
     // Unlike btl_send, this never leaves a message where only our own progress would move it.
     [[gnu::always_inline]] bool post(Opcode opcode, ByteView bytes, ByteView more = {}) {
+        if (++host_.posted_ == kReturnedInOnePoll) [[unlikely]]
+            host_.has_backlog_.store(true, std::memory_order_relaxed);
         opal_convertor_t* convertor = more.empty() ? nullptr : host_.convertor_of(more);
         return btl_->btl_sendi(btl_, endpoint_, convertor, const_cast<std::byte*>(bytes.data()),
                                bytes.size(), more.size(), MCA_BTL_NO_ORDER, 0,
@@ -261,13 +265,23 @@ match::Endpoint* SharedMemory::endpoint_to(ProcessName process) const {
 int SharedMemory::retry() {
     Queue<Completion> completed;
     int count = 0;
+    unsigned polls = 0;
     {
         const auto guard = mtl_.protocol.guard();
         has_backlog_.store(false, std::memory_order_relaxed);
+        polls = std::exchange(posted_, 0) / kReturnedInOnePoll;
         for (const auto& neighbour : neighbours_)
             count += neighbour ? neighbour->retry(completed) : 0;
     }
     while (Completion* local_completion = completed.pop()) local_completion->run(*local_completion);
+    // A process that sends in bursts and seldom polls would otherwise never catch up with the
+    // fragments that come back. They would fill the BTL's segment, and leave no room for large
+    // ones.
+    for (; polls != 0; --polls) {
+        const int events = btl_.poll();
+        if (events == 0) break;
+        count += events;
+    }
     return count;
 }
 

@@ -32,7 +32,8 @@ public:
     // Null if there is none.
     match::Endpoint* endpoint_to(ProcessName process) const;
 
-    // Sends what the BTL had no room for. Call it without the protocol's lock.
+    // Sends what the BTL had no room for, and takes back its fragments after a burst. Call it
+    // without the protocol's lock.
     bool has_backlog() const { return has_backlog_.load(std::memory_order_relaxed); }
     int retry();
 
@@ -50,6 +51,7 @@ private:
     uint16_t own_place_ = 0;
     std::vector<std::unique_ptr<Neighbour>> neighbours_;  // in order of rank; null for this one
     // Under the protocol's lock.
+    unsigned posted_ = 0;  // messages since the last retry()
     Bytes staging_;
     std::optional<LocalConvertor> convertor_;
 };

@@ -31,6 +31,7 @@ public:
     mca_btl_base_module_t* module() const { return module_; }
 
     // Whether the BTL can copy between processes. Otherwise it has no get, or makes one of sends.
+    int poll() const { return module_->btl_component->btl_progress(); }
     bool has_single_copy() const;
     // kUnfinished if the BTL has started the copy but not completed it, which ours never do. The
     // caller must then end the job.
