@@ -65,7 +65,7 @@ bool Mtl::close() {
 
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
-    take_windows_from_osc_rdma();
+    runtime_.on_processes_added();
     runtime_.progress_owner = progress;
     runtime_.after_gpu_progress = [] { the_mtl().complete_finished(); };
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.

@@ -28,7 +28,7 @@ bool survive_loss(Peer& peer) {
 
 int add_procs(mca_btl_base_module_t* /*module*/, size_t count, opal_proc_t** processes,
               mca_btl_base_endpoint_t** endpoints, opal_bitmap_t* reachable) noexcept {
-    take_windows_from_osc_rdma();
+    runtime->on_processes_added();
     for (size_t index = 0; index < count; ++index) {
         runtime->transport().expect_choice(to_process_name(processes[index]->proc_name));
         endpoints[index] = endpoint_of(runtime->reach(processes[index]));

@@ -57,13 +57,14 @@ void JobTotal::send(Peer& to, const Sum& sum) {
     engine_.wake(to);
 }
 
-bool JobTotal::send_to_parent(const Sum& sum) {
-    try {
-        send(engine_.reach({self_.job, parent_of(self_.rank)}), sum);
-        return true;
-    } catch (const Error&) {
-        return false;
-    }
+void JobTotal::reach_parent() {
+    std::call_once(parent_sought_, [this] {
+        try {
+            if (self_.rank != 0) parent_ = &engine_.reach({self_.job, parent_of(self_.rank)});
+        } catch (const Error&) {
+            parent_ = nullptr;  // the total then says how many ranks it has
+        }
+    });
 }
 
 std::optional<JobSummary> JobTotal::gather(const RankSummary& own) {
@@ -77,9 +78,10 @@ std::optional<JobSummary> JobTotal::gather(const RankSummary& own) {
     sum_.add({1, own.counters});
     const Sum sum = sum_;
     hold.unlock();
-    const bool has_parent = self_.rank != 0 && send_to_parent(sum);
+    reach_parent();
+    if (parent_) send(*parent_, sum);
     hold.lock();
-    if (has_parent) arrival_.wait_until(hold, start + patience_, [this] { return dismissed_; });
+    if (parent_) arrival_.wait_until(hold, start + patience_, [this] { return dismissed_; });
     const std::vector<Peer*> waiting = children_;
     hold.unlock();
     for (Peer* child : waiting) send(*child, {});

@@ -23,6 +23,9 @@ public:
     JobTotal& operator=(const JobTotal&) = delete;
     ~JobTotal();
 
+    // Fetches its address. Open MPI 5.0 has left the launcher by the time of gather().
+    void reach_parent();
+
     // Only rank 0 gets it. No rank returns before all have called, so none sees its peers leave
     // before it has counted them.
     std::optional<JobSummary> gather(const RankSummary& own);
@@ -37,12 +40,14 @@ private:
 
     void on_message(Peer& from, ByteView bytes);
     void send(Peer& to, const Sum& sum);
-    bool send_to_parent(const Sum& sum);
 
     Engine& engine_;
     const ProcessName self_;
     const uint32_t job_size_;
     const Duration patience_;
+
+    std::once_flag parent_sought_;
+    Peer* parent_ = nullptr;
 
     std::mutex mutex_;
     std::condition_variable arrival_;

@@ -183,6 +183,11 @@ bool Runtime::start() {
     return false;
 }
 
+void Runtime::on_processes_added() {
+    take_windows_from_osc_rdma();
+    if (job_total_) job_total_->reach_parent();
+}
+
 Peer* Runtime::reach(const opal_proc_t* process) {
     try {
         return &engine_->reach(to_process_name(process->proc_name));

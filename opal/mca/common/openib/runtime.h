@@ -36,6 +36,8 @@ public:
     // The BTL or the MTL has tried to start.
     static bool was_wanted();
 
+    // For each layer's add_procs, when the ranks have exchanged their cards.
+    void on_processes_added();
     // Null if there is no path. That is reported if the user asked for openib.
     Peer* reach(const opal_proc_t* process);
 
