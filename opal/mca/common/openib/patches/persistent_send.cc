@@ -1,5 +1,6 @@
 #include "opal/mca/common/openib/patches/persistent_send.h"
 
+#include <algorithm>
 #include <mutex>
 #include <span>
 #include <vector>
