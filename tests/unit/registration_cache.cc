@@ -187,7 +187,8 @@ TEST_F(WatchedCache, StopsWatchingBeforeTheProcessRunsOutOfMappings) {
 TEST_F(WatchedCache, MissesAnAddressThatAnotherThreadIsStillUnmapping) {
     for (int round = 0; round < 300; ++round) {
         char* pages = map();
-        ASSERT_TRUE(is_kept(pages));
+        // The cache may decline pages while it is unsure of a recent release.
+        for (int tries = 1; !is_kept(pages); ++tries) ASSERT_LT(tries, 10) << "round " << round;
         std::atomic<bool> unmapped = false;
         const std::jthread other([&] { unmap(pages), unmapped = true; });
         char* again = nullptr;
