@@ -14,6 +14,7 @@ libengine_la_SOURCES = \
 	btl_openib/base/descriptor.h \
 	btl_openib/base/error.h \
 	btl_openib/base/host.h \
+	btl_openib/base/host_name.h \
 	btl_openib/base/limits.h \
 	btl_openib/base/queue.h \
 	btl_openib/base/report_list.h \

@@ -1,15 +1,12 @@
 #include "btl_openib/engine/process.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
-#include <climits>
-
 #include <tuple>
 #include <utility>
+
 #include "btl_openib/base/bytes.h"
-#include "btl_openib/base/text.h"
+#include "btl_openib/base/host_name.h"
 
 namespace openib {
 namespace {
@@ -57,10 +54,8 @@ std::optional<uint8_t> choose_atomic_device(const Fabric& fabric) {
 
 // The worker adds the ports, once their carriers are open.
 Card card_without_ports(const Config& config, const Fabric& fabric, const MemoryBudget& budget) {
-    std::array<char, HOST_NAME_MAX + 1> host{};
-    gethostname(host.data(), host.size() - 1);
     Card card;
-    card.host = printable(host.data());
+    card.host = own_host_name();
     card.secret = random_word() | 1;  // 0 stands for one that is not known
     card.datagram_priority = config.carriers.datagram_priority;
     card.rdmacm_priority = config.carriers.rdmacm_priority;

@@ -2,16 +2,15 @@
 #include "contrib/tools/openib_info.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <climits>
 #include <filesystem>
 #include <map>
 #include <sstream>
 
 #include "btl_openib/base/error.h"
+#include "btl_openib/base/host_name.h"
 #include "btl_openib/base/text.h"
 #include "contrib/tools/mca_settings.h"
 #include "opal/mca/common/openib/parameter_table.h"
@@ -57,16 +56,10 @@ void preload_softhca(char** argv) {
     throw std::system_error(errno, std::generic_category(), program);
 }
 
-std::string host_name() {
-    std::array<char, HOST_NAME_MAX + 1> name{};
-    gethostname(name.data(), name.size() - 1);
-    return printable(name.data());
-}
-
 // A launcher mixes the output of its hosts, so there each line starts with the host's name.
 void print_lines(FILE* to, std::string_view text) {
     const bool launched = std::getenv("PMIX_RANK") || std::getenv("SLURM_PROCID");
-    const std::string prefix = launched ? host_name() + ": " : "";
+    const std::string prefix = launched ? own_host_name() + ": " : "";
     std::string lines;
     std::istringstream stream{std::string(text)};
     for (std::string line; std::getline(stream, line);) lines += prefix + line + '\n';
@@ -107,7 +100,7 @@ int run(int argc, char** argv) {
     Report report = survey_machine(reading.settings.engine);
     const CacheMode cache = CacheMode::choose(
         reading.settings.engine.cache_registrations && mca.leave_pinned != 0, mca.leave_pinned > 0);
-    report["host"] = host_name();
+    report["host"] = own_host_name();
     report["selection"] = describe_choice(mca.choice, report["usable"]);
     report["cache"] = {
         {"mode", cache.name()}, {"obstacle", cache.obstacle}, {"description", cache.describe()}};

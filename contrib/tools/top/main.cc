@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "btl_openib/base/clock.h"
+#include "btl_openib/base/host_name.h"
 #include "btl_openib/base/text.h"
 #include "contrib/tools/top/gather.h"
 #include "contrib/tools/top/live.h"
@@ -69,10 +70,7 @@ public:
         }
         mark_still_ranks(ranks, earlier_);
         earlier_ = ranks;
-        std::array<char, HOST_NAME_MAX + 1> name{};
-        gethostname(name.data(), HOST_NAME_MAX);
-        return {
-            {"host", printable(name.data())}, {"ports", read_ports()}, {"ranks", std::move(ranks)}};
+        return {{"host", own_host_name()}, {"ports", read_ports()}, {"ranks", std::move(ranks)}};
     }
 
 private:

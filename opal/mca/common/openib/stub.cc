@@ -3,13 +3,12 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
-#include <array>
-#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <string_view>
 
+#include "btl_openib/base/host_name.h"
 #include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/guard.h"
 
@@ -30,11 +29,8 @@ void refuse(const std::string& reason) {
         sleep(1);
         return;
     }
-    std::array<char, HOST_NAME_MAX + 1> host{};
-    gethostname(host.data(), host.size() - 1);
     // glibc's fprintf may write 128 bytes at a time, and other ranks' output gets between them.
-    fputs(("openib: " + printable(std::string(host.data()) + ": " + reason) + "\n").c_str(),
-          stderr);
+    fputs(("openib: " + own_host_name() + ": " + printable(reason) + "\n").c_str(), stderr);
 }
 
 std::filesystem::path own_file() {
