@@ -81,4 +81,21 @@ public:
     virtual void unpin(void* address) = 0;
 };
 
+// For a driver that has blocking copies and nothing more.
+class BlockingAccelerator : public Accelerator {
+public:
+    std::optional<Allocation> allocation_of(const void* /*address*/) override { return {}; }
+    std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
+        return {};
+    }
+    std::string pci_folder(int /*gpu*/) override { return {}; }
+    Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
+        copy(to, from, size);
+        return nullptr;
+    }
+    bool finished(Event* /*event*/) override { return true; }
+    bool pin(void* /*address*/, size_t /*size*/) override { return false; }
+    void unpin(void* /*address*/) override {}
+};
+
 }  // namespace openib::gpu

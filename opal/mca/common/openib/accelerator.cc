@@ -27,15 +27,9 @@ bool is_gpu_address(const void* address) {
     return address && opal_cuda_check_bufs(bytes, bytes);
 }
 
-// 4.1 has blocking copies and nothing more.
-class BlockingCuda final : public gpu::Accelerator {
+class BlockingCuda final : public gpu::BlockingAccelerator {
 public:
     bool holds(const void* address) override { return is_gpu_address(address); }
-    std::optional<Allocation> allocation_of(const void* /*address*/) override { return {}; }
-    std::optional<Dmabuf> export_dmabuf(uintptr_t /*begin*/, size_t /*size*/) override {
-        return {};
-    }
-    std::string pci_folder(int /*gpu*/) override { return {}; }
     void copy(void* to, const void* from, size_t size) override {
         if (size == 0) return;
         holds(to) || holds(from) ? opal_cuda_memcpy_sync(to, from, size)
@@ -44,13 +38,6 @@ public:
     bool copy_rows(std::span<const Rows> all, Direction direction) override {
         return holds(reinterpret_cast<void*>(all.front().gpu)) && rows_.copy(all, direction);
     }
-    Event* start_copy(void* to, const void* from, size_t size, Direction /*direction*/) override {
-        copy(to, from, size);
-        return nullptr;
-    }
-    bool finished(Event* /*event*/) override { return true; }
-    bool pin(void* /*address*/, size_t /*size*/) override { return false; }
-    void unpin(void* /*address*/) override {}
 
 private:
     CudaRows rows_;
