@@ -73,6 +73,8 @@ void check_payload(const void* buffer, size_t bytes, uint64_t key);
 void poison(void* buffer, size_t bytes);
 void check_poison(const void* buffer, size_t bytes);
 void check_status(const MPI_Status* status, int source, int tag, int bytes);
+// Gives whether the request was cancelled.
+bool cancel_and_wait(MPI_Request* request);
 
 // Blocking transfers of one payload from and into a buffer of their own.
 void send_payload(int bytes, uint64_t key, int peer, int tag, MPI_Comm comm);

@@ -255,15 +255,6 @@ static void receive_matched(void) {
 static void probe(void) { against_pending_sends(receive_probed); }
 static void matched_probe(void) { against_pending_sends(receive_matched); }
 
-static bool cancel_and_wait(MPI_Request* request) {
-    MPI_Status status;
-    int cancelled = 0;
-    MPI_Cancel(request);
-    MPI_Wait(request, &status);
-    MPI_Test_cancelled(&status, &cancelled);
-    return cancelled;
-}
-
 static void cancel(void) {
     char* buffer = allocate(kLargestProtocolSize);
     for (int i = 0; i < kProtocolSizeCount; ++i) {

@@ -234,15 +234,6 @@ static void ahead_of_the_end(void) {
     if (job.rank == 0) send_many(kAheadCount, 1, MPI_COMM_WORLD);
 }
 
-static bool was_cancelled(MPI_Request* request) {
-    MPI_Status status;
-    int cancelled = 0;
-    MPI_Cancel(request);
-    MPI_Wait(request, &status);
-    MPI_Test_cancelled(&status, &cancelled);
-    return cancelled;
-}
-
 // No receive is posted for the first two sends. The third is the same request again, and its
 // cancelling races with the match.
 static void cancel_sends(char* buffer, int bytes, int round) {
@@ -250,15 +241,15 @@ static void cancel_sends(char* buffer, int bytes, int round) {
     fill_payload(buffer, bytes, key_of(round, 0, 0));
     if (bytes == kLargestProtocolSize) {
         MPI_Isend(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &request);
-        CHECK(was_cancelled(&request), "a standard send of %d bytes was not cancelled", bytes);
+        CHECK(cancel_and_wait(&request), "a standard send of %d bytes was not cancelled", bytes);
     }
     MPI_Ssend_init(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD, &request);
     MPI_Start(&request);
-    CHECK(was_cancelled(&request), "a synchronous send of %d bytes was not cancelled", bytes);
+    CHECK(cancel_and_wait(&request), "a synchronous send of %d bytes was not cancelled", bytes);
     MPI_Send(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD);
     fill_payload(buffer, bytes, key_of(round, 1, 0));
     MPI_Start(&request);
-    if (was_cancelled(&request))
+    if (cancel_and_wait(&request))
         MPI_Send(buffer, bytes, MPI_BYTE, partner(), kData, MPI_COMM_WORLD);
     MPI_Request_free(&request);
     MPI_Recv(NULL, 0, MPI_BYTE, partner(), kGo, MPI_COMM_WORLD, MPI_STATUS_IGNORE);

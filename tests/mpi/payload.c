@@ -72,6 +72,15 @@ void check_status(const MPI_Status* status, int source, int tag, int bytes) {
           status->MPI_SOURCE, status->MPI_TAG, count, source, tag, bytes);
 }
 
+bool cancel_and_wait(MPI_Request* request) {
+    MPI_Status status;
+    int cancelled = 0;
+    MPI_Cancel(request);
+    MPI_Wait(request, &status);
+    MPI_Test_cancelled(&status, &cancelled);
+    return cancelled;
+}
+
 void send_payload(int bytes, uint64_t key, int peer, int tag, MPI_Comm comm) {
     char* buffer = allocate_buffer(bytes);
     fill_payload(buffer, bytes, key);
