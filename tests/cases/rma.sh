@@ -86,6 +86,16 @@ rma_plain_mpirun() {
 }
 test_case quick rma/plain-mpirun rma_plain_mpirun
 
+# osc/sm would take this window if pml/monitoring hid who carries the job.
+rma_under_monitoring() {
+    local pml
+    for pml in cm ob1; do
+        rma_served_by openib mpi_run -n 2 --mca pml $pml,monitoring --mca pml_monitoring_enable 1 \
+            --mca osc ^monitoring,ucx "$BUILD/tests/mpi/mpi_tests" windows.hints
+    done
+}
+test_case quick rma/under-monitoring rma_under_monitoring
+
 # As scripts for the stock component do.
 rma_asks_for_osc_rdma() {
     local launch=(--nodes 'na:1,nb:1' -n 2)

@@ -4,6 +4,7 @@
 #include "opal/mca/common/openib/job_choice.h"
 #include "opal/mca/common/openib/parameters.h"
 #include "opal/mca/common/openib/patches/osc_rdma.h"
+#include "opal/mca/common/openib/transport_watch.h"
 
 namespace openib::osc {
 namespace {
@@ -11,10 +12,8 @@ namespace {
 // Where another PML carries the job: below osc/ucx and osc/sm, above osc/pt2pt and 5.0's osc/rdma.
 constexpr int kBystanderPriority = 21;
 
-bool we_carry_the_job(const Runtime& runtime) {
-    const mca_base_component_t& pml = mca_pml_base_selected_component.pmlm_version;
-    return runtime.progress_owner || std::string_view(pml.mca_component_name) == "ob1";
-}
+// Every rank must give the same answer, so it does not ask which BTLs have peers.
+bool we_carry_the_job() { return selected_pml() == "ob1" || selected_mtl() == "openib"; }
 
 // In a large window the cards are not all fetched; reaching one rank shows a common fabric.
 bool reaches_all(Runtime& runtime, ompi_communicator_t* communicator) {
@@ -36,7 +35,7 @@ int query(ompi_win_t* /*handle*/, void** /*base*/, size_t /*size*/, OscUnit /*un
     Runtime* runtime = Runtime::running();
     if (!all_agree(runtime && reaches_all(*runtime, communicator), communicator)) return -1;
     const int priority = runtime->settings.windows.priority;
-    return we_carry_the_job(*runtime) ? priority : std::min(priority, kBystanderPriority);
+    return we_carry_the_job() ? priority : std::min(priority, kBystanderPriority);
 }
 
 int select_window(ompi_win_t* handle, void** base, size_t size, OscUnit unit,

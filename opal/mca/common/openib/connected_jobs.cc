@@ -18,13 +18,13 @@ void compare_pmls(uint32_t job) {
     const std::lock_guard hold(mutex);
     if (!compared.insert(job).second) return;
     const auto theirs = published_pml(job);
-    const auto ours = published_pml(OPAL_PROC_MY_NAME.jobid);
-    if (!theirs || !ours || theirs == ours) return;
+    const std::string ours = selected_pml();
+    if (!theirs || ours.empty() || theirs == ours) return;
     HostLog().report(
         "other-pml",
         fmt::format("this job runs on pml/{}, and cannot be connected to job {:#x}, which runs on "
                     "pml/{}. Start both with the same btl list, or both with --mca pml ob1.",
-                    *ours, job, *theirs));
+                    ours, job, *theirs));
     Runtime::abort_job();
 }
 
