@@ -2,17 +2,9 @@
 
 #include "ompi/mca/osc/openib/hints.h"
 #include "ompi/mca/osc/openib/progress.h"
-#include "opal/mca/btl/openib/module.h"
 
 namespace openib::osc {
 namespace {
-
-// Sites turn RDMA off with btl_openib_flags, and expect windows to follow.
-Rights rdma_allowed() {
-    const uint32_t flags = btl::runtime ? btl::module.btl_flags : MCA_BTL_FLAGS_RDMA;
-    return (flags & MCA_BTL_FLAGS_PUT ? kRemoteWrite : 0) |
-           (flags & MCA_BTL_FLAGS_GET ? kRemoteRead : 0);
-}
 
 // What the ranks must do alike. Each member is the least that any rank proposes.
 struct Agreement {
@@ -67,7 +59,7 @@ int Module::open(const Arguments& arguments, const WindowSettings& options) {
     setup.dynamic = arguments.flavor == MPI_WIN_FLAVOR_DYNAMIC;
     setup.size = arguments.size;
     setup.unit = arguments.unit;
-    setup.rdma = rdma_allowed();
+    setup.rdma = options.rdma;
     accelerator = runtime_.gpu().accelerator();
     if (accelerator) setup.gpu = &runtime_.gpu();
     setup.defer_locks = options.defer_locks && !calls_can_overlap();

@@ -67,10 +67,12 @@ std::optional<size_t> users_btl_eager_limit() {
     return value_of<size_t>(*limit);
 }
 
-// Sites turn RDMA off with it. It exists only while the BTL is loaded.
-bool btl_flags_allow_gets() {
-    const mca_base_var_t* flags = find_variable("btl_openib_flags");
-    return !flags || (value_of<unsigned>(*flags) & MCA_BTL_FLAGS_GET) != 0;
+// Sites turn RDMA off with btl_openib_flags, which exists only while the BTL is loaded.
+Rights rdma_allowed() {
+    const mca_base_var_t* variable = find_variable("btl_openib_flags");
+    const unsigned flags = variable ? value_of<unsigned>(*variable) : MCA_BTL_FLAGS_RDMA;
+    return (flags & MCA_BTL_FLAGS_PUT ? kRemoteWrite : 0) |
+           (flags & MCA_BTL_FLAGS_GET ? kRemoteRead : 0);
 }
 
 // The answer can cost a search of the kernel's configuration, which ranks without a GPU are spared.
@@ -101,7 +103,8 @@ Settings read_settings() {
 
     if (auto& limit = reading.settings.mtl.eager_limit; !limit) limit = users_btl_eager_limit();
     Config& engine = reading.settings.engine;
-    engine.read_large_messages = btl_flags_allow_gets();
+    reading.settings.windows.rdma = rdma_allowed();
+    engine.read_large_messages = (reading.settings.windows.rdma & kRemoteRead) != 0;
     if (opal_leave_pinned == 0) engine.cache_registrations = false;
     reading.settings.cache_mode =
         CacheMode::choose(engine.cache_registrations, user_set_leave_pinned());

@@ -7,6 +7,7 @@
 #include "btl_openib/gpu/config.h"
 #include "btl_openib/health/journal_config.h"
 #include "btl_openib/memory/cache_mode.h"
+#include "btl_openib/memory/registration.h"
 
 namespace openib {
 
@@ -29,6 +30,7 @@ struct WindowSettings {
     bool shared_memory = true;
     bool defer_locks = true;
     int gather_limit = 512;
+    Rights rdma = kRemoteRead | kRemoteWrite;
 };
 
 struct Settings {
