@@ -48,19 +48,20 @@ mpi_case quick parity/partitioned parity_partitioned
 
 # parity_other_pml BTL-LIST: a job on the MTL accepts one on pml/ob1.
 parity_other_pml() {
-    # On 5.0, a job without openib hangs if the other one ends while they connect.
-    [[ $1 == openib* ]] || need_series 4.1
     local server served=0 refusal='^openib: .*, and cannot be connected to job .*, which runs on pml/'
     stop_name_server_at_exit
     (trap - ERR && TEST_SECONDS=60 dynamic_job 2 serve 1 leave) 2>server.err &
     server=$!
-    TEST_SECONDS=60 OMPI_MCA_btl_tcp_if_include=lo capture mpi_run --btl --name-server uri \
+    TEST_SECONDS=40 OMPI_MCA_btl_tcp_if_include=lo capture mpi_run --btl --name-server uri \
         --mca btl "$1" -n 2 "$BUILD/tests/mpi/mpi_dynamic" connect 1 leave
     wait "$server" || served=$?
     cat server.err >&9
-    ((STATUS != 0 && STATUS != 124 && served != 0 && served != 124)) || fail "statuses $STATUS, $served"
+    ((STATUS != 0 && served != 0 && served != 124)) || fail "statuses $STATUS, $served"
     expect_equal 1 "$(grep -Ec "${refusal}ob1" server.err)"
-    [[ $1 != openib* ]] || expect_count 1 "${refusal}cm"
+    # A job without openib does not learn that the other has ended, and may wait until its deadline.
+    [[ $1 == openib* ]] || return 0
+    ((STATUS != 124)) || fail "the job on the BTL hung"
+    expect_count 1 "${refusal}cm"
 }
 test_case quick parity/job-on-ob1 parity_other_pml openib,tcp,self
 test_case full parity/job-on-tcp parity_other_pml tcp,self
