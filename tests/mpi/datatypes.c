@@ -92,11 +92,17 @@ static void check_blocks(const TypedBuffer* buffer, int bytes, uint64_t key) {
     free(packed);
 }
 
-typedef enum { kBlocking, kUnexpected, kPersistent, kShort } Style;
+typedef enum { kBlocking, kNonblocking, kUnexpected, kPersistent, kShort } Style;
 
 static void send_typed(const TypedBuffer* buffer, Style style, uint64_t key) {
     MPI_Request request;
     fill_blocks(buffer, key);
+    if (style == kNonblocking) {
+        MPI_Isend(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD,
+                  &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        return;
+    }
     if (style != kPersistent) {
         MPI_Send(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD);
         return;
@@ -116,8 +122,14 @@ static void receive_typed(const TypedBuffer* buffer, Style style, int bytes, uin
     MPI_Status status;
     poison(buffer->memory, span_of(buffer));
     if (style == kUnexpected) MPI_Probe(partner(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    if (style != kPersistent) {
+    if (style == kNonblocking) {
+        MPI_Irecv(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD,
+                  &request);
+        MPI_Wait(&request, &status);
+    } else if (style != kPersistent) {
         MPI_Recv(buffer->base, buffer->count, buffer->type, partner(), 0, MPI_COMM_WORLD, &status);
+    }
+    if (style != kPersistent) {
         check_status(&status, partner(), 0, bytes);
         check_blocks(buffer, bytes, key);
         return;
@@ -155,6 +167,7 @@ static void transfer_layouts(Style style) {
 }
 
 static void blocking(void) { transfer_layouts(kBlocking); }
+static void nonblocking(void) { transfer_layouts(kNonblocking); }
 static void unexpected(void) { transfer_layouts(kUnexpected); }
 static void persistent(void) { transfer_layouts(kPersistent); }
 static void shorter_than_receive(void) { transfer_layouts(kShort); }
@@ -195,6 +208,14 @@ static int count_destruction(MPI_Datatype type, int key, void* count, void* unus
 }
 
 enum { kIsend, kFreedIssend, kStarted, kFreedStarted, kBuffered, kWayCount };
+
+static void await_destruction(const int* destroyed, int made) {
+    for (const double deadline = now() + 20; *destroyed != made;) {
+        int found = 0;
+        CHECK(now() < deadline, "%d of %d datatypes have been destroyed", *destroyed, made);
+        MPI_Iprobe(partner(), kWayCount, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    }
+}
 
 // The datatype is freed as early as MPI allows.
 static void send_and_free(int way, const int* numbers, MPI_Datatype type) {
@@ -238,22 +259,53 @@ static void destroyed_after_sends(void) {
         MPI_Buffer_detach(&attached, &room);
     }
     exchange_payloads(8, 0, partner(), MPI_COMM_WORLD);
-    for (const double deadline = now() + 20; destroyed != made;) {
-        int found = 0;
-        CHECK(now() < deadline, "%d of %d datatypes have been destroyed", destroyed, made);
-        MPI_Iprobe(partner(), kWayCount, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
-    }
+    await_destruction(&destroyed, made);
     MPI_Type_free_keyval(&key);
     free(attached);
     free(numbers);
 }
 
+// More eager messages than shared memory can announce to a receiver that is outside MPI, so that
+// some are packed a second time. Both ends free the datatype while all are under way.
+static void burst(void) {
+    enum { kMessages = 600, kNumbers = 300, kSpan = 2 * kNumbers };
+    static int destroyed;
+    int* numbers = allocate((size_t)kMessages * kSpan * sizeof(int));
+    for (int i = 0; i < kMessages * kSpan; ++i) numbers[i] = leads_pair() ? i : -1;
+    MPI_Datatype type;
+    int key = destroyed = 0;
+    MPI_Type_create_keyval(MPI_TYPE_NULL_COPY_FN, count_destruction, &key, NULL);
+    MPI_Type_vector(kNumbers, 1, 2, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    MPI_Type_set_attr(type, key, &destroyed);
+    for (int i = 0; i < 32; ++i) exchange_payloads(8, i, partner(), MPI_COMM_WORLD);
+    MPI_Request requests[kMessages];
+    if (!leads_pair()) sleep_seconds(0.1);
+    for (int i = 0; i < kMessages; ++i) {
+        int* message = numbers + (ptrdiff_t)i * kSpan;
+        if (leads_pair()) {
+            MPI_Isend(message, 1, type, partner(), 0, MPI_COMM_WORLD, &requests[i]);
+        } else {
+            MPI_Irecv(message, 1, type, partner(), 0, MPI_COMM_WORLD, &requests[i]);
+        }
+    }
+    MPI_Type_free(&type);
+    MPI_Waitall(kMessages, requests, MPI_STATUSES_IGNORE);
+    for (int i = 0; !leads_pair() && i < kMessages * kSpan; ++i)
+        CHECK(numbers[i] == (i % 2 ? -1 : i), "%d is at %d", numbers[i], i);
+    await_destruction(&destroyed, 1);
+    MPI_Type_free_keyval(&key);
+    free(numbers);
+}
+
 const Test kDatatypeTests[] = {
     {"datatypes.blocking", blocking, kPairs},
+    {"datatypes.nonblocking", nonblocking, kPairs},
     {"datatypes.unexpected", unexpected, kPairs},
     {"datatypes.persistent", persistent, kPairs},
     {"datatypes.short", shorter_than_receive, kPairs},
     {"datatypes.bottom", from_bottom, kPairs},
     {"datatypes.destroyed", destroyed_after_sends, kPairs},
+    {"datatypes.burst", burst, kPairs},
     {0},
 };

@@ -57,6 +57,8 @@ public:
         std::memcpy(start, &prefix, sizeof prefix);
         copy_short(start + sizeof prefix, header.data(), header.size());
         std::byte* end = start + sizeof prefix + header.size();
+        if (size > kLongestStaged && post_whole(opcode, {start, end}, *payload, size))
+            return Sent::kDone;
         if (payload) end += payload->take(end, size);
         return post_or_keep(opcode, {start, end}, local_completion);
     }
@@ -102,7 +104,7 @@ public:
         match::write_eager(start + sizeof prefix, origin, tag, staged);
         const bool sent =
             post(Opcode::kEager, {start, sizeof prefix + match::eager_size(staged.size())},
-                 data.subspan(staged.size()));
+                 staged.size() == data.size() ? nullptr : host_.convertor_of(data));
         next_sent_ += sent;
         return sent;
     }
@@ -182,13 +184,29 @@ private:
     }
 
     // Unlike btl_send, this never leaves a message where only our own progress would move it.
-    [[gnu::always_inline]] bool post(Opcode opcode, ByteView bytes, ByteView more = {}) {
+    [[gnu::always_inline]] bool post(Opcode opcode, ByteView bytes,
+                                     opal_convertor_t* more = nullptr) {
         if (++host_.posted_ == kReturnedInOnePoll) [[unlikely]]
             host_.has_backlog_.store(true, std::memory_order_relaxed);
-        opal_convertor_t* convertor = more.empty() ? nullptr : host_.convertor_of(more);
-        return btl_->btl_sendi(btl_, endpoint_, convertor, const_cast<std::byte*>(bytes.data()),
-                               bytes.size(), more.size(), MCA_BTL_NO_ORDER, 0,
+        return btl_->btl_sendi(btl_, endpoint_, more, const_cast<std::byte*>(bytes.data()),
+                               bytes.size(), more ? more->local_size : 0, MCA_BTL_NO_ORDER, 0,
                                static_cast<uint8_t>(opcode), nullptr) == OPAL_SUCCESS;
+    }
+
+    // Has the BTL pack a whole message straight into shared memory. It would not notice that a
+    // packer stops short of a part's end. False, with nothing taken, if the data should be staged.
+    bool post_whole(Opcode opcode, ByteView header, const match::Payload& payload, size_t size) {
+        const match::Data& data = payload.data;
+        if (size != data.size || data.is_on_gpu() || !backlog_.empty()) return false;
+        opal_convertor_t* convertor = data.layout ? static_cast<opal_convertor_t*>(data.layout)
+                                                  : host_.convertor_of({data.bytes, size});
+        if (post(opcode, header, convertor)) {
+            payload.offset = size;
+            return true;
+        }
+        size_t start = 0;
+        if (data.layout) opal_convertor_set_position(convertor, &start);
+        return false;
     }
 
     Sent post_or_keep(Opcode opcode, ByteView bytes, Completion* local_completion) {
