@@ -78,9 +78,9 @@ public:
     // Ends the job over a malformed message.
     [[noreturn]] void refuse(ProcessName sender);
 
-    template <bool kThreads>
-    RequestPool<kThreads>& requests() {
-        return std::get<RequestPool<kThreads>>(requests_);
+    template <bool kThreads, class Request = PooledRequest>
+    RequestPool<kThreads, Request>& requests() {
+        return std::get<RequestPool<kThreads, Request>>(requests_);
     }
     gpu::GpuMemory& gpu() { return runtime_.gpu(); }
     HostLog& log() { return runtime_.log; }
@@ -108,7 +108,9 @@ private:
     ConnectedJobs connected_jobs_{engine};
     SharedMemory shared_memory_{*this};
     std::optional<status::Board> board_;
-    std::tuple<RequestPool<false>, RequestPool<true>> requests_;
+    std::tuple<RequestPool<false>, RequestPool<true>, RequestPool<false, DerivedRequest>,
+               RequestPool<true, DerivedRequest>>
+        requests_;
 };
 
 // In place, because the hot paths can then address it directly; never destroyed by exit().

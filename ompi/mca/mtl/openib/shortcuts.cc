@@ -107,6 +107,26 @@ template <bool kThreads>
     return OMPI_SUCCESS;
 }
 
+template <bool kThreads>
+[[gnu::noinline]] int isend_otherwise(const void* buffer, size_t count, ompi_datatype_t* type,
+                                      int peer, int tag, mca_pml_base_send_mode_t mode,
+                                      ompi_communicator_t* communicator,
+                                      ompi_request_t** request) noexcept {
+    if (mode != MCA_PML_BASE_SEND_STANDARD)
+        return cm.isend(buffer, count, type, peer, tag, mode, communicator, request);
+    // One instance of a padded struct.
+    if (count == 1 && (type->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS)) {
+        const match::Data data = plain_data(buffer, count, type);
+        return isend_bytes<kThreads>(data.bytes, data.size, communicator, peer, tag, request);
+    }
+    DerivedRequest& pooled = the_mtl().requests<kThreads, DerivedRequest>().take(communicator);
+    *request = &pooled.request;
+    auto& send = request_in<match::Send>(&pooled.upper);
+    send.data = pooled.describe<opal_convertor_copy_and_prepare_for_send>(buffer, count, type);
+    if (start_send(communicator, peer, tag, mode, send)) complete(send);
+    return OMPI_SUCCESS;
+}
+
 // As in pml/ob1, a send that is over at once gets the request that is always complete.
 template <bool kThreads = false>
 [[gnu::noinline]] int isend_plain(const void* buffer, size_t count, ompi_datatype_t* type, int peer,
@@ -116,7 +136,8 @@ template <bool kThreads = false>
     if (!kThreads && opal_using_threads()) [[unlikely]]
         return isend_plain<true>(buffer, count, type, peer, tag, mode, communicator, request);
     if (mode != MCA_PML_BASE_SEND_STANDARD || !is_plain(type)) [[unlikely]] {
-        return cm.isend(buffer, count, type, peer, tag, mode, communicator, request);
+        return isend_otherwise<kThreads>(buffer, count, type, peer, tag, mode, communicator,
+                                         request);
     }
     const match::Data data = plain_data(buffer, count, type);
     *request = &ompi_request_empty;
@@ -165,12 +186,17 @@ template <bool kThreads>
 [[gnu::noinline]] int irecv_otherwise(void* buffer, size_t count, ompi_datatype_t* type, int source,
                                       int tag, ompi_communicator_t* communicator,
                                       ompi_request_t** request) noexcept {
-    if (!is_plain(type)) return cm.irecv(buffer, count, type, source, tag, communicator, request);
-    PooledRequest& pooled = the_mtl().requests<kThreads>().take(communicator);
-    *request = &pooled.request;
-    the_mtl().start_receive(
-        describe_receive(pooled, communicator, source, tag, plain_data(buffer, count, type)));
-    return OMPI_SUCCESS;
+    Mtl& mtl = the_mtl();
+    const auto start = [&](PooledRequest& pooled, const match::Data& data) {
+        *request = &pooled.request;
+        mtl.start_receive(describe_receive(pooled, communicator, source, tag, data));
+        return OMPI_SUCCESS;
+    };
+    if (is_plain(type))
+        return start(mtl.requests<kThreads>().take(communicator), plain_data(buffer, count, type));
+    DerivedRequest& pooled = mtl.requests<kThreads, DerivedRequest>().take(communicator);
+    return start(pooled,
+                 pooled.describe<opal_convertor_copy_and_prepare_for_recv>(buffer, count, type));
 }
 
 // A receive also takes its twin while the service thread shares the matching.
@@ -328,9 +354,9 @@ int start_any(size_t count, ompi_request_t** requests) noexcept {
 
 template <auto kShortcut, auto kOriginal, class Address, class... Rest>
 int unless_on_gpu(Address buffer, size_t count, ompi_datatype_t* type, Rest... rest) noexcept {
-    const bool on_gpu =
-        count != 0 && is_plain(type) && is_on_gpu(plain_data(buffer, count, type).bytes);
-    return (on_gpu ? cm.*kOriginal : kShortcut)(buffer, count, type, rest...);
+    const bool may_be_on_gpu =
+        !is_plain(type) || (count != 0 && is_on_gpu(plain_data(buffer, count, type).bytes));
+    return (may_be_on_gpu ? cm.*kOriginal : kShortcut)(buffer, count, type, rest...);
 }
 
 patches::PmlCalls shortcuts() {

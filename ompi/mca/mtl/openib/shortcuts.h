@@ -1,6 +1,6 @@
 // For each message pml/cm builds a convertor and a request, which costs more than all the rest of a
 // small one. The shortcuts take the place of its four plain calls in Open MPI's table, serve
-// contiguous data themselves, and pass on the rest.
+// contiguous data and nonblocking calls on host memory themselves, and pass on the rest.
 #pragma once
 
 #include "opal/mca/common/openib/patches/pml_table.h"
