@@ -98,6 +98,7 @@ test_case full slurm/top --timeout 300 slurm_top
 slurm_hasty='export OMPI_MCA_btl_openib_reconnect_timeout=2 OMPI_MCA_btl_openib_close_timeout=2'
 
 # slurm_stopped MODE SIGNAL [LINES]: rank 1 has a message for rank 2, and rank 3 vouches for that host.
+# In a barrier, rank 0 may have one too, and be the first to say so.
 slurm_stopped() {
     slurm_recipe "$(echo "$slurm_hasty; ${3-}" && slurm_beside <<END
 kill -STOP "\$(<pid.2)"
@@ -107,7 +108,7 @@ sleep 4
 kill -$2 "\$(<pid.2)"
 END
     )" "$BUILD/tests/mpi/mpi_watched" "$1"
-    expect_count 1 '^openib: na: .*rank 1 on na goes on waiting for rank 2 on nb, which seems to be stopped'
+    expect_count 1 '^openib: na: .*rank [01] on na goes on waiting for rank 2 on nb, which seems to be stopped'
     expect_count 1 '^openib: '
     if [[ $2 == CONT ]]; then
         expect_equal 0 "$STATUS"
@@ -117,6 +118,8 @@ END
 }
 test_case full slurm/stopped --timeout 300 slurm_stopped late-and-stay CONT
 test_case full slurm/stopped-while-others-finalize --timeout 300 slurm_stopped late CONT
+test_case full slurm/stopped-while-others-finalize-btl --timeout 300 slurm_stopped late CONT \
+    'export OMPI_MCA_pml=ob1'
 test_case full slurm/stopped-on-datagrams --timeout 300 slurm_stopped late CONT \
     'export OMPI_MCA_btl_openib_use_datagrams=1'
 test_case full slurm/stopped-then-killed --timeout 300 slurm_stopped late-and-stay KILL

@@ -87,6 +87,7 @@ OtherComponents list_other_components() {
 
     std::set<std::string>& btls = open["btl"];
     btls.erase("self");
+    if (OMPI_MAJOR_VERSION >= 5) btls.erase("vader");  // another name for sm
     if (btls.erase("openib") != 0 && !engine_loaded()) btls.insert("stock openib");
     other.other_btls = fmt::format("{}", fmt::join(btls, ","));
     other.description += btls.empty() ? ", and no BTL to another rank"

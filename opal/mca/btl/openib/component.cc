@@ -105,6 +105,10 @@ mca_btl_base_module_t** initialize(int* count, bool /*progress_threads*/,
     }
     start_deliveries();
     runtime->survive_loss = survive_loss;
+    // The wait for the last messages may need cards. Only pml/ob1 is sure to end before this runs.
+    close_before_launcher([](void* /*unused*/) {
+        if (report_error) finalize(&module);
+    });
 
     auto** modules = static_cast<mca_btl_base_module_t**>(
         malloc(sizeof(mca_btl_base_module_t*)));  // Open MPI frees it

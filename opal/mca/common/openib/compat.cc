@@ -74,6 +74,8 @@ std::string host_name_of(const opal_proc_t* process) {
 
 unsigned instance_number() { return 0; }
 
+void close_before_launcher(void (* /*close*/)(void*)) {}
+
 #else
 
 bool modex_put(const std::string& key, ByteView value) {
@@ -85,10 +87,13 @@ bool modex_put(const std::string& key, ByteView value) {
 
 std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds,
                                ModexCache cache) {
-    pmix_proc_t owner{};
+    pmix_proc_t owner = opal_process_info.myprocid;
     owner.rank = process.rank;
-    // Open MPI's list of jobs only grows, and has a job before that job can contact us.
-    if (opal_pmix_convert_jobid(owner.nspace, process.job) != OPAL_SUCCESS) return std::nullopt;
+    // Open MPI's list of jobs has a job before that job can contact us. It is emptied before the
+    // engine closes, which may still need a card of our own job.
+    if (process.job != OPAL_PROC_MY_NAME.jobid &&
+        opal_pmix_convert_jobid(owner.nspace, process.job) != OPAL_SUCCESS)
+        return std::nullopt;
 
     const bool yes = true;
     std::array<pmix_info_t, 2> options{};
@@ -134,6 +139,10 @@ unsigned instance_number() {
         opal_finalize_append_cleanup(count, "openib", nullptr);
     }
     return finalized;
+}
+
+void close_before_launcher(void (*close)(void*)) {
+    opal_finalize_append_cleanup(close, "openib", nullptr);
 }
 
 #endif

@@ -83,6 +83,10 @@ inline bool calls_can_overlap() {
 // How many times this process has finalized Open MPI and started it again, as MPI-4 allows.
 unsigned instance_number();
 
+// From 5.0 on, Open MPI leaves the launcher before it closes the BTLs. This has it call `close`
+// before that, once all that it starts from now on has ended. On 4.1 it does nothing.
+void close_before_launcher(void (*close)(void* unused));
+
 // 6.0's windows take MPI-4's large counts.
 #if OMPI_MAJOR_VERSION < 6
 #define OPENIB_OSC_INTERFACE_VERSION OMPI_OSC_BASE_VERSION_3_0_0
