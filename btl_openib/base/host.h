@@ -43,10 +43,11 @@ public:
     virtual std::optional<Bytes> fetch_card(ProcessName process) = 0;
     virtual std::optional<Bytes> fetch_newest_card(ProcessName process) = 0;
 
-    // Neither blocks. Many processes may post under one key, and a value may be lost or repeated.
+    // Neither blocks. A key is awaited by one process, `to`, which awaits no other. Many may post
+    // under it, and a value may be lost or repeated, or have been meant for an earlier engine.
     // `arrived` runs at most once, on any thread, with the values that it has taken away; that can
     // be after the engine has gone. It gets none if the look-up has failed.
-    virtual void post(const std::string& key, ByteView value) = 0;
+    virtual void post(ProcessName to, const std::string& key, ByteView value) = 0;
     virtual void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) = 0;
 };
 

@@ -37,7 +37,7 @@ void NameServiceCarrier::listen() {
 void NameServiceCarrier::send(const Handshake& message) {
     DataLock::forbid("posting to the name service");
     listen();
-    directory_.post(mailbox_of(message.secret), bytes_of(message));
+    directory_.post(message.to, mailbox_of(message.secret), bytes_of(message));
 }
 
 void NameServiceCarrier::close() {

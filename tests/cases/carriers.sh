@@ -20,6 +20,7 @@ mpi_case full carriers/rc-only carriers_everything --profile "$SRC/contrib/softh
 # Each rank's first look-up is refused, and its second is answered with an error.
 carriers_failed_look_ups() {
     need_softhca
+    need_series 4.1 6.0
     cat >failing.c <<'END'
 #define _GNU_SOURCE
 #include <dlfcn.h>

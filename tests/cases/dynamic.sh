@@ -66,6 +66,8 @@ dynamic_with_carrier() {
 }
 
 mpi_case quick dynamic/spawn dynamic_spawn
+# Without datagrams, the heartbeats go through the launcher while it is connecting the jobs.
+test_case quick dynamic/spawn-iwarp dynamic_on_iwarp dynamic_spawn
 mpi_case quick dynamic/client-exits-first dynamic_meet serve connect
 mpi_case both dynamic/dead-job-receive dynamic_outlive dies receive
 mpi_case full dynamic/dead-job-probe dynamic_outlive dies probe

@@ -113,7 +113,7 @@ private:
     void publish_card(ByteView /*card*/) override {}
     std::optional<Bytes> fetch_card(ProcessName /*process*/) override { return std::nullopt; }
     std::optional<Bytes> fetch_newest_card(ProcessName name) override { return fetch_card(name); }
-    void post(const std::string& /*key*/, ByteView value) override {
+    void post(ProcessName /*to*/, const std::string& /*key*/, ByteView value) override {
         if (const auto message = decode_handshake(value)) last_posted = message;
     }
     void await(const std::string& /*key*/,

@@ -34,7 +34,7 @@ private:
     std::optional<Bytes> fetch_newest_card(ProcessName /*process*/) override {
         return std::nullopt;
     }
-    void post(const std::string& /*key*/, ByteView /*value*/) override {}
+    void post(ProcessName /*to*/, const std::string& /*key*/, ByteView /*value*/) override {}
     void await(const std::string& /*key*/,
                std::function<void(std::vector<Bytes>)> /*arrived*/) override {}
     void report(std::string_view /*topic*/, std::string_view /*text*/) override {}

@@ -201,7 +201,7 @@ std::optional<Bytes> Node::fetch_card(ProcessName process) {
     return board.card_of(process.rank);
 }
 
-void Node::post(const std::string& key, ByteView value) {
+void Node::post(ProcessName /*to*/, const std::string& key, ByteView value) {
     Bytes bytes(value.begin(), value.end());
     if (cluster_.board.tamper && bytes.size() == sizeof(Handshake)) cluster_.board.tamper(bytes);
     cluster_.board.post(key, std::move(bytes));

@@ -158,7 +158,7 @@ private:
     std::optional<Bytes> fetch_newest_card(ProcessName process) override {
         return fetch_card(process);
     }
-    void post(const std::string& key, ByteView value) override;
+    void post(ProcessName to, const std::string& key, ByteView value) override;
     void await(const std::string& key, Board::Waiter arrived) override;
     void report(std::string_view topic, std::string_view text) override;
     bool tracing() const override;

@@ -21,7 +21,7 @@ public:
     void publish_card(ByteView card) override { engine_card_ = decode_card(card); }
     std::optional<Bytes> fetch_card(ProcessName process) override;
     std::optional<Bytes> fetch_newest_card(ProcessName name) override { return fetch_card(name); }
-    void post(const std::string& /*key*/, ByteView /*value*/) override {}
+    void post(ProcessName /*to*/, const std::string& /*key*/, ByteView /*value*/) override {}
     void await(const std::string& /*key*/,
                std::function<void(std::vector<Bytes>)> /*arrived*/) override {}
 

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 
 #include "btl_openib/base/text.h"
 
@@ -78,6 +80,26 @@ void close_before_launcher(void (* /*close*/)(void*)) {}
 
 #else
 
+// Open MPI's list of jobs has a job before that job can contact us. But it is emptied before the
+// engine closes, so we keep what it has told us.
+std::optional<pmix_proc_t> to_pmix_name(ProcessName process) {
+    static std::mutex mutex;
+    static auto& jobs = *new std::map<uint32_t, pmix_proc_t>;  // the engine can outlive exit()
+    pmix_proc_t name = opal_process_info.myprocid;
+    if (process.job != OPAL_PROC_MY_NAME.jobid) {
+        const std::lock_guard hold(mutex);
+        if (const auto known = jobs.find(process.job); known != jobs.end()) {
+            name = known->second;
+        } else if (opal_pmix_convert_jobid(name.nspace, process.job) == OPAL_SUCCESS) {
+            jobs.emplace(process.job, name);
+        } else {
+            return std::nullopt;
+        }
+    }
+    name.rank = process.rank;
+    return name;
+}
+
 bool modex_put(const std::string& key, ByteView value) {
     pmix_value_t object{};
     object.type = PMIX_BYTE_OBJECT;
@@ -87,13 +109,8 @@ bool modex_put(const std::string& key, ByteView value) {
 
 std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int wait_seconds,
                                ModexCache cache) {
-    pmix_proc_t owner = opal_process_info.myprocid;
-    owner.rank = process.rank;
-    // Open MPI's list of jobs has a job before that job can contact us. It is emptied before the
-    // engine closes, which may still need a card of our own job.
-    if (process.job != OPAL_PROC_MY_NAME.jobid &&
-        opal_pmix_convert_jobid(owner.nspace, process.job) != OPAL_SUCCESS)
-        return std::nullopt;
+    const std::optional<pmix_proc_t> owner = to_pmix_name(process);
+    if (!owner) return std::nullopt;
 
     const bool yes = true;
     std::array<pmix_info_t, 2> options{};
@@ -105,7 +122,7 @@ std::optional<Bytes> modex_get(ProcessName process, const std::string& key, int 
         PMIx_Info_load(&patience, PMIX_TIMEOUT, &wait_seconds, PMIX_INT);
     }
     pmix_value_t* value = nullptr;
-    const pmix_status_t status = PMIx_Get(&owner, key.c_str(), options.data(),
+    const pmix_status_t status = PMIx_Get(&*owner, key.c_str(), options.data(),
                                           cache == ModexCache::kRefresh ? 2 : 1, &value);
     if (status != PMIX_SUCCESS || value == nullptr) return std::nullopt;
     std::optional<Bytes> result;

@@ -167,6 +167,9 @@ mca_mtl_base_module_t* mtl_init_entry(bool /*progress_threads*/, bool mpi_thread
 #define OPENIB_BTL_INTERFACE_VERSION MCA_BTL_BASE_VERSION_3_3_0
 inline constexpr uint32_t kRemoteCompletionFlag = MCA_BTL_FLAGS_RDMA_REMOTE_COMPLETION;
 
+// Empty for a job that Open MPI has not met. Callable from any thread.
+std::optional<pmix_proc_t> to_pmix_name(ProcessName process);
+
 inline constexpr bool kBuiltWithUlfm = OPAL_ENABLE_FT_MPI;
 inline bool ulfm_enabled() {
 #if OPAL_ENABLE_FT_MPI

@@ -23,7 +23,7 @@ public:
     JobTotal& operator=(const JobTotal&) = delete;
     ~JobTotal();
 
-    // Fetches its address. Open MPI 5.0 has left the launcher by the time of gather().
+    // Fetches its address. Open MPI 5.0 may have left the launcher by the time of gather().
     void reach_parent();
 
     // Only rank 0 gets it. No rank returns before all have called, so none sees its peers leave

@@ -9,6 +9,7 @@
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/text.h"
 #include "opal/mca/common/openib/compat.h"
+#include "opal/mca/common/openib/patches/launcher_events.h"
 
 namespace openib {
 namespace {
@@ -96,7 +97,11 @@ PmixDirectory::PmixDirectory()
       own_job_key_(fmt::format("{}.{}", kLatestCardKey, instance_number())),
       fence_holds_(instance_number() == 0),
       cards_are_collected_(kHostHoldsCollectedData && opal_pmix_collect_all_data &&
-                           !opal_pmix_base_async_modex) {}
+                           !opal_pmix_base_async_modex) {
+    if constexpr (patches::kPostsAsEvents) {
+        if (name_service_is_available()) patches::receive_events();
+    }
+}
 
 void PmixDirectory::publish_card(ByteView card) {
     if (!modex_put(own_job_key_, card) || !modex_put(kLatestCardKey, card)) {
@@ -122,7 +127,8 @@ std::optional<Bytes> PmixDirectory::fetch_newest_card(ProcessName process) {
 }
 
 // A failure here shows as a handshake that times out, which names the peer.
-void PmixDirectory::post(const std::string& key, ByteView value) {
+void PmixDirectory::post(ProcessName to, const std::string& key, ByteView value) {
+    if constexpr (patches::kPostsAsEvents) return patches::post_event(to, value);
     auto* request = new Request(key);
     const pmix_byte_object_t object{reinterpret_cast<char*>(const_cast<std::byte*>(value.data())),
                                     value.size()};
@@ -136,6 +142,7 @@ void PmixDirectory::post(const std::string& key, ByteView value) {
 }
 
 void PmixDirectory::await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) {
+    if constexpr (patches::kPostsAsEvents) return patches::await_events(std::move(arrived));
     auto request = std::make_unique<Request>(key);
     const bool yes = true;
     request->add(PMIX_WAIT, &yes, PMIX_BOOL);

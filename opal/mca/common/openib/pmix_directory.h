@@ -4,7 +4,8 @@
 
 namespace openib {
 
-// Cards travel in the job's modex, and post and await use the service behind MPI_Publish_name.
+// Cards travel in the job's modex. post and await use the service behind MPI_Publish_name, or on
+// Open MPI 5.0 the launcher's events.
 // Construct it and publish the card inside btl_init or mtl_init, before Open MPI's fence.
 class PmixDirectory : public Directory {
 public:
@@ -20,7 +21,7 @@ public:
 
     // The server outlives a process's sessions and may serve other jobs, so a key must be one that
     // nobody ever uses again: put a card's secret in it.
-    void post(const std::string& key, ByteView value) override;
+    void post(ProcessName to, const std::string& key, ByteView value) override;
     void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) override;
 
 private:

@@ -13,6 +13,8 @@ libopenib_la_SOURCES += \
 	opal/mca/common/openib/patches/cuda_context.h \
 	opal/mca/common/openib/patches/imports.cc \
 	opal/mca/common/openib/patches/imports.h \
+	opal/mca/common/openib/patches/launcher_events.cc \
+	opal/mca/common/openib/patches/launcher_events.h \
 	opal/mca/common/openib/patches/ob1_priority.cc \
 	opal/mca/common/openib/patches/ob1_priority.h \
 	opal/mca/common/openib/patches/monitoring.cc \
