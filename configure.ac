@@ -64,6 +64,10 @@ AC_LANG_POP([C++])
 AM_PROG_AR
 LT_INIT([disable-static pic-only])
 
+# Libtool 2.5 passes -Werror to the link, where Clang finds its -pthread unused. Only libtool knows
+# -Wc, so this follows all checks.
+AS_IF([test "$enable_werror" = yes], [LDFLAGS="$LDFLAGS -Wc,-Wno-error"])
+
 AC_CONFIG_FILES([Makefile])
 AC_CONFIG_LINKS([GNUmakefile:contrib/lib/batches.mk])
 AC_OUTPUT
