@@ -94,6 +94,8 @@ apps_beside_tcp() {
 # The order of the accumulates can change the last digits of an energy.
 apps_nwchem() {
     need_command nwchem.openmpi nwchem-openmpi
+    # It leaves a communicator unfreed, and 5.0.7's coll/han then corrupts the heap, over TCP too.
+    [[ $OMPI_SERIES != 5.0 ]] || export OMPI_MCA_coll=^han
     OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TEST_SECONDS=400 apps_beside_tcp \
         's/^ *Total (SCF|MP2|DFT) energy[ =]*(-[0-9]+\.[0-9]{7}).*/\1 \2/p' 2000 \
         nwchem.openmpi "$SRC/tests/mpi/water.nw"

@@ -146,9 +146,15 @@ rma_armci() {
     [[ -f /usr/include/armci.h ]] || skip "needs the Debian package libarmci-mpi-dev"
     "$(PATH=$MPI_BIN command -v mpicc.openmpi || echo mpicc)" -o armci_order \
         "$SRC/tests/mpi/armci_order.c" -larmci-openmpi
-    local launch=(--nodes 'na:2,nb:1' -n 3)
-    expect_output '^ok armci' mpi_run "${launch[@]}" ./armci_order
-    expect_output '^ok armci' mpi_run "${launch[@]}" -x ARMCI_RMA_ATOMICITY=0 ./armci_order
+    rma_run_armci
+    rma_run_armci -x ARMCI_RMA_ATOMICITY=0
+}
+
+# Debian 13's ARMCI always prints a warning about Open MPI.
+rma_run_armci() {
+    expect_success mpi_run --nodes na:2,nb:1 -n 3 "$@" ./armci_order
+    expect_count 1 '^ok armci'
+    expect_equal '' "$(grep -v 'ARMCI Warning: MPI Datatypes are broken' stderr)"
 }
 mpi_case full rma/armci rma_armci
 

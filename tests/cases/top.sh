@@ -188,7 +188,7 @@ top_pretend_port() {
 top_names_stay_text() {
     local name=$'a"b\\c\n\033[2J\xff{}%s'
     need_command promtool prometheus
-    use_pretend_nodes
+    unshare --map-root-user --uts true || skip "needs root or user namespaces"
     watched_start 2 -- chat 4096
     top_pretend_port "$name"
     top_as_host() {
