@@ -6,7 +6,8 @@ other_modules=(
     virtio_net dummy veth rdma_ucm rdma_rxe crc32_generic crc32c_generic libcrc32c
     sch_netem sch_ingress cls_matchall act_gact
 )
-kernel_name=kernel-$(cksum <"${BASH_SOURCE[0]}" | cut -d ' ' -f 1)
+# Debian 12 and a Debian 13 tree share the cache, and each can build modules only for its own kernel.
+kernel_name=kernel-$(cat "${BASH_SOURCE[0]}" /etc/os-release | cksum | cut -d ' ' -f 1)
 
 # dependencies PACKAGE PREFIX
 dependencies() {
