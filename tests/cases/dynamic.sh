@@ -10,6 +10,16 @@ dynamic_spawn() {
     expect_output '^ok spawn' mpi_run -n 2 "$@" "$BUILD/tests/mpi/mpi_dynamic" spawn 2 stay
 }
 
+# The parent starts without a launcher.
+dynamic_spawn_from_singleton() {
+    need_softhca
+    export_component_path
+    allow_oversubscription
+    export OMPI_MCA_btl=openib,self {OMPI,PRTE}_ALLOW_RUN_AS_ROOT{,_CONFIRM}=1
+    expect_success on_device timeout -k 5 60 "$BUILD/tests/mpi/mpi_dynamic" spawn 2 stay
+    expect_count 1 '^ok spawn'
+}
+
 # dynamic_meet ROLE OTHER-ROLE: one job outlives two others, which come one after the other.
 dynamic_meet() {
     stop_name_server_at_exit
@@ -81,6 +91,7 @@ mpi_case full dynamic/rxe-dead-job --guest '' dynamic_outlive dies receive
 mpi_case full dynamic/server-exits-first dynamic_meet connect serve
 mpi_case full dynamic/republish dynamic_republish
 mpi_case full dynamic/spawn-pmix dynamic_with_carrier pmix dynamic_spawn
+test_case full dynamic/singleton-pmix dynamic_with_carrier pmix dynamic_spawn_from_singleton
 mpi_case full dynamic/meet-pmix dynamic_with_carrier pmix dynamic_meet serve connect
 mpi_case full dynamic/rxe-spawn --guest '' dynamic_spawn
 mpi_case full dynamic/rxe-meet --guest '' dynamic_meet serve connect

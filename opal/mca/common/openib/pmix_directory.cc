@@ -98,8 +98,13 @@ PmixDirectory::PmixDirectory()
       fence_holds_(instance_number() == 0),
       cards_are_collected_(kHostHoldsCollectedData && opal_pmix_collect_all_data &&
                            !opal_pmix_base_async_modex) {
+    if (job_size_ > 1) start_receiving();
+}
+
+// A job of one rank waits until it meets another job: before that it may have no launcher to tell.
+void PmixDirectory::start_receiving() {
     if constexpr (patches::kPostsAsEvents) {
-        if (name_service_is_available()) patches::receive_events();
+        if (name_service_is_available()) std::call_once(receiving_, patches::receive_events);
     }
 }
 
@@ -111,6 +116,7 @@ void PmixDirectory::publish_card(ByteView card) {
 
 std::optional<Bytes> PmixDirectory::fetch_card(ProcessName process) {
     const bool own_job = process.job == self_.job;
+    if (!own_job) start_receiving();
     const std::string key = own_job ? own_job_key_ : kLatestCardKey;
     if (auto card = modex_get(process, key, 0)) return card;
     // Asked to wait, the server would wait in full for a card that was never published.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <mutex>
+
 #include "btl_openib/base/host.h"
 
 namespace openib {
@@ -25,12 +27,15 @@ public:
     void await(const std::string& key, std::function<void(std::vector<Bytes>)> arrived) override;
 
 private:
+    void start_receiving();
+
     ProcessName self_;
     uint32_t job_size_;
     uint32_t local_size_;
     std::string own_job_key_;
     bool fence_holds_;  // a later instance's fence can pass while a peer is between instances
     bool cards_are_collected_;
+    std::once_flag receiving_;
 };
 
 bool runs_on_slurm_pmix();

@@ -85,7 +85,6 @@ struct OutgoingEvent {
 }  // namespace
 
 void receive_events() {
-    event_inbox().set_waiter({});  // that of an earlier engine
     pmix_status_t code = kEventCode;
     PMIx_Register_event_handler(&code, 1, nullptr, 0, on_pmix_event, nullptr, nullptr);
 }

@@ -13,7 +13,8 @@ namespace openib::patches {
 // The functions exist only if this is true.
 inline constexpr bool kPostsAsEvents = OMPI_MAJOR_VERSION == 5;
 
-// For each start of PMIx. Values are kept from now on, until they are awaited.
+// Once for each engine, when PMIx has a launcher. Values are kept from now on, until they are
+// awaited.
 void receive_events();
 // As Directory's post and await, with one key for each process.
 void post_event(ProcessName to, ByteView value);
