@@ -20,6 +20,12 @@ inline constexpr uint8_t kFirstBackgroundTag = 0xfb;
 constexpr bool is_background(uint32_t tag) { return tag >= kFirstBackgroundTag; }
 // Nobody waits for a message with this tag, so it is dropped if its peer may have finished.
 inline constexpr uint8_t kDispensableTag = 0xf7;
+// It asks the peer to drop an earlier message, so it is needless once the peer's engine has gone.
+inline constexpr uint8_t kCancelTag = 0xf9;
+// Whether a message that crosses its peer's goodbye may be for that process's next session.
+constexpr bool outlasts_goodbye(uint32_t tag) {
+    return tag != kDispensableTag && !is_background(tag);
+}
 // The engine's own.
 inline constexpr uint8_t kDetourTag = 0xfe;
 

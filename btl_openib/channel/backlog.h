@@ -56,12 +56,14 @@ public:
         return message;
     }
 
+    bool foreground_is_all(uint8_t tag) const {
+        const Buffer* message = foreground_.messages.front();
+        while (message && message->tag == tag) message = message->next;
+        return !message;
+    }
     // Only if no other foreground message waits.
     void drop_dispensable() {
-        for (const Buffer* message = foreground_.messages.front(); message;
-             message = message->next) {
-            if (message->tag != kDispensableTag) return;
-        }
+        if (!foreground_is_all(kDispensableTag)) return;
         while (has_foreground()) release(pop(foreground_));
     }
 
@@ -70,8 +72,8 @@ public:
     bool has_foreground() const { return !foreground_.messages.empty(); }
     Buffer* latest_foreground() const { return foreground_.messages.back(); }
     bool has_background() const { return !background_.messages.empty(); }
-    bool has_partly_left() const {
-        return foreground_.segmented != 0 || background_.segmented != 0;
+    uint32_t segmented(bool background) const {
+        return (background ? background_ : foreground_).segmented;
     }
 
 private:

@@ -163,14 +163,16 @@ bool Sender::admit_to_ring(Backlog::Line& line) {
     return true;
 }
 
-// A batch has the tag of its first message, which tells the line that all of them are from.
+// A batch has the tag of its first message, which tells the line that all of them are from. What
+// a goodbye can make needless stays by itself, so that it can be dropped.
 bool Sender::admit_batch(Backlog::Line& line, size_t room) {
     if (!context_.config.coalesce) return false;
     const uint8_t tag = line.messages.front()->tag;
     size_t size = 0;
     size_t count = 0;
     for (const Buffer* message = line.messages.front();
-         message && message->size <= kLargestBatched && size + batched_size(message->size) <= room;
+         message && message->size <= kLargestBatched && message->tag != kDispensableTag &&
+         message->tag != kCancelTag && size + batched_size(message->size) <= room;
          message = message->next) {
         size += batched_size(message->size);
         ++count;
@@ -377,7 +379,9 @@ void Sender::unbind() {
     paused_ = false;
 }
 
-void Sender::drop_backlog(bool failed) {
+void Sender::drop_all(bool failed) {
+    heard_ = acknowledged_ = next_;
+    release_acknowledged();
     while (Backlog::Line* line = backlog_.next(true)) {
         Buffer* message = backlog_.pop(*line);
         if (message->local_completion)
@@ -386,22 +390,55 @@ void Sender::drop_backlog(bool failed) {
     }
 }
 
-void Sender::drop_numbered() {
-    heard_ = acknowledged_ = next_;
+void Sender::sift_backlog() {
+    const uint32_t segmented = backlog_.segmented(false);
+    Queue<Buffer> wanted;
+    while (Backlog::Line* line = backlog_.next(true)) {
+        Buffer* message = leave_backlog(*line);
+        outlasts_goodbye(message->tag) ? wanted.push(message) : release(message);
+    }
+    while (Buffer* message = wanted.pop()) backlog_.push(message);
+    if (segmented != 0) backlog_.next(true)->segmented = segmented;
+}
+
+void Sender::sift_numbered() {
     release_acknowledged();
+    for (Queue<Buffer> all = std::exchange(kept_, {}); Buffer* fragment = all.pop();)
+        outlasts_goodbye(header_of(*fragment).tag) ? kept_.push(fragment) : release(fragment);
+    renumber(acknowledged_);
+    for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
+        if (header_of(*fragment).tag != kCancelTag) return;
+    }
+    if (backlog_.foreground_is_all(kCancelTag) && !backlog_.has_background()) drop_all(false);
+}
+
+void Sender::renumber(uint32_t first) {
+    released_ = acknowledged_ = heard_ = next_ = first;
+    for (Buffer* fragment = kept_.front(); fragment; fragment = fragment->next)
+        header_of(*fragment).sequence = next_++;
+    rewind();
+}
+
+// If the start of the oldest has gone, the segments do not add up to their messages.
+bool Sender::keeps_whole_messages(bool background) const {
+    uint32_t total = 0;
+    uint32_t filled = 0;
+    for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
+        const FragmentHeader& header = header_of(*fragment);
+        if (header.kind != Kind::kSegment || is_background(header.tag) != background) continue;
+        if (filled != 0 && header.detail != total) return false;
+        total = header.detail;
+        filled = (filled + fragment->size) % total;
+    }
+    return filled == backlog_.segmented(background);
 }
 
 bool Sender::restart(uint32_t next) {
-    rewind();
-    bool whole = !backlog_.has_partly_left();
-    released_ = acknowledged_ = heard_ = next_ = next;
-    for (Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
-        header_of(*fragment).sequence = next_++;
-        whole = whole && header_of(*fragment).kind != Kind::kSegment;
-    }
+    release_acknowledged();
+    renumber(next);
     paused_ = false;
     allow_soliciting();
-    return whole;
+    return keeps_whole_messages(false) && keeps_whole_messages(true);
 }
 
 }  // namespace openib

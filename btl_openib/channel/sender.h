@@ -135,10 +135,13 @@ public:
     void bind(Link& link);
     // The link must be fenced at both ends, or have nothing of ours in flight.
     void unbind();
-    // Drops everything. Messages that were held back complete as failed, or as sent.
-    void drop_backlog(bool failed);
+    // Messages that were held back complete as failed, or as sent. There must be no link.
+    void drop_all(bool failed);
     void drop_dispensable() { backlog_.drop_dispensable(); }
-    void drop_numbered();
+    // After the peer's goodbye, these leave what its next engine may want; see outlasts_goodbye().
+    // Messages that were held back complete as sent. For the second there must be no link.
+    void sift_backlog();
+    void sift_numbered();
     // Starts from this number, with what was never acknowledged numbered anew. False if that
     // cannot be done because a part of a message may have gone. There must be no link.
     bool restart(uint32_t next);
@@ -222,6 +225,8 @@ private:
     bool post_fragment(Buffer& fragment);
     void open_fast_path();
     void move_to_heap();
+    void renumber(uint32_t first);
+    bool keeps_whole_messages(bool background) const;
     void finish_retiring();
     void drop_mirror();
 

@@ -91,6 +91,15 @@ void Connector::tell(Step step, ProcessName peer, uint64_t secret, const Path& p
         [=, this] { courier_.send(courier_.compose(step, peer, secret, path, id), path); });
 }
 
+void Connector::say_goodbye(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
+                            uint32_t received) {
+    context_.control.post([=, this] {
+        Handshake goodbye = courier_.compose(Step::kGoodbye, peer, secret, path, id);
+        goodbye.psn = received;
+        courier_.send(goodbye, path);
+    });
+}
+
 void Connector::call_roll(ProcessName peer, uint64_t secret) {
     context_.control.post([=, this] {
         if (!closed_) courier_.call_roll(peer, secret);
@@ -395,7 +404,8 @@ Connector::ExchangeRef Connector::queue_request(const Handshake& request, bool t
 }
 
 void Connector::on_answer(const Handshake& message, const Path& path) {
-    if (message.step == Step::kGoodbye) owner_.on_goodbye(message.from, message.reply_secret);
+    if (message.step == Step::kGoodbye)
+        owner_.on_goodbye(message.from, message.reply_secret, message.psn);
     if (message.step == Step::kReset || message.step == Step::kGoodbye) {
         for (const bool initiator : {false, true}) {
             if (const ExchangeRef ended = find({message.link_id, initiator}))

@@ -20,13 +20,12 @@ public:
     void dial(Dial dial);
     // Ends the handshake with this id, because its link is ready or is no longer wanted.
     void forget(uint64_t id, bool initiator);
-    // Tells the peer, as far as the path's carrier can, that our end of a link has gone.
-    void reset(ProcessName peer, uint64_t secret, const Path& path, uint64_t id, bool goodbye) {
-        tell(goodbye ? Handshake::Step::kGoodbye : Handshake::Step::kReset, peer, secret, path, id);
-    }
-    // The same for any step that needs no queue pair.
+    // Sends a step that needs no queue pair, as far as the path's carrier can.
     void tell(Handshake::Step step, ProcessName peer, uint64_t secret, const Path& path,
               uint64_t id);
+    // The same for a goodbye, which acknowledges the messages before the number `received`.
+    void say_goodbye(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
+                     uint32_t received);
     // Asks through the name service whether the peer runs, and sends ourselves an echo.
     void call_roll(ProcessName peer, uint64_t secret);
     void receive(const Handshake& message, CarrierKind carrier);

@@ -48,7 +48,7 @@ struct Handshake {
     Gid from_gid{};
     Gid to_gid{};
     uint32_t qpn = 0;
-    uint32_t psn = 0;
+    uint32_t psn = 0;  // in a goodbye, the number of the first message that has not arrived
     uint32_t datagram_qpn = 0;
     uint16_t lid = 0;
     uint16_t unused_too = 0;

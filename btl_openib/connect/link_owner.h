@@ -40,7 +40,7 @@ public:
     // For a dial or a link with this id, if there is one.
     virtual void on_failure(ProcessName peer, uint64_t id, const Failure& failure) = 0;
     virtual bool has_link(ProcessName peer, uint64_t id) = 0;
-    virtual void on_goodbye(ProcessName peer, uint64_t secret) = 0;
+    virtual void on_goodbye(ProcessName peer, uint64_t secret, uint32_t received) = 0;
     // This host would not give another queue pair.
     virtual void on_limit() = 0;
     // The kernel has refused a verb for this peer's link, as it will refuse all others.

@@ -23,8 +23,8 @@ LinkOwner::Verdict Admission::admit(const Handshake& request, const Path& path, 
     worker_.work.add(peer);
     if (!recognise(worker_, peer, request.reply_secret) || !peer.open()) {
         if (worker_.closing)
-            worker_.connector.reset(request.from, request.reply_secret, path, request.link_id,
-                                    true);
+            send_handshake_goodbye(worker_, request.from, request.reply_secret, path,
+                                   request.link_id);
         return Verdict::kIgnored;
     }
     if (!slot) return Verdict::kAdmitted;
@@ -99,12 +99,12 @@ bool Admission::has_link(ProcessName name, uint64_t id) {
     return peer && std::ranges::find(peer->links, id, &Link::id) != peer->links.end();
 }
 
-void Admission::on_goodbye(ProcessName name, uint64_t secret) {
+void Admission::on_goodbye(ProcessName name, uint64_t secret, uint32_t received) {
     const std::lock_guard hold(worker_.lock);
     Peer* peer = worker_.peers.find(name);
     if (!peer || peer->contact.secret != secret) return;
     worker_.inbound.absorb();
-    openib::on_goodbye(worker_, *peer);
+    openib::on_goodbye(worker_, *peer, received);
 }
 
 void Admission::on_limit() {

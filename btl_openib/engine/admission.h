@@ -19,7 +19,7 @@ public:
     void on_request_repeated(ProcessName name) override;
     void on_failure(ProcessName name, uint64_t id, const Failure& failure) override;
     bool has_link(ProcessName name, uint64_t id) override;
-    void on_goodbye(ProcessName name, uint64_t secret) override;
+    void on_goodbye(ProcessName name, uint64_t secret, uint32_t received) override;
     void on_limit() override;
     void on_forbidden(ProcessName name) override;
     void on_present(ProcessName name, bool is_echo) override;

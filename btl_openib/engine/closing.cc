@@ -111,9 +111,11 @@ bool finish_closing(Worker& worker, Peer& peer) {
     if (peer.has_transfers() && !worker.closing)
         worker.lose(peer, "The peer finalized while a put, get or atomic on it was under way");
     if (peer.transfers) peer.transfers->close();
-    // Without a goodbye we cannot know that it was the old engine that they were meant for.
-    if (peer.heard_goodbye || peer.lost || worker.closing) peer.sender.drop_numbered();
-    if (peer.lost || worker.closing) peer.sender.drop_backlog(peer.lost);
+    if (peer.lost || worker.closing) {
+        peer.sender.drop_all(peer.lost);
+    } else if (peer.heard_goodbye) {
+        peer.sender.sift_numbered();
+    }
     worker.rings.take_back(peer);
     peer.notices.clear();
     peer.receiver.restart(worker.mailbox, peer.receiver.next());
@@ -140,7 +142,7 @@ Time await_return(Worker& worker, Peer& peer, Time now) {
                         "has not started again within btl_openib_reconnect_timeout.",
                         worker.name_both_ends(peer, nullptr)));
     }
-    peer.sender.drop_backlog(false);
+    peer.sender.drop_all(false);
     return kNever;
 }
 
@@ -177,9 +179,20 @@ void on_peer_closing(Peer& peer) {
     peer.receiver.pausing = false;
 }
 
-void on_goodbye(Worker& worker, Peer& peer) {
+void send_handshake_goodbye(Worker& worker, ProcessName process, uint64_t secret, const Path& path,
+                            uint64_t link_id) {
+    const Peer* peer = worker.peers.find(process);
+    const bool is_known = peer && peer->contact.secret == secret;
+    worker.connector.say_goodbye(process, secret, path, link_id,
+                                 is_known ? peer->receiver.next() : kFirstSequence);
+}
+
+// The peer may have started again before we read its goodbye, so what it has not received counts as
+// sent after that.
+void on_goodbye(Worker& worker, Peer& peer, uint32_t received) {
     if (std::exchange(peer.heard_goodbye, true) || peer.lost) return;
-    peer.sender.drop_backlog(false);
+    peer.sender.merge_ack(received);
+    peer.sender.sift_backlog();
     if (peer.open()) start_leaving(worker, peer);
     worker.work.add_urgent(peer);
 }

@@ -15,7 +15,11 @@ bool lacks_last_messages(const Worker& worker, const Peer& peer);
 
 // It waits for our acknowledgements in order to finalize.
 void on_peer_closing(Peer& peer);
-void on_goodbye(Worker& worker, Peer& peer);
+// For where no link or datagram stream can carry one.
+void send_handshake_goodbye(Worker& worker, ProcessName process, uint64_t secret, const Path& path,
+                            uint64_t link_id);
+// All our messages before the number `received` have reached it.
+void on_goodbye(Worker& worker, Peer& peer, uint32_t received);
 void on_restart(Worker& worker, Peer& peer, uint64_t secret);
 
 // When a peer at rest may be freed; kNever if it must stay.

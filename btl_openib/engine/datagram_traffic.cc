@@ -264,7 +264,7 @@ std::optional<Inbound::Arrival> DatagramTraffic::on_datagram(DatagramPort& port,
         aim(peer, from);
     }
     if (!peer.open()) {
-        if (header->kind == Kind::kGoodbye) on_goodbye(worker_, peer);
+        if (header->kind == Kind::kGoodbye) on_goodbye(worker_, peer, header->ack);
         if (worker_.closing ? header->kind != Kind::kGoodbye || header->detail == 0
                             : header->kind == Kind::kGoodbye && header->detail == 0)
             peer.datagrams.send_notice(context_, peer.channel(), Kind::kGoodbye, 1);
@@ -314,7 +314,7 @@ void DatagramTraffic::on_notice(Peer& peer, const FragmentHeader& header) {
     if (header.kind == Kind::kAck && (header.detail & FragmentHeader::kClosing)) {
         on_peer_closing(peer);
     } else if (header.kind == Kind::kGoodbye) {
-        on_goodbye(worker_, peer);
+        on_goodbye(worker_, peer, header.ack);
         if (header.detail == 0)
             peer.datagrams.send_notice(context_, peer.channel(), Kind::kGoodbye, 1);
     } else if (header.kind == Kind::kInvitation && peer.links.empty() &&

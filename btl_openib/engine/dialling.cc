@@ -1,6 +1,7 @@
 #include "btl_openib/engine/dialling.h"
 
 #include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/path_choice.h"
 #include "btl_openib/engine/recovery.h"
 
@@ -434,7 +435,7 @@ void hang_up(Worker& worker, Peer& peer) {
     if (!peer.attended) return;
     for (const OpenDial& dial : peer.attended->dials) {
         if (worker.closing && !peer.heard_goodbye && dial.turn != Turn::kOurs)
-            worker.connector.reset(peer.name, peer.contact.secret, dial.path, dial.id, true);
+            send_handshake_goodbye(worker, peer.name, peer.contact.secret, dial.path, dial.id);
     }
     cancel_dials(worker, peer, {Cause::kClosed}, [](const OpenDial&) { return true; });
 }

@@ -266,7 +266,8 @@ bool Engine::hold_back_if_waiting(Peer& peer, Completion& local_completion) {
 
 // To ourselves, or to a peer that has finalized and may start again.
 Engine::Sent Engine::send_unless_lost(Peer& peer, Buffer* buffer) {
-    const bool waits_for_restart = !worker_.closing && buffer->tag != kDispensableTag;
+    const bool waits_for_restart = !worker_.closing && buffer->tag != kDispensableTag &&
+                                   (buffer->tag != kCancelTag || !peer.sender.idle());
     if (peer.lost || (!peer.open() && !waits_for_restart)) {
         openib::release(buffer);
         return peer.lost ? Sent::kLost : Sent::kDone;

@@ -1,5 +1,6 @@
 #include "btl_openib/engine/farewells.h"
 
+#include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/path_choice.h"
 
 namespace openib {
@@ -44,7 +45,7 @@ bool Farewells::advance(ProcessName process, Farewell& farewell, Time now) {
     farewell.sending.note(now, worker_.timeouts.retransmit, worker_.timeouts.attempt);
     const bool by_name_service = farewell.sending.times == kFarewellThroughNameService &&
                                  worker_.config.carriers.has_name_service;
-    worker_.connector.tell(Handshake::Step::kGoodbye, process, farewell.secret,
+    send_handshake_goodbye(worker_, process, farewell.secret,
                            by_name_service ? name_service_path() : farewell.path, 0);
     return true;
 }

@@ -87,7 +87,7 @@ bool on_notice(Worker& worker, Link& link, const FragmentHeader& header, ByteVie
             if (header.detail & FragmentHeader::kClosing) on_peer_closing(peer);
             return true;
         case Kind::kGoodbye:
-            on_goodbye(worker, peer);
+            on_goodbye(worker, peer, header.ack);
             return true;
         case Kind::kRingOffer: {
             const auto offer = read_plain<RingOffer>(body);

@@ -1,6 +1,7 @@
 #include "btl_openib/engine/recovery.h"
 
 #include "btl_openib/engine/cards.h"
+#include "btl_openib/engine/closing.h"
 #include "btl_openib/engine/dialling.h"
 #include "btl_openib/engine/events.h"
 
@@ -22,9 +23,14 @@ void on_failed(Worker& worker, Peer& peer, Link& link, Time now) {
     Connection& connection = peer.connection();
     if (!link.initiator() && !link.was_ready()) worker.connector.forget(link.id(), false);
     // An idle queue pair never notices that its partner has gone.
-    const bool goodbye = worker.closing && !peer.open() && !peer.lost;
-    if (!peer.heard_goodbye && (failure.is_fault() || failure.cause == Cause::kClosed))
-        worker.connector.reset(peer.name, peer.contact.secret, link.path(), link.id(), goodbye);
+    if (!peer.heard_goodbye && (failure.is_fault() || failure.cause == Cause::kClosed)) {
+        if (worker.closing && !peer.open() && !peer.lost) {
+            send_handshake_goodbye(worker, peer.name, peer.contact.secret, link.path(), link.id());
+        } else {
+            worker.connector.tell(Handshake::Step::kReset, peer.name, peer.contact.secret,
+                                  link.path(), link.id());
+        }
+    }
     if (!peer.open()) return;
     note_path_failure(worker, peer, link.path(), failure, link.opened_at());
     if (link.awaits_fence()) {

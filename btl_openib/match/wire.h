@@ -25,6 +25,7 @@ enum class Opcode : uint8_t {
     kCancelled,     // the Cancel that it answers
 };
 static_assert(static_cast<uint8_t>(Opcode::kCredit) == kDispensableTag);
+static_assert(static_cast<uint8_t>(Opcode::kCancel) == kCancelTag);
 inline constexpr auto kFirstOpcode = static_cast<uint8_t>(Opcode::kEager);
 inline constexpr auto kLastOpcode = static_cast<uint8_t>(Opcode::kCancelled);
 

@@ -1,4 +1,6 @@
 // Finalizing, and starting again.
+#include <semaphore>
+
 #include "tests/unit/engine_rig.h"
 #include "tests/unit/fabric_support.h"
 
@@ -24,6 +26,101 @@ TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
         cluster[1].close();
         cluster[1].open();
     }
+    EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+}
+
+// Keeps rank 0's service thread in a handler, as a busy host might keep it from running.
+class HeldServiceThread {
+public:
+    explicit HeldServiceThread(Cluster& cluster) : engine_(*cluster[0].engine) {
+        const auto hold = [](void* context, Peer&, uint8_t, ByteView) {
+            auto& self = *static_cast<HeldServiceThread*>(context);
+            self.is_held_.release();
+            self.may_go_.acquire();
+        };
+        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {hold, this});
+        Engine& engine = *cluster[1].engine;
+        Peer& peer = cluster[1].peer(0);
+        engine.send(peer, engine.allocate(peer, 8), kFirstBackgroundTag, 8, nullptr);
+        engine.wake_behind_messages(peer);
+        is_held_.acquire();
+    }
+    ~HeldServiceThread() {
+        may_go_.release();
+        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {});
+    }
+
+private:
+    Engine& engine_;
+    std::binary_semaphore is_held_{0};
+    std::binary_semaphore may_go_{0};
+};
+
+TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
+    for (const unsigned earlier : {1, 40}) {  // enough for a ring
+        Layout layout{.device = GetParam().first};
+        layout.config.use_datagrams = GetParam().second;
+        layout.config.close_timeout = 200ms;
+        Cluster cluster(layout);
+        for (unsigned count = 0; count < earlier; ++count) {
+            cluster[0].send(1, 8, [&] { cluster[1].send(0, 8); });
+            ASSERT_TRUE(cluster.settle());
+        }
+        std::optional<HeldServiceThread> held(cluster);
+        cluster[1].close();
+        cluster[1].open();
+        std::atomic<unsigned> stale = 0;
+        cluster[1].on_other_message = [&](Peer&, uint8_t, ByteView) { ++stale; };
+        Engine& engine = *cluster[0].engine;
+        Peer& peer = cluster[0].peer(1);
+        for (const size_t size : {8, 3000, 100'000, 8}) {
+            engine.send(peer, engine.allocate(peer, 8), kDispensableTag, 8, nullptr);
+            cluster[0].send(1, size);
+        }
+        held.reset();
+        ASSERT_TRUE(cluster.settle());
+        EXPECT_EQ(stale, 0U);
+        EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+    }
+}
+
+// Otherwise MPI_Wait would last until btl_openib_reconnect_timeout.
+TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
+    Layout layout{.device = GetParam().first};
+    layout.config.use_datagrams = GetParam().second;
+    layout.config.close_timeout = 200ms;
+    Cluster cluster(layout);
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    Engine& engine = *cluster[0].engine;
+    Peer& peer = cluster[0].peer(1);
+    std::optional<HeldServiceThread> held(cluster);
+    cluster[1].close();
+    for (unsigned count = 0; count < 3 && engine.presence_of(peer) == Presence::kPresent; ++count)
+        engine.send(peer, engine.allocate(peer, 8), kCancelTag, 8, nullptr);
+    held.reset();
+    EXPECT_TRUE(cluster.run_until([&] { return engine.presence_of(peer) == Presence::kLeft; }));
+    EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+}
+
+// The goodbye is then all that can acknowledge the last message.
+TEST(Closing, TheNextEngineGetsNoMessageAgainWhenOnlyTheHandshakeSaysGoodbye) {
+    Layout layout;
+    layout.config.carriers.has_name_service = true;
+    layout.job_per_node = true;
+    layout.config.use_datagrams = true;
+    Cluster cluster(layout);
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+    ASSERT_TRUE(cluster.run_until(
+        [&] { return cluster[1].engine->has_acknowledged_all(cluster[1].peer(0)); }));
+    cluster[1].arm("datagram_loss count=1000000");
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[1].close();
+    Engine& engine = *cluster[0].engine;
+    EXPECT_TRUE(cluster.run_until(
+        [&] { return engine.presence_of(cluster[0].peer(1)) == Presence::kLeft; }));
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
