@@ -61,6 +61,12 @@ public:
         return !background_messages.empty() || !background_completions.empty();
     }
     bool empty() const { return messages_.empty() && completions_.empty() && !has_background(); }
+    // A completion does not say whose it is.
+    bool may_refer_to(const Peer& peer) const {
+        const Buffer* message = messages_.front();
+        while (message && message->sender != &peer) message = message->next;
+        return message || !completions_.empty() || has_background();
+    }
 
     // The application is not keeping up, so senders are paused until it has read half.
     bool overfull() const { return bytes_ > kMostBytes; }

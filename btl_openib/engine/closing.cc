@@ -213,7 +213,7 @@ Time time_to_forget(const Worker& worker, const Peer& peer, Time now) {
         peer.lost || peer.attended || keeps_numbers || worker.closing)
         return kNever;
     const bool is_referred_to = peer.is_waiting() || peer.waits_for_port ||
-                                worker.inbound.has_paused() || !worker.mailbox.empty() ||
+                                worker.inbound.has_paused() || worker.mailbox.may_refer_to(peer) ||
                                 worker.deliveries != 0 || worker.in_background_call ||
                                 peer.receiver.has_fragments();
     if (is_referred_to) return now + worker.timeouts.watch;

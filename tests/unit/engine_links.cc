@@ -169,5 +169,21 @@ TEST(Links, ThePeersOfAJobThatHasDisconnectedAreFreed) {
     }
 }
 
+TEST(Links, APeerIsFreedThoughAnotherPeersMessageWaitsForTheApplication) {
+    Cluster cluster({.nodes = 3, .job_per_node = true});
+    ASSERT_TRUE(ping_pong(cluster, 0, 1));
+    ASSERT_TRUE(ping_pong(cluster, 0, 2));
+    cluster[0].in_mpi = false;
+    cluster[2].send(0, 8);
+    cluster[2].engine->wake_behind_messages(cluster[2].peer(0));
+    ASSERT_TRUE(cluster.run_until(
+        [&] { return cluster[2].engine->has_acknowledged_all(cluster[2].peer(0)); }));
+    cluster[0].release(1);
+    cluster[1].close();
+    EXPECT_TRUE(cluster.run_until([&] { return cluster[0].counters().peers == 1; }));
+    cluster[0].in_mpi = true;
+    EXPECT_TRUE(cluster.settle());
+}
+
 }  // namespace
 }  // namespace openib::engine_test
