@@ -10,12 +10,17 @@ dynamic_spawn() {
     expect_output '^ok spawn' mpi_run -n 2 "$@" "$BUILD/tests/mpi/mpi_dynamic" spawn 2 stay
 }
 
-# The parent starts without a launcher.
+# Later children's sockets get the numbers of earlier ones' in mpirun.
+dynamic_spawn_often() {
+    expect_output '^ok spawn' mpi_run -n 2 "$BUILD/tests/mpi/mpi_dynamic" spawn 60 leave
+}
+
+# The parent starts without a launcher, so it needs what openib_run sets against a hang on 4.1.
 dynamic_spawn_from_singleton() {
     need_softhca
     export_component_path
     allow_oversubscription
-    export OMPI_MCA_btl=openib,self PRTE_ALLOW_RUN_AS_ROOT{,_CONFIRM}=1
+    export OMPI_MCA_btl=openib,self EVENT_NOEPOLL=1 PRTE_ALLOW_RUN_AS_ROOT{,_CONFIRM}=1
     expect_success on_device timeout -k 5 60 "$BUILD/tests/mpi/mpi_dynamic" spawn 2 stay
     expect_count 1 '^ok spawn'
 }
@@ -90,6 +95,7 @@ mpi_case full dynamic/finalized-job-iwarp dynamic_on_iwarp dynamic_outlive final
 mpi_case full dynamic/rxe-dead-job --guest '' dynamic_outlive dies receive
 mpi_case full dynamic/server-exits-first dynamic_meet connect serve
 mpi_case full dynamic/republish dynamic_republish
+test_case full dynamic/spawn-often dynamic_spawn_often
 mpi_case full dynamic/spawn-pmix dynamic_with_carrier pmix dynamic_spawn
 test_case full dynamic/singleton-pmix dynamic_with_carrier pmix dynamic_spawn_from_singleton
 mpi_case full dynamic/meet-pmix dynamic_with_carrier pmix dynamic_meet serve connect
