@@ -23,8 +23,10 @@ END
 }
 test_case quick rigs/runner-verdicts rigs_runner_verdicts
 
+# 5.0's mpirun can hang if the ranks end at once, so they go on to an MPI program.
 rigs_pretend_nodes() {
-    expect_silent mpi_run --nodes na:2,nb:1 -n 3 hostname
+    expect_silent mpi_run --nodes na:2,nb:1 -n 3 sh -c 'hostname && exec "$@" >/dev/null' sh \
+        "$BUILD/tests/mpi/mpi_tests" contact.everyone
     expect_equal 'na na nb' "$(sort stdout | xargs)"
 }
 test_case quick rigs/pretend-nodes rigs_pretend_nodes
