@@ -1,5 +1,9 @@
 // Starts and ends MPI several times in one process, with sessions (Open MPI 5.0).
 #include <stdio.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "tests/mpi/harness.h"
 
@@ -34,6 +38,26 @@ static void use_and_close(Session session, int round) {
     MPI_Session_finalize(&session.handle);
 }
 
+// PMIx 5.0.7's server answers a rank's finalize before it notes it. If the socket closes in
+// between, it leaves that rank out of all later fences. This takes the place of libc's, and gives
+// it time.
+int shutdown(int fd, int how) {
+    sleep_seconds(0.1);
+    return (int)syscall(SYS_shutdown, fd, how);
+}
+
+// It also leaves a rank out of a fence that is open when its socket closes. So the ranks wait for
+// each other, through the current folder.
+static void await_all_closed(int round) {
+    char name[32];
+    snprintf(name, sizeof name, "closed.%d.%d", round, job.rank);
+    CHECK(mkdir(name, S_IRWXU) == 0, "cannot make %s", name);
+    for (int rank = 0; rank < job.size; ++rank) {
+        snprintf(name, sizeof name, "closed.%d.%d", round, rank);
+        while (access(name, F_OK) != 0) sleep_seconds(0.001);
+    }
+}
+
 int main(void) {
     job.test = "sessions";
     for (int round = 0; round < kRounds; ++round) {
@@ -44,6 +68,7 @@ int main(void) {
         const Session second = open_session(names[1]);
         use_and_close(first, 2 * round);
         use_and_close(second, 2 * round + 1);
+        await_all_closed(round);
     }
     if (job.rank == 0) puts("ok sessions");
     return 0;
