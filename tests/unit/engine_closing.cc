@@ -29,7 +29,8 @@ TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
-// Keeps rank 0's service thread in a handler, as a busy host might keep it from running.
+// Keeps rank 0's service thread in the handler of a message from rank 2, as a busy host might keep
+// it from running.
 class HeldServiceThread {
 public:
     explicit HeldServiceThread(Cluster& cluster) : engine_(*cluster[0].engine) {
@@ -39,8 +40,8 @@ public:
             self.may_go_.acquire();
         };
         engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {hold, this});
-        Engine& engine = *cluster[1].engine;
-        Peer& peer = cluster[1].peer(0);
+        Engine& engine = *cluster[2].engine;
+        Peer& peer = cluster[2].peer(0);
         engine.send(peer, engine.allocate(peer, 8), kFirstBackgroundTag, 8, nullptr);
         engine.wake_behind_messages(peer);
         is_held_.acquire();
@@ -58,14 +59,15 @@ private:
 
 TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
     for (const unsigned earlier : {1, 40}) {  // enough for a ring
-        Layout layout{.device = GetParam().first};
+        Layout layout{.nodes = 3, .device = GetParam().first};
         layout.config.use_datagrams = GetParam().second;
-        layout.config.close_timeout = 200ms;
         Cluster cluster(layout);
         for (unsigned count = 0; count < earlier; ++count) {
             cluster[0].send(1, 8, [&] { cluster[1].send(0, 8); });
             ASSERT_TRUE(cluster.settle());
         }
+        ASSERT_TRUE(cluster.run_until(
+            [&] { return cluster[1].engine->has_acknowledged_all(cluster[1].peer(0)); }));
         std::optional<HeldServiceThread> held(cluster);
         cluster[1].close();
         cluster[1].open();
@@ -86,9 +88,8 @@ TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
 
 // Otherwise MPI_Wait would last until btl_openib_reconnect_timeout.
 TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
-    Layout layout{.device = GetParam().first};
+    Layout layout{.nodes = 3, .device = GetParam().first};
     layout.config.use_datagrams = GetParam().second;
-    layout.config.close_timeout = 200ms;
     Cluster cluster(layout);
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
@@ -101,6 +102,28 @@ TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
     held.reset();
     EXPECT_TRUE(cluster.run_until([&] { return engine.presence_of(peer) == Presence::kLeft; }));
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
+}
+
+TEST(Closing, TheNextEngineNeverGetsTheRestOfAMessage) {
+    Layout layout;
+    layout.config.use_datagrams = true;
+    layout.config.close_timeout = 100ms;
+    Cluster cluster(layout);
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    ASSERT_TRUE(cluster.run_until(
+        [&] { return cluster[0].engine->has_acknowledged_all(cluster[0].peer(1)); }));
+    const uint64_t before = cluster[0].counters().datagram_messages;
+    cluster[0].arm("datagram_loss after=2 count=1000000");
+    cluster[0].send(1, 20'000);
+    cluster[1].stop_expecting(0);
+    ASSERT_TRUE(
+        cluster.run_until([&] { return cluster[0].counters().datagram_messages > before + 2; }));
+    cluster.run_for(20ms);
+    cluster[1].close();
+    cluster[1].open();
+    ASSERT_TRUE(cluster.run_until([&] { return !cluster[0].reports("lost").empty(); }));
+    EXPECT_TRUE(mentions(cluster[0].reports("lost")[0], "a long message to it was under way"));
 }
 
 // The goodbye is then all that can acknowledge the last message.
