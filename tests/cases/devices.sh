@@ -70,7 +70,8 @@ devices_filters() {
     expect_success with_profiles two two -- --mca btl_openib_if_include sfot0,soft1 \
         --mca btl_base_verbose 1 -- contact
     expect_count 1 '^openib: [^:]*: [^r].*sfot0'
-    expect_count 2 '^openib: .*connected rank . on .*soft1:1.*soft1:1.*MTU 4096.*udcm'
+    # The rank that accepts may not have looked up the other's card yet.
+    expect_count 2 '^openib: .*connected rank . on [^ ]* \(soft1:1\) and rank .*MTU 4096.*udcm'
 }
 mpi_case quick devices/filters devices_filters
 
