@@ -20,7 +20,8 @@ dynamic_spawn_from_singleton() {
     need_softhca
     export_component_path
     allow_oversubscription
-    export OMPI_MCA_btl=openib,self EVENT_NOEPOLL=1 PRTE_ALLOW_RUN_AS_ROOT{,_CONFIRM}=1
+    export OMPI_MCA_btl=openib,self PRTE_ALLOW_RUN_AS_ROOT{,_CONFIRM}=1
+    [[ $OMPI_SERIES != 4.1 ]] || export EVENT_NOEPOLL=1
     expect_success on_device timeout -k 5 60 "$BUILD/tests/mpi/mpi_dynamic" spawn 2 stay
     expect_count 1 '^ok spawn'
 }

@@ -16,6 +16,15 @@ run_user_settings_win() {
         mpi_run --mca btl tcp,self -n 1 sh -c "$run_show"
 }
 
+run_epoll_stays_where_it_is_wanted() {
+    local job=(-n 2 sh -c 'echo "${EVENT_NOEPOLL-unset}" && exec "$@"' sh "$BUILD/examples/pingpong")
+    expect_output "^$([[ $OMPI_SERIES == 4.1 ]] && echo 1 || echo unset)$" mpi_run "${job[@]}"
+    expect_output '^unset$' mpi_run --mca opal_event_include epoll "${job[@]}"
+    OMPI_MCA_opal_event_include=epoll expect_output '^unset$' mpi_run "${job[@]}"
+    echo 'opal_event_include = epoll' >site.conf
+    OMPI_MCA_mca_base_param_files=$PWD/site.conf expect_output '^unset$' mpi_run "${job[@]}"
+}
+
 run_barred_by_variable() {
     OMPI_MCA_btl=^openib expect_success mpi_run -n 2 "$BUILD/examples/pingpong"
     expect_count 1 "^openib_run: openib is not used, because OMPI_MCA_btl is '\^openib'"
@@ -86,6 +95,7 @@ run_plain_mpirun() {
 test_case quick run/plain-mpirun run_plain_mpirun
 test_case quick run/reaches-every-context run_reaches_every_context
 test_case quick run/user-settings-win run_user_settings_win
+test_case quick run/epoll-stays-where-it-is-wanted run_epoll_stays_where_it_is_wanted
 test_case quick run/barred-by-variable run_barred_by_variable
 test_case quick run/flags-among-mpiruns run_flags_among_mpiruns
 test_case quick run/keeps-user-preloads run_keeps_user_preloads
