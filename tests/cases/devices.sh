@@ -72,6 +72,8 @@ devices_filters() {
     expect_count 1 '^openib: [^:]*: [^r].*sfot0'
     # The rank that accepts may not have looked up the other's card yet.
     expect_count 2 '^openib: .*connected rank . on [^ ]* \(soft1:1\) and rank .*MTU 4096.*udcm'
+    grep -Eq '^openib: .*connected rank . on .*soft1:1.*soft1:1.*MTU 4096.*udcm' stderr ||
+        fail "neither rank names both ports"
 }
 mpi_case quick devices/filters devices_filters
 

@@ -126,8 +126,8 @@ TEST(Closing, TheNextEngineNeverGetsTheRestOfAMessage) {
     EXPECT_TRUE(mentions(cluster[0].reports("lost")[0], "a long message to it was under way"));
 }
 
-// The goodbye is then all that can acknowledge the last message.
-TEST(Closing, TheNextEngineGetsNoMessageAgainWhenOnlyTheHandshakeSaysGoodbye) {
+// Otherwise the last message would wait for the peer's next engine, and arrive twice.
+TEST(Closing, TheHandshakesGoodbyeAcknowledgesWhatHasArrived) {
     Layout layout;
     layout.config.carriers.has_name_service = true;
     layout.job_per_node = true;
