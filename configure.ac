@@ -30,6 +30,7 @@ OPENIB_MODULE([plugin], [IBVERBS], [libibverbs >= 1.13], [libibverbs-dev], [rdma
 OPENIB_MODULE([plugin], [RDMACM], [librdmacm >= 1.3], [librdmacm-dev], [rdma-core-devel])
 OPENIB_HEADER([plugin], [fmt/core.h], [fmt], [libfmt-dev], [fmt-devel (EPEL)])
 OPENIB_HEADER([plugin], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])
+OPENIB_HEADER([plugin], [boost/intrusive/list.hpp], [Boost], [libboost-dev], [boost-devel])
 OPENIB_HEADER([plugin], [xxhash.h], [xxHash], [libxxhash-dev], [xxhash-devel])
 
 OPENIB_HEADER([tools], [CLI/Version.hpp], [CLI11], [libcli11-dev], [cli11-devel (EPEL)])

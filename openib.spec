@@ -13,6 +13,7 @@ License:        BSD-3-Clause
 Source0:        %{name}-%{version}.tar.gz
 
 BuildRequires:  gcc-c++ make pkgconfig
+BuildRequires:  boost-devel
 BuildRequires:  fmt-devel json-devel hwloc-devel libevent-devel rdma-core-devel xxhash-devel
 %if %{undefined mpicc}
 BuildRequires:  openmpi-devel pmix-devel

@@ -2,177 +2,21 @@ noinst_LTLIBRARIES += libengine.la
 libengine_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CFLAGS)
 libengine_la_CXXFLAGS = $(AM_CXXFLAGS) $(PLUGIN_CXXFLAGS)
 libengine_la_LIBADD = $(IBVERBS_LIBS) $(RDMACM_LIBS) $(HWLOC_LIBS)
-libengine_la_SOURCES = \
-	btl_openib/base/bytes.h \
-	btl_openib/base/clock.h \
-	btl_openib/base/completion.h \
-	btl_openib/base/config.h \
-	btl_openib/base/control_plane.cc \
-	btl_openib/base/control_plane.h \
-	btl_openib/base/counters.h \
-	btl_openib/base/data_lock.h \
-	btl_openib/base/descriptor.h \
-	btl_openib/base/error.h \
-	btl_openib/base/host.h \
-	btl_openib/base/host_name.h \
-	btl_openib/base/limits.h \
-	btl_openib/base/queue.h \
-	btl_openib/base/report_list.h \
-	btl_openib/base/signals.cc \
-	btl_openib/base/signals.h \
-	btl_openib/base/spin_lock.h \
-	btl_openib/base/thread.cc \
-	btl_openib/base/thread.h \
-	btl_openib/base/timeouts.h \
-	btl_openib/base/turn.h \
-	btl_openib/base/work_list.cc \
-	btl_openib/base/work_list.h \
-	btl_openib/channel/backlog.h \
-	btl_openib/channel/channel_context.h \
-	btl_openib/channel/datagram_stream.cc \
-	btl_openib/channel/datagram_stream.h \
-	btl_openib/channel/mailbox.h \
-	btl_openib/channel/notices.cc \
-	btl_openib/channel/notices.h \
-	btl_openib/channel/receiver.cc \
-	btl_openib/channel/receiver.h \
-	btl_openib/channel/retransmit_timer.h \
-	btl_openib/channel/ring_slot.cc \
-	btl_openib/channel/ring_slot.h \
-	btl_openib/channel/send_pools.h \
-	btl_openib/channel/sender.cc \
-	btl_openib/channel/sender.h \
-	btl_openib/channel/wire.h \
-	btl_openib/connect/connector.cc \
-	btl_openib/connect/connector.h \
-	btl_openib/connect/courier.cc \
-	btl_openib/connect/courier.h \
-	btl_openib/connect/handshake.cc \
-	btl_openib/connect/handshake.h \
-	btl_openib/connect/link_owner.h \
-	btl_openib/connect/name_service_carrier.cc \
-	btl_openib/connect/name_service_carrier.h \
-	btl_openib/connect/rdmacm_carrier.cc \
-	btl_openib/connect/rdmacm_carrier.h \
-	btl_openib/engine/admission.cc \
-	btl_openib/engine/admission.h \
-	btl_openib/engine/cards.cc \
-	btl_openib/engine/cards.h \
-	btl_openib/engine/closing.cc \
-	btl_openib/engine/closing.h \
-	btl_openib/engine/connection.h \
-	btl_openib/engine/datagram_traffic.cc \
-	btl_openib/engine/datagram_traffic.h \
-	btl_openib/engine/detours.cc \
-	btl_openib/engine/detours.h \
-	btl_openib/engine/dialling.cc \
-	btl_openib/engine/dialling.h \
-	btl_openib/engine/engine.cc \
-	btl_openib/engine/engine.h \
-	btl_openib/engine/events.cc \
-	btl_openib/engine/events.h \
-	btl_openib/engine/farewells.cc \
-	btl_openib/engine/farewells.h \
-	btl_openib/engine/handlers.h \
-	btl_openib/engine/heartbeats.cc \
-	btl_openib/engine/heartbeats.h \
-	btl_openib/engine/inbound.cc \
-	btl_openib/engine/inbound.h \
-	btl_openib/engine/link_fragments.cc \
-	btl_openib/engine/link_fragments.h \
-	btl_openib/engine/link_slots.cc \
-	btl_openib/engine/link_slots.h \
-	btl_openib/engine/other_jobs.cc \
-	btl_openib/engine/parking.cc \
-	btl_openib/engine/parking.h \
-	btl_openib/engine/path_choice.h \
-	btl_openib/engine/peer.h \
-	btl_openib/engine/peer_summary.h \
-	btl_openib/engine/peer_table.h \
-	btl_openib/engine/port_monitor.cc \
-	btl_openib/engine/port_monitor.h \
-	btl_openib/engine/presence.h \
-	btl_openib/engine/process.cc \
-	btl_openib/engine/process.h \
-	btl_openib/engine/rail_watch.cc \
-	btl_openib/engine/rail_watch.h \
-	btl_openib/engine/recovery.cc \
-	btl_openib/engine/recovery.h \
-	btl_openib/engine/rings.cc \
-	btl_openib/engine/rings.h \
-	btl_openib/engine/service.cc \
-	btl_openib/engine/service.h \
-	btl_openib/engine/status_tables.cc \
-	btl_openib/engine/status_tables.h \
-	btl_openib/engine/stopped_peers.cc \
-	btl_openib/engine/stopped_peers.h \
-	btl_openib/engine/supervisor.cc \
-	btl_openib/engine/supervisor.h \
-	btl_openib/engine/transfer_in_extents.cc \
-	btl_openib/engine/transfer_in_extents.h \
-	btl_openib/engine/worker.cc \
-	btl_openib/engine/worker.h \
-	btl_openib/link/adapter.cc \
-	btl_openib/link/adapter.h \
-	btl_openib/link/address_book.cc \
-	btl_openib/link/address_book.h \
-	btl_openib/link/credits.h \
-	btl_openib/link/datagram_port.cc \
-	btl_openib/link/datagram_port.h \
-	btl_openib/link/failure.cc \
-	btl_openib/link/failure.h \
-	btl_openib/link/link.cc \
-	btl_openib/link/link.h \
-	btl_openib/link/link_context.h \
-	btl_openib/link/queue_pair.cc \
-	btl_openib/link/queue_pair.h \
-	btl_openib/link/shared_receives.cc \
-	btl_openib/link/shared_receives.h \
-	btl_openib/memory/budget.cc \
-	btl_openib/memory/budget.h \
-	btl_openib/memory/buffer_pool.cc \
-	btl_openib/memory/buffer_pool.h \
-	btl_openib/memory/cache_mode.cc \
-	btl_openib/memory/cache_mode.h \
-	btl_openib/memory/extents.h \
-	btl_openib/memory/fork_notice.cc \
-	btl_openib/memory/fork_notice.h \
-	btl_openib/memory/kernel_watch.cc \
-	btl_openib/memory/kernel_watch.h \
-	btl_openib/memory/mappings.cc \
-	btl_openib/memory/mappings.h \
-	btl_openib/memory/memory_events.h \
-	btl_openib/memory/pages.cc \
-	btl_openib/memory/pages.h \
-	btl_openib/memory/provisioner.cc \
-	btl_openib/memory/provisioner.h \
-	btl_openib/memory/registration.cc \
-	btl_openib/memory/registration.h \
-	btl_openib/memory/registration_cache.cc \
-	btl_openib/memory/registration_cache.h \
-	btl_openib/memory/release_log.h \
-	btl_openib/memory/slab.cc \
-	btl_openib/memory/slab.h \
-	btl_openib/memory/userfault.cc \
-	btl_openib/memory/userfault.h \
-	btl_openib/rma/lane.cc \
-	btl_openib/rma/lane.h \
-	btl_openib/rma/rails.cc \
-	btl_openib/rma/rails.h \
-	btl_openib/rma/software_atomics.cc \
-	btl_openib/rma/software_atomics.h \
-	btl_openib/rma/transfer.h \
-	btl_openib/rma/transfer_context.h \
-	btl_openib/rma/transfer_queue.cc \
-	btl_openib/rma/transfer_queue.h
+libengine_la_SOURCES =
 
 # For all code that ends up inside the plug-in.
 PLUGIN_CXXFLAGS = -fvisibility=hidden -fvisibility-inlines-hidden -fno-plt
 
-include btl_openib/verbs/Makefile.inc
+include btl_openib/base/Makefile.inc
+include btl_openib/connect/Makefile.inc
+include btl_openib/engine/Makefile.inc
 include btl_openib/fabric/Makefile.inc
-include btl_openib/health/Makefile.inc
 include btl_openib/gpu/Makefile.inc
+include btl_openib/health/Makefile.inc
+include btl_openib/link/Makefile.inc
 include btl_openib/match/Makefile.inc
-include btl_openib/window/Makefile.inc
+include btl_openib/memory/Makefile.inc
+include btl_openib/path/Makefile.inc
 include btl_openib/status/Makefile.inc
+include btl_openib/verbs/Makefile.inc
+include btl_openib/window/Makefile.inc

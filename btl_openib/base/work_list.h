@@ -1,4 +1,4 @@
-// What the service thread has to look at: soon, or at a deadline. Used under the data lock.
+// What the progress thread has to look at: soon, or at a deadline. Used under the data lock.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +33,7 @@ public:
         rouse();
     }
 
-    // Has the service thread look within a few milliseconds.
+    // Has the progress thread look within a few milliseconds.
     void rouse() {
         if (std::exchange(asleep_, false)) bell_.ring();
     }
@@ -50,7 +50,7 @@ public:
     // Any thread may ring it, with or without the lock.
     const Bell& bell() const { return bell_; }
 
-    // The rest is the service thread's.
+    // The rest is the progress thread's.
     bool empty() const { return listed_.empty(); }
     void set_asleep(bool asleep) { asleep_ = asleep; }
     void on_woken() { rung_ = false; }
@@ -74,7 +74,7 @@ private:
     std::vector<WorkItem*> listed_;
     std::vector<Deadline> heap_;
     Bell bell_;
-    bool asleep_ = true;  // the service thread will not look again soon unless the bell rings
+    bool asleep_ = true;  // the progress thread will not look again soon unless the bell rings
     bool rung_ = false;
 };
 

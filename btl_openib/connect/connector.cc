@@ -6,10 +6,10 @@ namespace openib {
 namespace {
 
 using Step = Handshake::Step;
-using DialNews = LinkOwner::DialNews;
+using AttemptNews = LinkOwner::AttemptNews;
 
 constexpr Duration kFirstResend = std::chrono::milliseconds(20);
-// Enough to keep a port's adapter busy. A dial that waits here can still merge with a request.
+// Enough to keep a port's adapter busy. An attempt that waits here can still merge with a request.
 constexpr unsigned kMostCommands = 2;
 // Requests of ours that are out and recent.
 constexpr unsigned kMostAsking = 16;
@@ -51,32 +51,33 @@ void Connector::close() {
     if (rdmacm_) rdmacm_->close();
 }
 
-void Connector::dial(Dial dial) {
+void Connector::start(ConnectOrder order) {
     auto exchange = std::make_shared<Exchange>();
-    exchange->peer = dial.peer;
-    exchange->secret = dial.secret;
-    exchange->terms = {dial.path, dial.id, true};
-    exchange->dial_id = dial.id;
-    exchange->optional = dial.optional;
+    exchange->peer = order.peer;
+    exchange->secret = order.secret;
+    exchange->terms = {order.path, order.id, true};
+    exchange->attempt_id = order.id;
+    exchange->optional = order.optional;
     exchange->admitted = true;
-    exchange->slot = std::move(dial.slot);
+    exchange->slot = std::move(order.slot);
     context_.control.post([this, exchange = std::move(exchange)] {
         if (closed_) return;
         // The peer's request has come first, and its link will serve.
         const auto serves = [&](const auto& entry) {
             const Exchange& other = *entry.second;
-            return !other.terms.initiator && other.dial_id == 0 && other.peer == exchange->peer &&
-                   other.peer != self_ && other.stage != Exchange::Stage::kAccepted &&
+            return !other.terms.initiator && other.attempt_id == 0 &&
+                   other.peer == exchange->peer && other.peer != self_ &&
+                   other.stage != Exchange::Stage::kAccepted &&
                    same_addresses(other.terms.path, exchange->terms.path);
         };
         if (const auto found = std::ranges::find_if(exchanges_, serves);
             found != exchanges_.end()) {
             Exchange& request = *found->second;
-            request.dial_id = exchange->dial_id;
+            request.attempt_id = exchange->attempt_id;
             if (!request.admitted) request.slot = std::move(exchange->slot);
             return;
         }
-        exchanges_[{exchange->dial_id, true}] = queued_.emplace_back(exchange);
+        exchanges_[{exchange->attempt_id, true}] = queued_.emplace_back(exchange);
     });
 }
 
@@ -125,7 +126,7 @@ Time Connector::tick(Time now) {
     return queued_.empty() ? next : std::min(next, now + context_.timeouts.ping);
 }
 
-// Requests go before our own dials, because their senders have paid for a queue pair already.
+// Requests go before our own attempts, because their senders have paid for a queue pair already.
 void Connector::start_queued(Time now) {
     const Timeouts& timeouts = context_.timeouts;
     const Duration stale =
@@ -137,14 +138,14 @@ void Connector::start_queued(Time now) {
                 now - std::max(exchange.asked_at, exchange.heard_at) < timeouts.attempt);
     });
     uint32_t waiting = 0;
-    for (const bool dials : {false, true}) {
+    for (const bool attempts : {false, true}) {
         for (const ExchangeRef& exchange : std::vector(queued_.begin(), queued_.end())) {
-            if (exchange->terms.initiator != dials) continue;
-            if (!dials && !exchange->cm_id && now - exchange->heard_at > stale) {
+            if (exchange->terms.initiator != attempts) continue;
+            if (!attempts && !exchange->cm_id && now - exchange->heard_at > stale) {
                 fail(exchange, {Cause::kNoAnswer});
             } else if (commands_[exchange->terms.path.local_port] >= kMostCommands) {
                 continue;
-            } else if (dials) {
+            } else if (attempts) {
                 if (asking++ < kMostAsking) create(exchange);
             } else if ((waiting == 0 || exchange->slot) && admit(exchange)) {
                 create(exchange);
@@ -160,7 +161,7 @@ bool Connector::admit(const ExchangeRef& exchange) {
     using Verdict = LinkOwner::Verdict;
     if (exchange->admitted) return true;
     const Path& path = exchange->terms.path;
-    const bool has_slot = exchange->slot || exchange->dial_id != 0;
+    const bool has_slot = exchange->slot || exchange->attempt_id != 0;
     const Verdict verdict =
         owner_.admit(exchange->heard, path, has_slot ? nullptr : &exchange->slot);
     if (verdict == Verdict::kNoRoom) courier_.answer(exchange->heard, path, Step::kNoRoom);
@@ -194,7 +195,7 @@ void Connector::on_created(const ExchangeRef& exchange) {
     if (!exchange->terms.initiator) return connect(exchange);
     exchange->stage = Exchange::Stage::kAsking;
     exchange->asked_at = Clock::now();
-    owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAsked);
+    owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAsked);
     if (exchange->terms.path.carrier == CarrierKind::kRdmacm) {
         exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms,
                                                    ports_[exchange->terms.path.local_port]);
@@ -241,7 +242,7 @@ void Connector::hand_over(const ExchangeRef& exchange) {
     exchange->reply = compose(Step::kReply, *exchange);
     const auto queue_pair = exchange->queue_pair;
     queue_pair->set_carrier_state(exchange->cm_id);
-    if (!owner_.adopt(exchange->heard, terms, std::exchange(exchange->dial_id, 0), queue_pair)) {
+    if (!owner_.adopt(exchange->heard, terms, std::exchange(exchange->attempt_id, 0), queue_pair)) {
         courier_.answer(exchange->heard, terms.path, Step::kReset);
         return drop(exchange);
     }
@@ -295,8 +296,8 @@ void Connector::guarded(const ExchangeRef& exchange, const std::function<void()>
 
 void Connector::fail(const ExchangeRef& exchange, const Failure& failure) {
     const bool has_link = exchange->stage == Exchange::Stage::kAccepted;
-    if (has_link || exchange->dial_id != 0)
-        owner_.on_failure(exchange->peer, has_link ? exchange->terms.id : exchange->dial_id,
+    if (has_link || exchange->attempt_id != 0)
+        owner_.on_failure(exchange->peer, has_link ? exchange->terms.id : exchange->attempt_id,
                           failure);
     // A request that failed for another reason is simply sent again.
     if (!exchange->terms.initiator && failure.cause == Cause::kLimit)
@@ -352,7 +353,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
         return courier_.send(exchange->reply, path);
     }
     const Port& port = ports_[request.to_port];
-    ExchangeRef own = crossing_dial(request.from, path);
+    ExchangeRef own = crossing_attempt(request.from, path);
     // When both ends have asked, the request of the lower name stands. One of ours from before an
     // outage may be far into its back-off; librdmacm's cannot be hurried, so it races the peer's.
     bool ours_stands = own && own->stage >= Exchange::Stage::kAsking &&
@@ -363,7 +364,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     }
     if (ours_stands && !id && own->stage == Exchange::Stage::kAsking) {
         own->resend_at = std::min(own->resend_at, now + kFirstResend);
-        owner_.on_dial_news(own->peer, own->dial_id, DialNews::kBusy);
+        owner_.on_attempt_news(own->peer, own->attempt_id, AttemptNews::kBusy);
     }
     const bool repeated = request.from != self_ && owner_.has_link(request.from, request.link_id);
     if (exchange || ours_stands || repeated || !port.active || !adapters_[port.device->index]) {
@@ -371,7 +372,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
         return;
     }
 
-    // Our dial becomes the answer, with its queue pair, unless iWARP has tied that to a socket.
+    // Our attempt becomes the answer, with its queue pair, unless iWARP has tied that to a socket.
     if (own && own->cm_is_connecting && port.device->iwarp) {
         fail(own, {Cause::kClosed});
         own = nullptr;
@@ -387,7 +388,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     exchange->cm_id = std::move(id);
     if (path.carrier == CarrierKind::kDatagram) courier_.answer(request, path, Step::kBusy);
     if (!own) return;
-    owner_.on_dial_news(own->peer, own->dial_id, DialNews::kAnswered);
+    owner_.on_attempt_news(own->peer, own->attempt_id, AttemptNews::kAnswered);
     if (own->stage == Exchange::Stage::kAsking) guarded(own, [&] { connect(own); });
 }
 
@@ -395,8 +396,9 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
 // waiting. That takes the earlier one's place in the queue.
 Connector::ExchangeRef Connector::queue_request(const Handshake& request, bool through_rdmacm) {
     const auto earlier = std::ranges::find_if(queued_, [&](const ExchangeRef& other) {
-        return through_rdmacm && other->cm_id && !other->terms.initiator && other->dial_id == 0 &&
-               other->peer == request.from && !other->heard.optional && !request.optional;
+        return through_rdmacm && other->cm_id && !other->terms.initiator &&
+               other->attempt_id == 0 && other->peer == request.from && !other->heard.optional &&
+               !request.optional;
     });
     const ExchangeRef exchange = *queued_.insert(earlier, std::make_shared<Exchange>());
     if (earlier != queued_.end()) drop(ExchangeRef(*earlier));
@@ -429,9 +431,9 @@ void Connector::on_answer(const Handshake& message, const Path& path) {
     if (message.step == Step::kBusy) {
         exchange->resend_at =
             std::max(exchange->resend_at, exchange->heard_at + context_.timeouts.ping);
-        return owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kBusy);
+        return owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kBusy);
     }
-    owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAnswered);
+    owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAnswered);
     exchange->heard = message;
     Path& agreed = exchange->terms.path;
     agreed.remote_gid = message.from_gid;
@@ -460,7 +462,7 @@ void Connector::on_cm_event(const RdmacmCarrier::Event& event) {
             return rdmacm_->connect(exchange->cm_id, exchange->queue_pair,
                                     compose(Step::kRequest, *exchange));
         }
-        owner_.on_dial_news(exchange->peer, exchange->dial_id, DialNews::kAnswered);
+        owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAnswered);
         if (event.kind == EventKind::kEstablished) {  // not every driver passes its data on
             exchange->heard.from = exchange->peer;
             exchange->heard.reply_secret = exchange->secret;
@@ -480,10 +482,10 @@ Connector::ExchangeRef Connector::find(Key key) const {
     return found == exchanges_.end() ? nullptr : found->second;
 }
 
-Connector::ExchangeRef Connector::crossing_dial(ProcessName peer, const Path& path) const {
+Connector::ExchangeRef Connector::crossing_attempt(ProcessName peer, const Path& path) const {
     if (peer == self_) return nullptr;
     for (const auto& [key, own] : exchanges_) {
-        if (own->terms.initiator && own->peer == peer && same_dial(own->terms.path, path))
+        if (own->terms.initiator && own->peer == peer && same_route(own->terms.path, path))
             return own;
     }
     return nullptr;

@@ -17,7 +17,7 @@ public:
               Directory& directory, Log& log, uint64_t secret, LinkOwner& owner);
 
     // Any thread may call these, with or without the data lock.
-    void dial(Dial dial);
+    void start(ConnectOrder order);
     // Ends the handshake with this id, because its link is ready or is no longer wanted.
     void forget(uint64_t id, bool initiator);
     // Sends a step that needs no queue pair, as far as the path's carrier can.
@@ -46,7 +46,7 @@ private:
         ProcessName peer;
         uint64_t secret = 0;
         LinkTerms terms;
-        uint64_t dial_id = 0;  // also after a crossing request has taken our dial over
+        uint64_t attempt_id = 0;  // also after a crossing request has taken our attempt over
         bool optional = false;
         bool admitted = false;
         bool dropped = false;
@@ -85,7 +85,7 @@ private:
     void on_answer(const Handshake& answer, const Path& path);
     void on_cm_event(const RdmacmCarrier::Event& event);
     ExchangeRef find(Key key) const;
-    ExchangeRef crossing_dial(ProcessName peer, const Path& path) const;
+    ExchangeRef crossing_attempt(ProcessName peer, const Path& path) const;
 
     Handshake compose(Handshake::Step step, const Exchange& exchange) const;
 

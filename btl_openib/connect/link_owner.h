@@ -7,7 +7,7 @@
 namespace openib {
 
 // The data plane's order for a link.
-struct Dial {
+struct ConnectOrder {
     ProcessName peer;
     uint64_t secret = 0;
     Path path;
@@ -19,7 +19,7 @@ struct Dial {
 class LinkOwner {
 public:
     enum class Verdict : uint8_t { kAdmitted, kLater, kNoRoom, kIgnored };
-    enum class DialNews : uint8_t {
+    enum class AttemptNews : uint8_t {
         kAsked,     // the request has left, so time is the peer's now
         kBusy,      // the peer has heard it
         kAnswered,  // the rest is our own work
@@ -27,17 +27,17 @@ public:
 
     virtual ~LinkOwner() = default;
 
-    // Fills in `slot`, unless that is null because our own dial has one already.
+    // Fills in `slot`, unless that is null because our own attempt has one already.
     virtual Verdict admit(const Handshake& request, const Path& path, LinkSlot* slot) = 0;
-    // Makes a link of it, in place of the dial with that id, if any. `heard` is the peer's request
-    // or reply. False if it is no longer wanted.
-    virtual bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t dial_id,
+    // Makes a link of it, in place of the attempt with that id, if any. `heard` is the peer's
+    // request or reply. False if it is no longer wanted.
+    virtual bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t attempt_id,
                        const std::shared_ptr<QueuePair>& queue_pair) = 0;
 
-    virtual void on_dial_news(ProcessName peer, uint64_t id, DialNews news) = 0;
+    virtual void on_attempt_news(ProcessName peer, uint64_t id, AttemptNews news) = 0;
     // The peer still wants a link that we have accepted.
     virtual void on_request_repeated(ProcessName peer) = 0;
-    // For a dial or a link with this id, if there is one.
+    // For an attempt or a link with this id, if there is one.
     virtual void on_failure(ProcessName peer, uint64_t id, const Failure& failure) = 0;
     virtual bool has_link(ProcessName peer, uint64_t id) = 0;
     virtual void on_goodbye(ProcessName peer, uint64_t secret, uint32_t received) = 0;

@@ -38,12 +38,12 @@ LinkOwner::Verdict Admission::admit(const Handshake& request, const Path& path, 
     return Verdict::kAdmitted;
 }
 
-bool Admission::adopt(const Handshake& heard, const LinkTerms& terms, uint64_t dial_id,
+bool Admission::adopt(const Handshake& heard, const LinkTerms& terms, uint64_t attempt_id,
                       const std::shared_ptr<QueuePair>& queue_pair) {
     const std::lock_guard hold(worker_.lock);
     Peer& peer = worker_.peers.named(heard.from);
     worker_.work.add_urgent(peer);
-    const OpenDial* dial = dial_with_id(&peer, dial_id);
+    const OpenDial* dial = dial_with_id(&peer, attempt_id);
     if (dial) end_dial(worker_, peer, *dial, nullptr);
     if ((terms.initiator && !dial) || heard.reply_secret != peer.contact.secret || !peer.open())
         return false;
@@ -58,16 +58,16 @@ bool Admission::adopt(const Handshake& heard, const LinkTerms& terms, uint64_t d
     return true;
 }
 
-void Admission::on_dial_news(ProcessName name, uint64_t id, DialNews news) {
+void Admission::on_attempt_news(ProcessName name, uint64_t id, AttemptNews news) {
     const std::lock_guard hold(worker_.lock);
     Peer* peer = worker_.peers.find(name);
     OpenDial* dial = dial_with_id(peer, id);
     if (!dial) return;
     dial->news_at = Clock::now();
-    dial->turn = news == DialNews::kAsked  ? OpenDial::Turn::kPeers
-                 : news == DialNews::kBusy ? OpenDial::Turn::kPeerIsBusy
-                                           : OpenDial::Turn::kOurs;
-    if (news == DialNews::kAsked) {
+    dial->turn = news == AttemptNews::kAsked  ? OpenDial::Turn::kPeers
+                 : news == AttemptNews::kBusy ? OpenDial::Turn::kPeerIsBusy
+                                              : OpenDial::Turn::kOurs;
+    if (news == AttemptNews::kAsked) {
         worker_.work.add(*peer);
     } else if (dial->path.carrier ==
                CarrierKind::kDatagram) {  // the others go another way than data
@@ -85,7 +85,7 @@ void Admission::on_failure(ProcessName name, uint64_t id, const Failure& failure
     const std::lock_guard hold(worker_.lock);
     Peer* peer = worker_.peers.find(name);
     if (!peer) return;
-    worker_.inbound.absorb();  // a goodbye, a kPark or a better cause may lie there
+    worker_.inbound.absorb();  // a goodbye, a kEvict or a better cause may lie there
     if (const OpenDial* dial = dial_with_id(peer, id)) end_dial(worker_, *peer, *dial, &failure);
     for (const auto& link : peer->links) {
         if (link->id() == id) link->fail(failure);

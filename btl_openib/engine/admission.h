@@ -13,9 +13,9 @@ public:
     explicit Admission(Worker& worker) : worker_(worker) {}
 
     Verdict admit(const Handshake& request, const Path& path, LinkSlot* slot) override;
-    bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t dial_id,
+    bool adopt(const Handshake& heard, const LinkTerms& terms, uint64_t attempt_id,
                const std::shared_ptr<QueuePair>& queue_pair) override;
-    void on_dial_news(ProcessName name, uint64_t id, DialNews news) override;
+    void on_attempt_news(ProcessName name, uint64_t id, AttemptNews news) override;
     void on_request_repeated(ProcessName name) override;
     void on_failure(ProcessName name, uint64_t id, const Failure& failure) override;
     bool has_link(ProcessName name, uint64_t id) override;

@@ -1,4 +1,4 @@
-// What the service thread keeps about a peer that has links, seeks one, or is in trouble.
+// What the progress thread keeps about a peer that has links, seeks one, or is in trouble.
 #pragma once
 
 #include <optional>

@@ -14,7 +14,7 @@ public:
     Detours(const Detours&) = delete;
     Detours& operator=(const Detours&) = delete;
 
-    // For the service thread, under the data lock: takes over the peer's stranded transfers, once
+    // For the progress thread, under the data lock: takes over the peer's stranded transfers, once
     // a dial to one of their adapters has had its time.
     static void take_stranded(Worker& worker, Peer& peer, Time now);
 

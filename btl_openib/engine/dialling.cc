@@ -43,8 +43,8 @@ void place_dial(Worker& worker, Peer& peer, const Candidate& candidate, bool opt
                 uint64_t id = random_word() | 1) {
     const Path path = complete(candidate.path, candidate.path.carrier, peer.contact.card());
     peer.connection().dials.push_back({id, path, optional, now});
-    worker.connector.dial({peer.name, peer.contact.secret, path, id, optional,
-                           peer.is_self ? LinkSlots::uncounted() : worker.slots.take(true)});
+    worker.connector.start({peer.name, peer.contact.secret, path, id, optional,
+                            peer.is_self ? LinkSlots::uncounted() : worker.slots.take(true)});
 }
 
 // With `first_in_line`, the peer has waited for a slot and one is free.
@@ -117,7 +117,7 @@ private:
     }
 
     bool is_dialled(const Candidate& candidate) const {
-        const auto is_same = [&](const Path& path) { return same_dial(path, candidate.path); };
+        const auto is_same = [&](const Path& path) { return same_route(path, candidate.path); };
         return std::ranges::any_of(connection_.dials, is_same, &OpenDial::path) ||
                std::ranges::any_of(peer_.links, [&](const auto& link) {
                    return link->alive() && link->initiator() && is_same(link->path());
@@ -312,7 +312,7 @@ bool needs_a_link(const Worker& worker, const Peer& peer) {
     // Datagrams take over from a link that has been parked, but a fabric may pass none.
     const Link* bound = peer.sender.link();
     return !peer.sender.idle() &&
-           (!peer.takes_datagrams() || (bound && bound->failure().cause != Cause::kParked) ||
+           (!peer.takes_datagrams() || (bound && bound->failure().cause != Cause::kEvicted) ||
             (connection && connection->in_trouble_for > 10 * worker.timeouts.attempt));
 }
 

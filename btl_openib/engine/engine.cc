@@ -32,7 +32,7 @@ Engine::Engine(const Config& config, Fabric fabric, Host host)
 
 Engine::~Engine() { close(); }
 
-// The order of shutdown: the service thread parts from the peers and ends; the control plane ends;
+// The order of shutdown: the progress thread parts from the peers and ends; the control plane ends;
 // the queue pairs go; then the memory that they reach, the adapters' queues, and the devices.
 void Engine::close() {
     if (!service_) return;

@@ -47,8 +47,8 @@ public:
     void depend_on(std::span<const ProcessName> members);
     void part_from(uint32_t job);
 
-    // Handlers of background tags run one call at a time, from progress() or on the service thread.
-    // Replacing one waits for a call that is under way, so a handler must not do it.
+    // Handlers of background tags run one call at a time, from progress() or on the progress
+    // thread. Replacing one waits for a call that is under way, so a handler must not do it.
     void set_handler(uint8_t first_tag, uint8_t last_tag, Handler handler);
     void dispatch(Peer& peer, uint8_t tag, ByteView bytes) const {
         process_.handlers.dispatch(peer, tag, bytes);
@@ -120,7 +120,7 @@ public:
     // The same for what we have sent even if that has yet to leave, and without fail on any number
     // of rails.
     void wake_behind_messages(Peer& peer);
-    // Leaves that to the service thread's next round, which serves all calls until then.
+    // Leaves that to the progress thread's next round, which serves all calls until then.
     void wake_behind_messages_soon(Peer& peer);
     // Whether a message to the peer can still be answered.
     Presence presence_of(Peer& peer);
@@ -161,7 +161,7 @@ public:
     // wherever the application is.
     void finish_in_background(Peer& peer);
 
-    // The service thread calls `stand_in` when it wakes and foreground messages are waiting, and
+    // The progress thread calls `stand_in` when it wakes and foreground messages are waiting, and
     // again soon if that gives true. Replacing it waits for a call that is under way.
     void set_stand_in(std::function<bool()> stand_in);
     void wake_stand_in() const { worker_.work.bell().ring(); }

@@ -108,10 +108,10 @@ bool on_notice(Worker& worker, Link& link, const FragmentHeader& header, ByteVie
             const auto reply = read_plain<AtomicReply>(body);
             return reply && on_atomic_reply(link, *reply);
         }
-        case Kind::kPark:
+        case Kind::kEvict:
             worker.parking.on_request(link, header.detail != 0);
             return true;
-        case Kind::kStay:
+        case Kind::kRejectEviction:
             worker.parking.on_refusal(link);
             return true;
         case Kind::kCreditRecall:

@@ -42,8 +42,8 @@ Time Parking::serve(Peer& peer, Time now) {
     if (peer.links.size() > 1) park_spare_link(peer, now);
     Time due = kNever;
     for (const auto& link : peer.links) {
-        if (now >= idle_at && may_be_parked(*link, now)) link->start_parking(false);
-        if (link->state() == Link::State::kParking) {
+        if (now >= idle_at && may_be_parked(*link, now)) link->start_eviction(false);
+        if (link->state() == Link::State::kEvicting) {
             due = std::min(due, advance(*link, now));
         } else if (link->connected()) {
             due = std::min(due,
@@ -64,26 +64,27 @@ void Parking::park_spare_link(Peer& peer, Time now) {
         return;
     const std::vector<Link*> useful = useful_links(peer.links);
     for (const auto& link : peer.links) {
-        if (std::ranges::find(useful, link.get()) == useful.end()) return link->start_parking(true);
+        if (std::ranges::find(useful, link.get()) == useful.end())
+            return link->start_eviction(true);
     }
 }
 
 Time Parking::advance(Link& link, Time now) {
     Peer& peer = peer_of(link);
     const Time soon = now + std::chrono::milliseconds(1);
-    if (!link.has_asked_to_park()) {
+    if (!link.has_asked_to_evict()) {
         const bool unacknowledged = peer.sender.link() == &link && !peer.sender.all_acknowledged();
         if (unacknowledged && peer.sender.take_turn_to_solicit())
             peer.notices.solicit(worker_.closing);
         if (unacknowledged || (peer.transfers && peer.transfers->in_flight_on(link))) return soon;
-        link.note_due(Link::kPark);
+        link.note_due(Link::kEvict);
         worker_.post(peer);
         return soon;
     }
-    if (!link.has_parked()) return now + worker_.timeouts.watch;
-    // Our own kPark must get there.
+    if (!link.eviction_is_agreed()) return now + worker_.timeouts.watch;
+    // Our own kEvict must get there.
     if (!link.signalled_are_done() && now - link.state_since() < worker_.timeouts.link) return soon;
-    link.fail({Cause::kParked});
+    link.fail({Cause::kEvicted});
     return now;
 }
 
@@ -95,14 +96,14 @@ void Parking::on_request(Link& link, bool urgent) {
     const bool is_needed =
         urgent ? is_in_use(peer) && now - link.opened_at() < turnover : is_in_use(peer);
     if (link.state() == Link::State::kReady && is_needed) {
-        link.note_due(Link::kStay);
+        link.note_due(Link::kRejectEviction);
     } else {
-        link.on_peer_parks();
+        link.on_peer_evicts();
     }
 }
 
 void Parking::on_refusal(Link& link) {
-    link.stay();
+    link.cancel_eviction();
     peer_of(link).connection().spared_until = Clock::now() + worker_.timeouts.ping;
     worker_.work.add_urgent(link.owner());
 }
@@ -118,16 +119,16 @@ bool Parking::make_room(Time now) {
     for (const Peer* peer : worker_.linked) {
         closing += std::ranges::count_if(peer->links, [&](const auto& link) {
             // A peer that is stopped will not agree, and the others must not wait for it.
-            const bool stuck = link->alive() && !link->peer_has_asked_to_park() &&
+            const bool stuck = link->alive() && !link->peer_has_asked_to_evict() &&
                                now - link->state_since() > 2 * worker_.timeouts.attempt;
-            return link->state() >= Link::State::kParking && !stuck && !link->slot().expired();
+            return link->state() >= Link::State::kEvicting && !stuck && !link->slot().expired();
         });
     }
     for (uint32_t lacking = worker_.slots.shortfall(requests, closing); lacking != 0; --lacking) {
         Link* link = quiet_link(std::exchange(unused_since_, {}), now);
         if (!link) link = dispensable_link(now);
         if (!link) return false;
-        link->start_parking(true);
+        link->start_eviction(true);
     }
     return true;
 }
@@ -138,7 +139,7 @@ bool Parking::has_spare_room(Peer& peer, Time now) {
     if (worker_.slots.spare() > invitations_.size()) return true;
     if (now - peer.wanted_at < worker_.timeouts.turnover) return false;
     if (Link* link = quiet_link(std::exchange(peer.wanted_at, now), now))
-        link->start_parking(false);
+        link->start_eviction(false);
     return false;
 }
 

@@ -1,5 +1,5 @@
 // Closes links by agreement, to make room or because they are idle. Each end stops adding to the
-// link, waits until all that it has sent has arrived, and says kPark. So nothing needs a replay.
+// link, waits until all that it has sent has arrived, and says kEvict. So nothing needs a replay.
 // Used under the data lock.
 #pragma once
 

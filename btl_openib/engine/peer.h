@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <memory>
 
-#include "btl_openib/channel/datagram_stream.h"
-#include "btl_openib/channel/notices.h"
-#include "btl_openib/channel/receiver.h"
-#include "btl_openib/channel/sender.h"
 #include "btl_openib/engine/connection.h"
-#include "btl_openib/rma/transfer_queue.h"
+#include "btl_openib/path/datagram_stream.h"
+#include "btl_openib/path/notices.h"
+#include "btl_openib/path/receiver.h"
+#include "btl_openib/path/sender.h"
+#include "btl_openib/path/transfer_queue.h"
 
 namespace openib {
 
@@ -59,7 +59,7 @@ struct Peer : WorkItem {
 
     const bool is_self;
     State state = State::kOpen;
-    bool watched = false;  // the service thread will look again by itself
+    bool watched = false;  // the progress thread will look again by itself
     Receiver receiver;
     Sender sender;
     Notices notices;
@@ -85,7 +85,7 @@ struct Peer : WorkItem {
     bool too_large_for_datagrams = false;  // some fragment that is kept for replay
     bool waits_for_port = false;
     bool owes_wake = false;             // once all that waits has been posted
-    bool background_transfers = false;  // the service thread must see them end
+    bool background_transfers = false;  // the progress thread must see them end
     bool counted_on_datagrams = false;
 };
 

@@ -94,7 +94,7 @@ void retire(Worker& worker, Peer& peer, Link& link, Time now) {
     if (!peer.is_self) worker.slots.note_leaving(link.slot());
     if (!link.was_ready() || !peer.open()) return;
     const Cause cause = link.failure().cause;
-    if (cause == Cause::kParked) {
+    if (cause == Cause::kEvicted) {
         ++worker.counters.parkings;
         ++peer.parkings;
         worker.trace("parked", peer, &link.path());

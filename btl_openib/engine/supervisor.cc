@@ -56,7 +56,7 @@ void watch_links(Worker& worker, Peer& peer, Time now) {
     bool proven = false;
     for (const auto& link : peer.links) {
         if (link->connected()) {
-            const bool parking = link->state() == Link::State::kParking &&
+            const bool parking = link->state() == Link::State::kEvicting &&
                                  now - link->state_since() > worker.timeouts.watch;
             at_rest = !link->watch(now, patience_of(worker, *link), waiting || parking) && at_rest;
             proven = proven || now - link->opened_at() > 2 * worker.timeouts.link;

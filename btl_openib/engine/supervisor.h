@@ -1,4 +1,4 @@
-// All that the service thread does for one peer. Used under the data lock.
+// All that the progress thread does for one peer. Used under the data lock.
 #pragma once
 
 #include "btl_openib/engine/worker.h"

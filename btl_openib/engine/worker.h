@@ -31,15 +31,15 @@ struct Worker {
     // Makes the queues of a port and its adapter, and notes its carriers on `fresh`, which is a
     // copy of the port. Throws.
     void open_port(Port& fresh);
-    // Ends the control plane and destroys what is left of the links. The service thread must have
+    // Ends the control plane and destroys what is left of the links. The progress thread must have
     // ended.
     void shut_down();
 
     // Posts whatever can be posted for the peer now.
     void post(Peer& peer);
-    // The same, and leaves the rest to the service thread.
+    // The same, and leaves the rest to the progress thread.
     void pump(Peer& peer);
-    // Has the service thread watch the peer's links for as long as they are in use.
+    // Has the progress thread watch the peer's links for as long as they are in use.
     void watch(Peer& peer) {
         if (peer.watched) [[likely]]
             return;
@@ -75,7 +75,7 @@ struct Worker {
     Mailbox mailbox;
     std::vector<Peer*> polled{nullptr};  // those with a ring here, and then a null
     Counters& counters;
-    bool attended = false;  // the application has polled since the service thread last looked
+    bool attended = false;  // the application has polled since the progress thread last looked
     bool in_use = false;    // there has been a link or a datagram
     bool closing = false;
     bool in_background_call = false;

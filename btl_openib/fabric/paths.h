@@ -40,7 +40,7 @@ inline bool same_addresses(const Path& one, const Path& other) {
 }
 
 // A second handshake on either path would only repeat the first.
-inline bool same_dial(const Path& one, const Path& other) {
+inline bool same_route(const Path& one, const Path& other) {
     return same_addresses(one, other) && one.carrier == other.carrier && one.pkey == other.pkey;
 }
 

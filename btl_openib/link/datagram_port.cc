@@ -198,7 +198,7 @@ void DatagramPort::on_resolved(Destination& destination) {
     send_backlog();
 }
 
-// The completion that frees a slot raises no event, so the service thread must poll for it.
+// The completion that frees a slot raises no event, so the progress thread must poll for it.
 void DatagramPort::join_backlog(Destination& destination) {
     backlog_.push_back(&destination);
     context_.work.rouse();

@@ -9,7 +9,7 @@ namespace openib {
 
 enum class Cause : uint8_t {
     kClosed,         // on purpose, at this end
-    kParked,         // by agreement, with nothing of ours in flight
+    kEvicted,        // by agreement, with nothing of ours in flight
     kPeerClosed,     // the peer saw the failure, and reports it
     kFlushed,        // requests came back undone, or were refused; a better cause may follow
     kBroken,         // a failed completion, post or verb, or an event of the queue pair

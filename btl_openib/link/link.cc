@@ -74,7 +74,7 @@ void Link::on_hello(const RemoteEnd& remote) {
 
 void Link::note_told(Due what) {
     due_ &= ~what;
-    park_sent_ = park_sent_ || what == kPark;
+    evict_sent_ = evict_sent_ || what == kEvict;
 }
 
 bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
@@ -208,22 +208,22 @@ bool Link::watch(Time now, Duration patience, bool waiting) {
     return silent_since_ != kNever;
 }
 
-void Link::start_parking(bool urgent) {
-    parks_urgently_ = parks_urgently_ || urgent;
+void Link::start_eviction(bool urgent) {
+    evicts_urgently_ = evicts_urgently_ || urgent;
     if (state_ != State::kReady) return;
-    enter(State::kParking);
+    enter(State::kEvicting);
     context_.work.add_urgent(owner_);
 }
 
-void Link::on_peer_parks() {
-    start_parking(true);
-    park_heard_ = true;
+void Link::on_peer_evicts() {
+    start_eviction(true);
+    evict_heard_ = true;
     context_.work.add_urgent(owner_);
 }
 
-void Link::stay() {
-    if (state_ != State::kParking || park_heard_) return;
-    park_sent_ = parks_urgently_ = false;
+void Link::cancel_eviction() {
+    if (state_ != State::kEvicting || evict_heard_) return;
+    evict_sent_ = evicts_urgently_ = false;
     enter(State::kReady);
 }
 
@@ -232,9 +232,9 @@ void Link::fail(Failure failure) {
     const bool explains =
         failure.is_fatal() ? !failure_.is_fatal()
                            : failure.cause > Cause::kFlushed && failure_.cause == Cause::kFlushed;
-    if (!alive() && (!explains || fenced_here() || failure_.cause == Cause::kParked)) return;
+    if (!alive() && (!explains || fenced_here() || failure_.cause == Cause::kEvicted)) return;
     // Nothing of ours has been in flight since we asked to park it.
-    if (park_sent_ && !failure.is_fatal()) failure = {Cause::kParked};
+    if (evict_sent_ && !failure.is_fatal()) failure = {Cause::kEvicted};
     failure_ = std::move(failure);
     if (!alive()) return;
     enter(State::kFailed);

@@ -35,15 +35,21 @@ public:
     enum class State : uint8_t {
         kGreeting,  // waiting for the peer's hello
         kReady,
-        kParking,  // takes no new data, and closes once both ends have none in flight
-        kFailed,   // to be flushed
+        kEvicting,  // takes no new data, and closes once both ends have none in flight
+        kFailed,    // to be flushed
         kFlushing,
         kDestroying,  // flushing did not give every request back
         kFencing,     // our end can touch no memory any more; the peer must confirm the same
     };
 
     // What this link itself, and no other, has to tell the peer.
-    enum Due : uint8_t { kHello = 1, kPark = 2, kStay = 4, kRecall = 8, kSurrender = 16 };
+    enum Due : uint8_t {
+        kHello = 1,
+        kEvict = 2,
+        kRejectEviction = 4,
+        kRecall = 8,
+        kSurrender = 16
+    };
 
     static uint32_t link_number_of(uint64_t request_id) {
         return static_cast<uint32_t>(request_id) >> 2;
@@ -68,11 +74,13 @@ public:
     Time opened_at() const { return opened_at_; }
 
     State state() const { return state_; }
-    bool alive() const { return state_ <= State::kParking; }
+    bool alive() const { return state_ <= State::kEvicting; }
     bool was_ready() const { return was_ready_; }
     bool connected() const { return alive() && was_ready_; }
     // Both hellos are on their way, so notices can follow.
-    bool greeted() const { return alive() && was_ready_ && !(due_ & kHello) && !has_parked(); }
+    bool greeted() const {
+        return alive() && was_ready_ && !(due_ & kHello) && !eviction_is_agreed();
+    }
     bool takes_data() const { return state_ == State::kReady && !(due_ & kHello); }
     // The peer may be using the queue pair.
     bool exposed() const { return state_ < State::kFencing && (was_ready_ || terms_.initiator); }
@@ -169,16 +177,16 @@ public:
     Time silent_since() const { return silent_since_; }
 
     // Parking. A peer can turn down a request that is not `urgent`.
-    void start_parking(bool urgent);
-    void on_peer_parks();
-    void stay();
-    bool parks_urgently() const { return parks_urgently_; }
-    bool has_asked_to_park() const { return park_sent_; }
-    bool peer_has_asked_to_park() const { return park_heard_; }
-    bool has_parked() const { return park_sent_ && park_heard_; }
+    void start_eviction(bool urgent);
+    void on_peer_evicts();
+    void cancel_eviction();
+    bool evicts_urgently() const { return evicts_urgently_; }
+    bool has_asked_to_evict() const { return evict_sent_; }
+    bool peer_has_asked_to_evict() const { return evict_heard_; }
+    bool eviction_is_agreed() const { return evict_sent_ && evict_heard_; }
     Time state_since() const { return state_since_; }
 
-    // Records the first cause, and leaves the rest to the service thread.
+    // Records the first cause, and leaves the rest to the progress thread.
     void fail(Failure failure);
     const Failure& failure() const { return failure_; }
     // Takes a failed link a step towards kFencing. The caller must have polled the adapter dry
@@ -189,7 +197,9 @@ public:
 
     // The fence. What a link carried may be sent again only once neither end can touch memory
     // through it, or something late could land on top of the replay.
-    bool awaits_fence() const { return was_ready_ && !alive() && failure_.cause != Cause::kParked; }
+    bool awaits_fence() const {
+        return was_ready_ && !alive() && failure_.cause != Cause::kEvicted;
+    }
     bool fenced_here() const { return state_ == State::kFencing; }
     bool fenced_by_peer() const { return fenced_by_peer_; }
     // The peer's end is fenced. With `asks`, it waits to hear the same of ours.
@@ -246,9 +256,9 @@ private:
     Time silent_since_ = kNever;
     uint32_t life_when_watched_ = 0;
     bool was_ready_ = false;
-    bool parks_urgently_ = false;
-    bool park_sent_ = false;
-    bool park_heard_ = false;
+    bool evicts_urgently_ = false;
+    bool evict_sent_ = false;
+    bool evict_heard_ = false;
 
     Failure failure_;
     bool call_under_way_ = false;
@@ -258,6 +268,9 @@ private:
     bool fenced_by_peer_ = false;
     bool owes_fence_answer_ = false;
 };
+
+// The links to one peer, oldest first.
+using Links = std::vector<std::unique_ptr<Link>>;
 
 template <class Post>
 [[gnu::always_inline]] inline bool Link::post(uint64_t kind, bool signal, unsigned flags,

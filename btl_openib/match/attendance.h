@@ -7,7 +7,7 @@
 
 namespace openib::match {
 
-// Waking the service thread of a process that is polling only delays it. So a receiver tells its
+// Waking the progress thread of a process that is polling only delays it. So a receiver tells its
 // senders when it has polled for a run of large messages, and again when it has not. A wrong answer
 // costs time and nothing else, so threads may race here.
 class Attendance {

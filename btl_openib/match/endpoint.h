@@ -8,7 +8,7 @@
 #include "btl_openib/base/host.h"
 #include "btl_openib/engine/presence.h"
 #include "btl_openib/match/requests.h"
-#include "btl_openib/rma/transfer.h"
+#include "btl_openib/path/transfer.h"
 
 namespace openib {
 struct Peer;

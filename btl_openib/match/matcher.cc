@@ -25,7 +25,7 @@ void Matcher::post_receive(Receive& receive, Message* message) {
         if (background) protocol.background.add(receive);
         message ? protocol.receive_claimed(*message, receive) : protocol.receive(receive);
     }
-    // Its announcement may have woken the service thread before there was a receive.
+    // Its announcement may have woken the progress thread before there was a receive.
     if (background && stand_in()) engine.wake_stand_in();
 }
 

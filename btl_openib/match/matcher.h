@@ -1,4 +1,4 @@
-// The protocol on an engine: who polls, and when the service thread matches for the application.
+// The protocol on an engine: who polls, and when the progress thread matches for the application.
 #pragma once
 
 #include <thread>
@@ -23,7 +23,7 @@ public:
     Matcher(const Matcher&) = delete;
     Matcher& operator=(const Matcher&) = delete;
 
-    // The service thread takes part between these two. After the second, it touches no request.
+    // The progress thread takes part between these two. After the second, it touches no request.
     void open_background();
     void close_background();
 
@@ -39,7 +39,7 @@ public:
     std::optional<int> poll_locked(const Deliver& deliver) {
         const bool outermost = turn_to_poll.try_take();
         if (!outermost && !turn_to_poll.held_here()) {
-            // The service thread may share our core.
+            // The progress thread may share our core.
             if (!threaded_) std::this_thread::yield();
             return std::nullopt;
         }
@@ -86,7 +86,7 @@ protected:
     ~Matcher() = default;
 
 private:
-    // For the service thread, under the protocol's lock.
+    // For the progress thread, under the protocol's lock.
     virtual Endpoint& endpoint_from(Peer& peer) = 0;
     virtual void on_malformed(Peer& peer) = 0;
 

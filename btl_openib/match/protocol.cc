@@ -390,7 +390,7 @@ void Protocol::keep(Message& message) {
         loans_.on_kept(message);
 }
 
-// The service thread brings none that may be buffered, as admitting can involve any endpoint.
+// The progress thread brings none that may be buffered, as admitting can involve any endpoint.
 void Protocol::keep_announced(Endpoint& from, const ReadyToSend& ready,
                               RendezvousReceive& rendezvous, ByteView head) {
     auto& message = new_message<AnnouncedMessage>(from, Opcode::kReadyToSend, ready.envelope,

@@ -1,5 +1,5 @@
 // MPI's predefined operations, on packed elements at any alignment. They are pure functions, so the
-// service thread may run them.
+// progress thread may run them.
 #pragma once
 
 #include <array>

@@ -112,7 +112,7 @@ struct Target {
     Piece* noted_piece = nullptr;
 };
 
-// All of an origin's state is under `lock`, which the service thread takes for replies.
+// All of an origin's state is under `lock`, which the progress thread takes for replies.
 class Targets {
 public:
     // All four outlive it.

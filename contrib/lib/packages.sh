@@ -5,7 +5,7 @@ build_packages=(
     autoconf automake libtool make ccache pkgconf g++ gfortran
     libopenmpi-dev openmpi-bin libpmix-dev libhwloc-dev libevent-dev
     libibverbs-dev librdmacm-dev ibverbs-providers
-    libcli11-dev libfmt-dev libinih-dev libxxhash-dev nlohmann-json3-dev
+    libboost-dev libcli11-dev libfmt-dev libinih-dev libxxhash-dev nlohmann-json3-dev
 )
 
 test_packages=(

@@ -72,7 +72,7 @@ sites_make_sysroot() {
     # shellcheck source=/dev/null
     make_debian_tree --variant=extract --arch=arm64 \
         "$(source /etc/os-release && echo "$VERSION_CODENAME")" "$PWD/root" libc6-dev \
-        lib{openmpi,pmix,hwloc,event,ibverbs,rdmacm,fmt,xxhash}-dev nlohmann-json3-dev
+        lib{openmpi,pmix,hwloc,event,ibverbs,rdmacm,boost,fmt,xxhash}-dev nlohmann-json3-dev
 }
 
 # The sysroot has none of the libraries of the tools, softhca and the tests.

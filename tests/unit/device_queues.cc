@@ -4,8 +4,8 @@
 #include <random>
 #include <set>
 
-#include "btl_openib/channel/retransmit_timer.h"
 #include "btl_openib/memory/budget.h"
+#include "btl_openib/path/retransmit_timer.h"
 #include "btl_openib/verbs/mlx5/receive_ring.h"
 
 namespace openib {

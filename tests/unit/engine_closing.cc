@@ -29,7 +29,7 @@ TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
-// Keeps rank 0's service thread in the handler of a message from rank 2, as a busy host might keep
+// Keeps rank 0's progress thread in the handler of a message from rank 2, as a busy host might keep
 // it from running.
 class HeldServiceThread {
 public:

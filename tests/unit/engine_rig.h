@@ -127,7 +127,7 @@ public:
     std::optional<Engine> engine;
     std::vector<ibv_context*> contexts;  // by rail
     Region* window_region = nullptr;
-    bool in_mpi = true;  // otherwise the cluster leaves it to its service thread
+    bool in_mpi = true;  // otherwise the cluster leaves it to its progress thread
     unsigned failed_transfers = 0;
     std::vector<unsigned> lost_peers;
     std::function<void(Peer&, uint8_t, ByteView)> on_other_message;

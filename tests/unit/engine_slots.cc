@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "btl_openib/channel/wire.h"
+#include "btl_openib/path/wire.h"
 
 namespace openib {
 namespace {

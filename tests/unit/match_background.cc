@@ -1,4 +1,4 @@
-// Matching on real engines, whose service threads stand in while the application is outside MPI.
+// Matching on real engines, whose progress threads stand in while the application is outside MPI.
 #include "btl_openib/match/engine_endpoint.h"
 #include "btl_openib/match/matcher.h"
 #include "tests/unit/engine_rig.h"
@@ -105,14 +105,14 @@ protected:
                    receiver.ended == receiver.receives.size();
         });
     }
-    // The send cannot end unless the receiver's service thread has done everything.
+    // The send cannot end unless the receiver's progress thread has done everything.
     void expect_arrival_in_absence(const TestSend& send, const TestReceive& receive) {
         ASSERT_TRUE(poll_until({&sender}, [&] { return send.over; }));
         ASSERT_TRUE(settle());
         EXPECT_TRUE(receive.bytes == send.bytes);
         EXPECT_EQ(receiver.protocol.is_locked(), threaded);
     }
-    // As by blocking receives, which are no business of the service thread.
+    // As by blocking receives, which are no business of the progress thread.
     void be_seen_polling() {
         for (unsigned count = 0; count < Attendance::kMessagesToTrust; ++count) {
             TestReceive& receive = receiver.receives.emplace_back(Bytes(kLarge), false);
@@ -153,7 +153,7 @@ TEST_P(StandIn, IsStillWokenWhenAPollingReceiverLeavesAndThenPromptlyAgain) {
         if (posted_first) receiver.receive(kLarge);
         const TestSend& send = sender.send(pattern(kLarge, 1));
         if (!posted_first) receiver.receive(kLarge);
-        // Neither is in MPI, so only the sender's service thread can bring the read about.
+        // Neither is in MPI, so only the sender's progress thread can bring the read about.
         ASSERT_TRUE(cluster.run_until([&] { return cluster[1].counters().get_bytes > before; }));
         expect_arrival_in_absence(send, receiver.receives.back());
 

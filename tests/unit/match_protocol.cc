@@ -233,7 +233,7 @@ TEST(Protocol, CancelsASendWhoseContextHasBeenClosed) {
     }
 }
 
-// The service thread has seen that receive, and then a thread of the application collects it.
+// The progress thread has seen that receive, and then a thread of the application collects it.
 TEST(Protocol, FinishesNothingInTheBackgroundAfterItsLastReceive) {
     Pair pair;
     Process& receiver = pair.b;

@@ -165,7 +165,7 @@ public:
         for (WindowRank& rank : all_.ranks) {
             EXPECT_EQ(rank.malformed, 0U);
             EXPECT_TRUE(rank.origin == 0 || rank.window->detach(rank.words.data()) == Status::kOk);
-            rank.window.reset();  // which waits for the service thread
+            rank.window.reset();  // which waits for the progress thread
             EXPECT_TRUE(rank.words == models_[rank.rank()]);
         }
         for (const CounterField& field : kCounterFields)

@@ -4,9 +4,8 @@
 #include <array>
 #include <vector>
 
-#include "btl_openib/channel/channel_context.h"
 #include "btl_openib/fabric/remote_hosts.h"
-#include "btl_openib/rma/transfer.h"
+#include "btl_openib/link/link.h"
 
 namespace openib {
 
@@ -49,9 +48,9 @@ public:
 
     // The bytes of each rail, in their order. With `timed`, the transfer may become the sample.
     std::array<size_t, kMaxRails> divide(const std::vector<Link*>& rails, size_t size,
-                                         const Transfer* timed);
-    void note_placed(const Transfer& transfer, const Link& link, size_t size) {
-        if (&transfer == sample_) [[unlikely]]
+                                         const void* timed);
+    void note_placed(const void* transfer, const Link& link, size_t size) {
+        if (transfer == sample_) [[unlikely]]
             time_piece(link, size);
     }
     void forget_sample() { sample_ = nullptr; }
@@ -68,7 +67,7 @@ private:
     void judge();
 
     RemoteHosts& hosts_;
-    const Transfer* sample_ = nullptr;
+    const void* sample_ = nullptr;
     Time sample_started_{};
     std::vector<Share> shares_;
 };

@@ -6,8 +6,8 @@
 #include <list>
 #include <vector>
 
-#include "btl_openib/rma/lane.h"
-#include "btl_openib/rma/software_atomics.h"
+#include "btl_openib/path/lane.h"
+#include "btl_openib/path/software_atomics.h"
 
 namespace openib {
 

@@ -7,8 +7,8 @@
 #include <map>
 
 #include "btl_openib/base/bytes.h"
-#include "btl_openib/channel/mailbox.h"
-#include "btl_openib/channel/wire.h"
+#include "btl_openib/path/mailbox.h"
+#include "btl_openib/path/wire.h"
 
 namespace openib {
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "btl_openib/channel/mailbox.h"
+#include "btl_openib/path/mailbox.h"
 
 namespace openib {
 

@@ -1,4 +1,4 @@
-#include "btl_openib/rma/transfer_queue.h"
+#include "btl_openib/path/transfer_queue.h"
 
 #include <atomic>
 #include <climits>

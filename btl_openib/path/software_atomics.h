@@ -3,9 +3,9 @@
 // request is not applied twice.
 #pragma once
 
-#include "btl_openib/channel/notices.h"
-#include "btl_openib/rma/transfer.h"
-#include "btl_openib/rma/transfer_context.h"
+#include "btl_openib/path/notices.h"
+#include "btl_openib/path/transfer.h"
+#include "btl_openib/path/transfer_context.h"
 
 namespace openib {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <cstring>
 
-#include "btl_openib/channel/ring_slot.h"
 #include "btl_openib/fabric/card.h"
 #include "btl_openib/memory/registration.h"
+#include "btl_openib/path/ring_slot.h"
 
 namespace openib {
 
@@ -28,8 +28,8 @@ enum class Kind : uint8_t {
     kFenced,
     kAtomicRequest,
     kAtomicReply,
-    kPark,
-    kStay,
+    kEvict,
+    kRejectEviction,
     kCreditRecall,
     kCreditSurrender,
     kPort,
@@ -59,7 +59,7 @@ struct FragmentHeader {
     Kind kind : 5 = Kind::kAck;
     uint8_t flags : 3 = 0;
     uint8_t tag = 0;
-    // kSegment: the size of the whole message. kPark: 1 if urgent. kCreditSurrender: how many.
+    // kSegment: the size of the whole message. kEvict: 1 if urgent. kCreditSurrender: how many.
     // kPort: the port's index. kRingReturn: 1 if it could not be afforded. kGoodbye as a datagram:
     // 1 for an answer.
     uint32_t detail = 0;

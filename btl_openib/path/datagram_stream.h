@@ -2,9 +2,9 @@
 // that grows with each acknowledgement and halves on a loss. Used under the data lock.
 #pragma once
 
-#include "btl_openib/channel/retransmit_timer.h"
-#include "btl_openib/channel/sender.h"
 #include "btl_openib/link/datagram_port.h"
+#include "btl_openib/path/retransmit_timer.h"
+#include "btl_openib/path/sender.h"
 
 namespace openib {
 

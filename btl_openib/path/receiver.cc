@@ -1,4 +1,4 @@
-#include "btl_openib/channel/receiver.h"
+#include "btl_openib/path/receiver.h"
 
 namespace openib {
 

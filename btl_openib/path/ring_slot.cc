@@ -1,4 +1,4 @@
-#include "btl_openib/channel/ring_slot.h"
+#include "btl_openib/path/ring_slot.h"
 
 #include <xxhash.h>
 

@@ -1,4 +1,4 @@
-#include "btl_openib/rma/software_atomics.h"
+#include "btl_openib/path/software_atomics.h"
 
 #include <fmt/format.h>
 

@@ -3,8 +3,8 @@
 // the peer to consume data, though they follow what is on the same queue pair already.
 #pragma once
 
-#include "btl_openib/channel/channel_context.h"
-#include "btl_openib/channel/receiver.h"
+#include "btl_openib/path/channel_context.h"
+#include "btl_openib/path/receiver.h"
 
 namespace openib {
 

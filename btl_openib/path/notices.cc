@@ -1,4 +1,4 @@
-#include "btl_openib/channel/notices.h"
+#include "btl_openib/path/notices.h"
 
 namespace openib {
 namespace {
@@ -81,10 +81,10 @@ void Notices::tell(ChannelContext& context, Link& link, Receiver& acks) {
             refused_ = true;
         }
     };
-    say(Link::kStay, Kind::kStay, 0);
+    say(Link::kRejectEviction, Kind::kRejectEviction, 0);
     say(Link::kRecall, Kind::kCreditRecall, 0);
     say(Link::kSurrender, Kind::kCreditSurrender, link.spare_credits());
-    say(Link::kPark, Kind::kPark, link.parks_urgently());
+    say(Link::kEvict, Kind::kEvict, link.evicts_urgently());
 }
 
 Link* Notices::link_with_room(const Links& links) const {
@@ -118,7 +118,7 @@ bool Notices::post(ChannelContext& context, Link& link, Receiver& acks, Kind kin
     copy_bytes(body, fragment + sizeof header);
 
     const uint32_t key = buffer ? (*buffer->local_keys)[link.device()] : 0;
-    const bool is_last = kind == Kind::kGoodbye || kind == Kind::kPark;
+    const bool is_last = kind == Kind::kGoodbye || kind == Kind::kEvict;
     const bool posted =
         link.send({fragment, size, key}, buffer || is_last, solicits || wakes_peer(kind));
     if (buffer) posted ? link.hold_until_sent(buffer) : release(buffer);

@@ -1,4 +1,4 @@
-#include "btl_openib/channel/datagram_stream.h"
+#include "btl_openib/path/datagram_stream.h"
 
 namespace openib {
 

@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "btl_openib/rma/rails.h"
-#include "btl_openib/rma/transfer.h"
-#include "btl_openib/rma/transfer_context.h"
+#include "btl_openib/link/rails.h"
+#include "btl_openib/path/transfer.h"
+#include "btl_openib/path/transfer_context.h"
 
 namespace openib {
 

@@ -3,9 +3,9 @@
 
 #include <array>
 
-#include "btl_openib/channel/wire.h"
 #include "btl_openib/memory/budget.h"
 #include "btl_openib/memory/buffer_pool.h"
+#include "btl_openib/path/wire.h"
 
 namespace openib {
 

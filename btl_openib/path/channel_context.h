@@ -1,14 +1,11 @@
 // What the channels and transfers of all peers share. Used under the data lock.
 #pragma once
 
-#include "btl_openib/channel/mailbox.h"
-#include "btl_openib/channel/send_pools.h"
 #include "btl_openib/link/link.h"
+#include "btl_openib/path/mailbox.h"
+#include "btl_openib/path/send_pools.h"
 
 namespace openib {
-
-// The links to one peer, oldest first.
-using Links = std::vector<std::unique_ptr<Link>>;
 
 struct ChannelContext {
     const Config& config;

@@ -4,8 +4,8 @@
 #include <array>
 #include <optional>
 
-#include "btl_openib/channel/channel_context.h"
 #include "btl_openib/fabric/remote_hosts.h"
+#include "btl_openib/path/channel_context.h"
 
 namespace openib {
 

@@ -7,9 +7,9 @@
 
 #include <optional>
 
-#include "btl_openib/channel/backlog.h"
-#include "btl_openib/channel/channel_context.h"
-#include "btl_openib/channel/receiver.h"
+#include "btl_openib/path/backlog.h"
+#include "btl_openib/path/channel_context.h"
+#include "btl_openib/path/receiver.h"
 
 namespace openib {
 
@@ -88,7 +88,8 @@ public:
         eager_for_acks_ = !kept_.empty();
         return true;
     }
-    // The next message then takes the slow path, which has the service thread watch the link again.
+    // The next message then takes the slow path, which has the progress thread watch the link
+    // again.
     void close_fast_path() { ring_limit_ = 0; }
 
     // `ack` comes from the wire; pump() checks it.

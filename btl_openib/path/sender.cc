@@ -1,4 +1,4 @@
-#include "btl_openib/channel/sender.h"
+#include "btl_openib/path/sender.h"
 
 namespace openib {
 namespace {

@@ -1,4 +1,4 @@
-#include "btl_openib/rma/rails.h"
+#include "btl_openib/link/rails.h"
 
 #include <algorithm>
 
@@ -42,7 +42,7 @@ std::vector<Link*> useful_links(const Links& links) {
 }
 
 std::array<size_t, kMaxRails> RailShares::divide(const std::vector<Link*>& rails, size_t size,
-                                                 const Transfer* timed) {
+                                                 const void* timed) {
     std::array<PathHealth*, kMaxRails> health{};
     std::array<double, kMaxRails> claims{};
     double all_claims = 0;

@@ -1,4 +1,4 @@
-#include "btl_openib/rma/lane.h"
+#include "btl_openib/path/lane.h"
 
 #include <fmt/format.h>
 
@@ -92,7 +92,7 @@ uint32_t Lane::collect(RailShares& shares) {
             }
             release(piece.bounce);
         }
-        shares.note_placed(transfer, *link_, piece.size);
+        shares.note_placed(&transfer, *link_, piece.size);
         piece.account(false, context_->mailbox);
     }
     return finished;
