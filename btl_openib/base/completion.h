@@ -8,7 +8,7 @@ struct Completion {
     void (*run)(Completion&) = nullptr;
     Completion* next = nullptr;
     bool failed = false;  // the peer is lost
-    // It may also run on the progress thread, and never beside another background call.
+    // It may also run on the background thread, and never beside another background call.
     bool background = false;
 };
 

@@ -8,6 +8,10 @@ namespace openib {
 // Changes whenever the card, the handshake or a fragment changes.
 inline constexpr uint16_t kWireVersion = 4;
 
+// The number of a stream's first fragment.
+// It is close below the wrap, so that every connection of any length goes through it.
+inline constexpr uint32_t kFirstSequence = 0xffffffc0;
+
 inline constexpr size_t kMaxDevices = 8;
 inline constexpr size_t kMaxPorts = 16;
 inline constexpr size_t kMaxAddressesPerPort = 6;

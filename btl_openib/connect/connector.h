@@ -7,8 +7,6 @@
 
 namespace openib {
 
-using Adapters = std::array<std::unique_ptr<Adapter>, kMaxDevices>;  // by Device::index
-
 class Connector {
 public:
     // Opens the carriers; one that cannot be opened is not offered. Only the control thread may

@@ -83,9 +83,9 @@ bool RemoteHosts::failed_elsewhere(const Contact& contact, const Path& path) con
     return found != has_worked_.end() && !found->second;
 }
 
-void RemoteHosts::note_verdict(const Contact& contact, const Path& path, bool works) {
+void RemoteHosts::note_verdict(const Contact& contact, const Path& path, bool works, Time now) {
     PathHealth& own = health(path);
-    works ? own.note_life(Clock::now()) : own.note_failure(Clock::now());
+    works ? own.note_life(now) : own.note_failure(now);
     if (!contact.has_card() || path.remote_port >= contact.host_card().ports.size()) return;
     bool& has_worked =
         has_worked_[{path.local_port, contact.host_card().ports[path.remote_port].name}];

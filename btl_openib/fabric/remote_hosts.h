@@ -88,7 +88,7 @@ public:
     PathHealth& health(const Path& path);
     // Orders paths that are untried on one host by how the same pair of ports did on the others.
     bool failed_elsewhere(const Contact& contact, const Path& path) const;
-    void note_verdict(const Contact& contact, const Path& path, bool works);
+    void note_verdict(const Contact& contact, const Path& path, bool works, Time now);
 
 private:
     using PortPair = std::pair<uint8_t, std::string>;  // our index and their name

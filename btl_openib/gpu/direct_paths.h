@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "btl_openib/gpu/accelerator.h"
 #include "btl_openib/gpu/config.h"
 

@@ -30,11 +30,14 @@ GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& con
     const auto deliver = [](void* self, Peer& peer, uint8_t /*tag*/, ByteView bytes) {
         static_cast<GpuMemory*>(self)->on_message(peer, bytes);
     };
-    engine.set_handler(kStagingTag, kStagingTag, {deliver, this});
+    const auto lose = [](void* self, Peer& peer) {
+        static_cast<GpuMemory*>(self)->on_peer_lost(peer);
+    };
+    engine.add_layer({kStagingTag, kStagingTag, this, deliver, lose});
 }
 
 GpuMemory::~GpuMemory() {
-    engine_.set_handler(kStagingTag, kStagingTag, {});
+    engine_.remove_layer(kStagingTag);
     engine_.close();
 }
 

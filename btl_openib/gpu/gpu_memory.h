@@ -37,7 +37,7 @@ public:
     // the engine's progress() or from ours, and on the progress thread only if it is `background`.
     void start(Peer& peer, Transfer& transfer);
 
-    // For Host::on_peer_lost. The staged transfers that wait for that peer fail.
+    // The staged transfers that wait for that peer fail.
     void on_peer_lost(const Peer& peer);
 
     // Looks for copies that have ended. Needed only with an accelerator.

@@ -4,7 +4,7 @@
 #include <list>
 #include <vector>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "btl_openib/gpu/accelerator.h"
 
 namespace openib::gpu {

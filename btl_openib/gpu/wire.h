@@ -2,8 +2,8 @@
 // docs/gpu.md is the specification.
 #pragma once
 
+#include "btl_openib/api/engine.h"
 #include "btl_openib/base/bytes.h"
-#include "btl_openib/engine/engine.h"
 
 namespace openib::gpu {
 

@@ -24,10 +24,15 @@ nlohmann::ordered_json json_of(const End& end) {
 
 }  // namespace
 
+std::string name_both_ends(const Event& event) {
+    return name_end(event.local, event.local.job) + " and " +
+           (event.remote ? name_end(*event.remote, event.local.job) : "");
+}
+
 std::string describe(const Event& event) {
     const std::string local = name_end(event.local, event.local.job);
     const std::string remote = event.remote ? name_end(*event.remote, event.local.job) : "";
-    const std::string ends = local + " and " + remote;
+    const std::string ends = name_both_ends(event);
     const std::string port = printable(event.local.port + " on " + event.local.host);
     const std::string cause = printable(event.cause);
     const double pause = std::chrono::duration<double>(event.pause).count();

@@ -41,6 +41,8 @@ struct Event {
     std::chrono::system_clock::time_point time = std::chrono::system_clock::now();
 };
 
+// "rank 0 on alpha (mlx5_0:1) and rank 3 on beta (mlx5_1:1)"
+std::string name_both_ends(const Event& event);
 // A sentence, without the time.
 std::string describe(const Event& event);
 // One line, with its end.

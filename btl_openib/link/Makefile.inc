@@ -11,6 +11,8 @@ libengine_la_SOURCES += \
 	btl_openib/link/link.cc \
 	btl_openib/link/link.h \
 	btl_openib/link/link_context.h \
+	btl_openib/link/process.cc \
+	btl_openib/link/process.h \
 	btl_openib/link/queue_pair.cc \
 	btl_openib/link/queue_pair.h \
 	btl_openib/link/rails.cc \

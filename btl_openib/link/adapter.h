@@ -78,4 +78,6 @@ private:
     std::vector<uint32_t> free_numbers_;
 };
 
+using Adapters = std::array<std::unique_ptr<Adapter>, kMaxDevices>;  // by Device::index
+
 }  // namespace openib

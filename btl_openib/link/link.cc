@@ -21,8 +21,8 @@ Failure refusal(const char* call, int code) {
 
 }  // namespace
 
-Link::Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
-           const LinkTerms& terms)
+Link::Link(LinkContext& context, Channel& channel, WorkItem& owner,
+           std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms)
     : queue_(queue_pair->queues(), queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
       depth_(queue_pair->send_depth),
       signal_interval_(
@@ -33,6 +33,7 @@ Link::Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> que
       credits_(std::max<size_t>(queue_pair->own_receives.size(), kLeastReceives)),
       shared_receives_(queue_pair->adapter.shared_receives()),
       context_(context),
+      channel_(channel),
       owner_(owner),
       adapter_(queue_pair->adapter),
       queue_pair_(std::move(queue_pair)),
@@ -233,7 +234,7 @@ void Link::fail(Failure failure) {
         failure.is_fatal() ? !failure_.is_fatal()
                            : failure.cause > Cause::kFlushed && failure_.cause == Cause::kFlushed;
     if (!alive() && (!explains || fenced_here() || failure_.cause == Cause::kEvicted)) return;
-    // Nothing of ours has been in flight since we asked to park it.
+    // Nothing of ours has been in flight since we asked to evict it.
     if (evict_sent_ && !failure.is_fatal()) failure = {Cause::kEvicted};
     failure_ = std::move(failure);
     if (!alive()) return;

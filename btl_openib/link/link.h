@@ -30,6 +30,8 @@ struct RemoteEnd {
     Segment probe_sink{};
 };
 
+class Channel;
+
 class Link {
 public:
     enum class State : uint8_t {
@@ -56,14 +58,15 @@ public:
     }
     static uint32_t request_number_of(uint64_t request_id) { return request_id >> 32; }
 
-    Link(LinkContext& context, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
-         const LinkTerms& terms);
+    // The link only carries `channel`, for whoever reads its completions.
+    Link(LinkContext& context, Channel& channel, WorkItem& owner,
+         std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms);
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
     // Only at shutdown can it still have its queue pair. The lock must not be held then.
     ~Link();
 
-    WorkItem& owner() const { return owner_; }
+    Channel& channel() const { return channel_; }
     Adapter& adapter() const { return adapter_; }
     uint8_t device() const { return device_; }
     const Path& path() const { return terms_.path; }
@@ -176,7 +179,7 @@ public:
     bool watch(Time now, Duration patience, bool waiting);
     Time silent_since() const { return silent_since_; }
 
-    // Parking. A peer can turn down a request that is not `urgent`.
+    // Eviction. A peer can reject a request that is not `urgent`.
     void start_eviction(bool urgent);
     void on_peer_evicts();
     void cancel_eviction();
@@ -193,7 +196,10 @@ public:
     // since it last changed. Gives the time by which to call again. At shutdown nothing needs to
     // come back, which spares the adapter a command.
     Time tear_down(Time now, bool shutting_down);
-    void on_last_receive() { last_receive_seen_ = true; }
+    void on_last_receive() {
+        last_receive_seen_ = true;
+        context_.work.add_urgent(owner_);
+    }
 
     // The fence. What a link carried may be sent again only once neither end can touch memory
     // through it, or something late could land on top of the replay.
@@ -244,6 +250,7 @@ private:
     Queue<Buffer> held_;
 
     LinkContext& context_;
+    Channel& channel_;
     WorkItem& owner_;
     Adapter& adapter_;
     std::shared_ptr<QueuePair> queue_pair_;

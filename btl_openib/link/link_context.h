@@ -1,24 +1,27 @@
 // What all links, queue pairs and datagram ports of a worker share.
 #pragma once
 
-#include "btl_openib/base/timeouts.h"
 #include "btl_openib/base/work_list.h"
-#include "btl_openib/memory/budget.h"
+#include "btl_openib/link/process.h"
 #include "btl_openib/memory/provisioner.h"
 
 namespace openib {
 
 struct LinkContext {
-    const Config& config;
-    const Timeouts& timeouts;
-    const MemoryBudget& budget;
+    LinkContext(Process& process, Counters& counters, uint32_t receive_size)
+        : process(process), counters(counters), receive_pool(receive_size, SIZE_MAX, kLocalWrite) {}
+
+    DataLock lock;
+    Process& process;
     Counters& counters;
-    RegistrationCache& cache;
-    ControlPlane& control;
-    Provisioner& provisioner;
-    DataLock& lock;
-    WorkList& work;
-    BufferPool& receive_pool;
+    const Config& config = process.config;
+    const Timeouts& timeouts = process.timeouts;
+    const MemoryBudget& budget = process.budget;
+    RegistrationCache& cache = process.cache;
+    ControlPlane& control = process.control;
+    WorkList work;
+    Provisioner provisioner{cache, control, lock};
+    BufferPool receive_pool;
     bool verbs_are_forbidden = false;  // see kChangedCredentials; under the data lock
 };
 

@@ -5,13 +5,13 @@
 #include <array>
 #include <set>
 
+#include "btl_openib/api/presence.h"
 #include "btl_openib/base/host.h"
-#include "btl_openib/engine/presence.h"
 #include "btl_openib/match/requests.h"
 #include "btl_openib/path/transfer.h"
 
 namespace openib {
-struct Peer;
+class Peer;
 }
 
 namespace openib::match {

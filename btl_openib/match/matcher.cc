@@ -5,12 +5,23 @@
 
 namespace openib::match {
 
-void Matcher::open_background() {
-    engine.set_stand_in([this] { return stand_in(); });
+void Matcher::open(int (*poll)()) {
+    engine.add_layer({
+        .first_tag = kFirstOpcode,
+        .last_tag = kLastOpcode,
+        .context = this,
+        .poll = poll,
+        .wants_waiting_messages =
+            [](void* self) { return static_cast<Matcher*>(self)->protocol.background.any(); },
+        .take_waiting_messages =
+            [](void* self) { return static_cast<Matcher*>(self)->match_waiting(); },
+    });
 }
 
-void Matcher::close_background() {
-    engine.set_stand_in({});
+// Nobody may poll again: completions would run into requests that the caller has let go.
+void Matcher::close() {
+    engine.add_layer(
+        {.first_tag = kFirstOpcode, .last_tag = kLastOpcode, .poll = [] { return 0; }});
     const auto guard = protocol.guard();
     protocol.background.closed = true;
 }
@@ -25,12 +36,12 @@ void Matcher::post_receive(Receive& receive, Message* message) {
         if (background) protocol.background.add(receive);
         message ? protocol.receive_claimed(*message, receive) : protocol.receive(receive);
     }
-    // Its announcement may have woken the progress thread before there was a receive.
-    if (background && stand_in()) engine.wake_stand_in();
+    // Its announcement may have woken the background thread before there was a receive.
+    if (background && match_waiting()) engine.wake_background();
 }
 
 // Matches what waits in the engine. True if some of that may be left.
-bool Matcher::stand_in() {
+bool Matcher::match_waiting() {
     using Delivery = Protocol::Delivery;
     if (!protocol.background.any()) return false;
     if (!turn_to_poll.try_take()) return true;

@@ -1,10 +1,10 @@
-// The protocol on an engine: who polls, and when the progress thread matches for the application.
+// The protocol on an engine: who polls, and when the background thread matches for the application.
 #pragma once
 
 #include <thread>
 
+#include "btl_openib/api/engine.h"
 #include "btl_openib/base/turn.h"
-#include "btl_openib/engine/engine.h"
 #include "btl_openib/match/protocol.h"
 
 namespace openib::match {
@@ -23,9 +23,10 @@ public:
     Matcher(const Matcher&) = delete;
     Matcher& operator=(const Matcher&) = delete;
 
-    // The progress thread takes part between these two. After the second, it touches no request.
-    void open_background();
-    void close_background();
+    // Between these two it is a layer of the engine, and `poll`, if given, owns progress. After the
+    // second, the background thread touches no request.
+    void open(int (*poll)() = nullptr);
+    void close();
 
     // All of the following are called without the protocol's lock.
 
@@ -39,7 +40,7 @@ public:
     std::optional<int> poll_locked(const Deliver& deliver) {
         const bool outermost = turn_to_poll.try_take();
         if (!outermost && !turn_to_poll.held_here()) {
-            // The progress thread may share our core.
+            // The background thread may share our core.
             if (!threaded_) std::this_thread::yield();
             return std::nullopt;
         }
@@ -86,11 +87,11 @@ protected:
     ~Matcher() = default;
 
 private:
-    // For the progress thread, under the protocol's lock.
+    // For the background thread, under the protocol's lock.
     virtual Endpoint& endpoint_from(Peer& peer) = 0;
     virtual void on_malformed(Peer& peer) = 0;
 
-    bool stand_in();
+    bool match_waiting();
 
     const bool& threaded_;
 };

@@ -11,7 +11,7 @@
 namespace openib {
 
 class BufferPool;
-struct Peer;
+class Peer;
 
 struct Buffer {
     Buffer* next = nullptr;

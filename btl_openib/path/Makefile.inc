@@ -1,19 +1,38 @@
 libengine_la_SOURCES += \
 	btl_openib/path/backlog.h \
-	btl_openib/path/channel_context.h \
+	btl_openib/path/channel.cc \
+	btl_openib/path/channel.h \
+	btl_openib/path/channel_set.h \
+	btl_openib/path/channel_table.h \
+	btl_openib/path/datagram_ports.cc \
+	btl_openib/path/datagram_ports.h \
 	btl_openib/path/datagram_stream.cc \
 	btl_openib/path/datagram_stream.h \
+	btl_openib/path/datagram_traffic.cc \
+	btl_openib/path/datagram_traffic.h \
+	btl_openib/path/detours.cc \
+	btl_openib/path/detours.h \
+	btl_openib/path/events.h \
+	btl_openib/path/inbound.cc \
+	btl_openib/path/inbound.h \
 	btl_openib/path/lane.cc \
 	btl_openib/path/lane.h \
+	btl_openib/path/layers.h \
+	btl_openib/path/link_fragments.cc \
+	btl_openib/path/link_fragments.h \
 	btl_openib/path/mailbox.h \
 	btl_openib/path/notices.cc \
 	btl_openib/path/notices.h \
+	btl_openib/path/peer.h \
 	btl_openib/path/receiver.cc \
 	btl_openib/path/receiver.h \
 	btl_openib/path/retransmit_timer.h \
 	btl_openib/path/ring_slot.cc \
 	btl_openib/path/ring_slot.h \
+	btl_openib/path/rings.cc \
+	btl_openib/path/rings.h \
 	btl_openib/path/send_pools.h \
+	btl_openib/path/send_resources.h \
 	btl_openib/path/sender.cc \
 	btl_openib/path/sender.h \
 	btl_openib/path/software_atomics.cc \
@@ -22,4 +41,6 @@ libengine_la_SOURCES += \
 	btl_openib/path/transfer_context.h \
 	btl_openib/path/transfer_queue.cc \
 	btl_openib/path/transfer_queue.h \
-	btl_openib/path/wire.h
+	btl_openib/path/wire.h \
+	btl_openib/path/worker.cc \
+	btl_openib/path/worker.h

@@ -2,21 +2,8 @@
 
 namespace openib {
 
-void DatagramContext::send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
-                           ByteView payload) const {
-    DatagramPort& port = to.destination->port;
-    const Path& path = to.destination->path;
-    const struct {
-        DatagramHeader datagram;
-        FragmentHeader fragment;
-    } headers{{secret, secret_, self_, path.local_gid, port.port().card.lid, kWireVersion,
-               path.local_port, path.kind, path.global, path.mtu},
-              header};
-    port.send(*to.destination, to.qpn, std::as_bytes(std::span(&headers, 1)), payload);
-}
-
-bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
-    Sender& sender = channel.sender;
+bool DatagramStream::send_data(DatagramPorts& ports, Ends ends) {
+    Sender& sender = ends.sender;
     sender.release_acknowledged();
     if (sender.held()) return true;
     const size_t room = room_in(destination_->path.mtu);
@@ -32,12 +19,12 @@ bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
             again || sender.in_flight() == window_ || sender.in_flight() == window_ / 2U + 1;
         header.flags = asks ? FragmentHeader::kWantsAck : 0;
         if (sender.paused()) header.flags |= FragmentHeader::kInsists;
-        channel.receiver.stamp(header);
+        ends.receiver.stamp(header);
         if (ack_ != Ack::kGap) ack_ = Ack::kNone;
-        context.send(address(), channel.secret, header, {payload_of(*fragment), fragment->size});
-        context.counters.rail_bytes(destination_->path.local_port) += fragment->size;
+        ports.send(address(), ends.secret, header, {payload_of(*fragment), fragment->size});
+        ports.counters().rail_bytes(destination_->path.local_port) += fragment->size;
         if (again) {
-            ++context.counters.retransmissions;
+            ++ports.counters().retransmissions;
             ++retransmissions_;
         } else {
             sent_until_ = header.sequence + 1;
@@ -46,22 +33,20 @@ bool DatagramStream::send_data(DatagramContext& context, Channel channel) {
     return true;
 }
 
-void DatagramStream::send_ack(DatagramContext& context, Channel channel, bool overdue) {
+void DatagramStream::send_ack(DatagramPorts& ports, Ends ends, bool overdue) {
     if (ack_ == Ack::kNone || (ack_ == Ack::kLater && !overdue)) return;
-    send_notice(context, channel, Kind::kAck, ack_ == Ack::kGap ? FragmentHeader::kGap : 0);
+    send_notice(ports, ends, Kind::kAck, ack_ == Ack::kGap ? FragmentHeader::kGap : 0);
 }
 
-void DatagramStream::send_notice(DatagramContext& context, Channel channel, Kind kind,
-                                 uint32_t detail) {
+void DatagramStream::send_notice(DatagramPorts& ports, Ends ends, Kind kind, uint32_t detail) {
     FragmentHeader header = header_for(kind, detail);
-    channel.receiver.stamp(header);
+    ends.receiver.stamp(header);
     ack_ = Ack::kNone;
-    context.send(address(), channel.secret, header);
+    ports.send(address(), ends.secret, header);
 }
 
-void DatagramStream::on_header(DatagramContext& context, Channel channel,
-                               const FragmentHeader& header) {
-    Sender& sender = channel.sender;
+void DatagramStream::on_header(DatagramPorts& ports, Ends ends, const FragmentHeader& header) {
+    Sender& sender = ends.sender;
     const uint32_t before = sender.acknowledged();
     sender.merge_ack(header.ack);
     const uint32_t newly = sender.acknowledged() - before;
@@ -72,7 +57,7 @@ void DatagramStream::on_header(DatagramContext& context, Channel channel,
     if (sender.paused() != pause) sender.rewind();  // it drops what it has no room for
     sender.set_paused(pause);
     if (newly != 0) {
-        if (silences_ == 0) context.timer.note_timely();
+        if (silences_ == 0) ports.timer.note_timely();
         waiting_since_ = kNever;
         // Fragments that a loss has held up say nothing of how much more the path can take.
         if (reached(before, recovering_until_)) {
@@ -86,10 +71,10 @@ void DatagramStream::on_header(DatagramContext& context, Channel channel,
         go_back(sender);
 }
 
-Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Channel channel,
+Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Ends ends,
                                           const FragmentHeader& header, ByteView payload,
                                           bool direct) {
-    Receiver& receiver = channel.receiver;
+    Receiver& receiver = ends.receiver;
     const bool early = receiver.is_early(header.sequence);
     ack_ = std::max(ack_, early                                 ? Ack::kGap
                           : receiver.is_repeat(header.sequence) ? Ack::kNow
@@ -104,8 +89,8 @@ Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Channel channel
     return receiver.accept(inbox, header, payload, direct);
 }
 
-Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time now, bool closing) {
-    Sender& sender = channel.sender;
+Time DatagramStream::on_timer(DatagramPorts& ports, Ends ends, Time now, bool closing) {
+    Sender& sender = ends.sender;
     if (sender.link() || sender.idle()) {
         silences_ = 0;
         sent_until_ = recovering_until_ = sender.next();
@@ -116,13 +101,13 @@ Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time no
     if (sender.in_flight() == 0 && !held) return waiting_since_ = kNever;
     const auto start_waiting = [&] {
         waiting_since_ = now;
-        jitter_ = context.timer.draw_jitter();
+        jitter_ = ports.timer.draw_jitter();
     };
     if (waiting_since_ == kNever) start_waiting();
     // A paused sender only checks that it has not missed the end of the pause.
-    const auto timeout = [&] { return context.timer.timeout(silences_ + (held ? 4 : 0), jitter_); };
+    const auto timeout = [&] { return ports.timer.timeout(silences_ + (held ? 4 : 0), jitter_); };
     if (now - waiting_since_ >= timeout()) {
-        if (silences_ == 0 && !held) context.timer.note_late(now);
+        if (silences_ == 0 && !held) ports.timer.note_late(now);
         silences_ += silences_ < UINT8_MAX;
         start_waiting();
         go_back(sender);
@@ -130,8 +115,8 @@ Time DatagramStream::on_timer(DatagramContext& context, Channel channel, Time no
         if (held) {
             FragmentHeader question{.flags = FragmentHeader::kWantsAck,
                                     .detail = closing ? FragmentHeader::kClosing : 0};
-            channel.receiver.stamp(question);
-            context.send(address(), channel.secret, question);
+            ends.receiver.stamp(question);
+            ports.send(address(), ends.secret, question);
         }
     }
     return waiting_since_ + timeout();

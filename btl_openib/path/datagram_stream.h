@@ -2,40 +2,15 @@
 // that grows with each acknowledgement and halves on a loss. Used under the data lock.
 #pragma once
 
-#include "btl_openib/link/datagram_port.h"
-#include "btl_openib/path/retransmit_timer.h"
+#include "btl_openib/path/datagram_ports.h"
 #include "btl_openib/path/sender.h"
 
 namespace openib {
 
-// Where a process's datagrams go.
-struct DatagramAddress {
-    Destination* destination = nullptr;
-    uint32_t qpn = 0;
-};
-
-// What the datagram streams of all peers share.
-class DatagramContext {
-public:
-    DatagramContext(ProcessName self, uint64_t secret, const Timeouts& timeouts, Counters& counters)
-        : counters(counters), timer(timeouts, secret), self_(self), secret_(secret) {}
-
-    // Adds the datagram header to a fragment. `secret` is the receiver's.
-    void send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
-              ByteView payload = {}) const;
-
-    Counters& counters;
-    RetransmitTimer timer;
-
-private:
-    const ProcessName self_;
-    const uint64_t secret_;
-};
-
 class DatagramStream {
 public:
     // The two ends of a peer's channel, and the secret that its datagrams need.
-    struct Channel {
+    struct Ends {
         Sender& sender;
         Receiver& receiver;
         uint64_t secret;
@@ -52,20 +27,20 @@ public:
     }
 
     // Sends what the window allows, unless the sender has a link. False if the port was full.
-    bool send_data(DatagramContext& context, Channel channel);
+    bool send_data(DatagramPorts& ports, Ends ends);
     // Sends an acknowledgement if one is urgent or, with `overdue`, if any is owed.
-    void send_ack(DatagramContext& context, Channel channel, bool overdue);
-    void send_notice(DatagramContext& context, Channel channel, Kind kind, uint32_t detail = 0);
+    void send_ack(DatagramPorts& ports, Ends ends, bool overdue);
+    void send_notice(DatagramPorts& ports, Ends ends, Kind kind, uint32_t detail = 0);
     bool owes_ack() const { return ack_ != Ack::kNone; }
     void acknowledge_now() { ack_ = std::max(ack_, Ack::kNow); }
 
     // For each fragment from the peer: its acknowledgement, and then, if it is numbered, its data.
-    void on_header(DatagramContext& context, Channel channel, const FragmentHeader& header);
-    Receiver::Verdict on_data(Receiver::Inbox inbox, Channel channel, const FragmentHeader& header,
+    void on_header(DatagramPorts& ports, Ends ends, const FragmentHeader& header);
+    Receiver::Verdict on_data(Receiver::Inbox inbox, Ends ends, const FragmentHeader& header,
                               ByteView payload, bool direct);
 
     // Goes back if the timeout has passed. Gives the time for the next call.
-    Time on_timer(DatagramContext& context, Channel channel, Time now, bool closing);
+    Time on_timer(DatagramPorts& ports, Ends ends, Time now, bool closing);
     // On a path that has just answered.
     void start_afresh(Sender& sender) {
         silences_ = 0;

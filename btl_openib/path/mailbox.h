@@ -76,6 +76,7 @@ public:
 
     // While set, progress must not take from a ring directly: older messages may be in here.
     bool wants_attention = false;
+    bool in_background_call = false;  // one at a time, with the lock released
     Queue<Buffer> background_messages;
     Queue<Completion> background_completions;
     size_t early_bytes = 0;

@@ -33,49 +33,50 @@ void Notices::withdraw(Kind kind) {
     if (queued_->empty()) queued_.reset();
 }
 
-void Notices::pump(ChannelContext& context, const Links& links, Receiver& acks) {
+void Notices::pump(SendResources& resources, const Links& links, Receiver& acks) {
     refused_ = false;
     for (const auto& link : links) {
         if (link->due() != 0 && link->alive()) [[unlikely]]
-            tell(context, *link, acks);
+            tell(resources, *link, acks);
     }
     while (queued_) {
         Link* link = link_with_room(links);
         const Notice& notice = queued_->front();
-        if (!link || !post(context, *link, acks, notice.kind, notice.body, notice.detail)) break;
+        if (!link || !post(resources, *link, acks, notice.kind, notice.body, notice.detail)) break;
         queued_->erase(queued_->begin());
         if (queued_->empty()) queued_.reset();
     }
     if (soliciting_ || ack_due_ || acks.owes_ack()) {
-        if (Link* link = link_with_room(links)) post(context, *link, acks, Kind::kAck);
+        if (Link* link = link_with_room(links)) post(resources, *link, acks, Kind::kAck);
     }
     for (const auto& link : links) {
         if (!link->credits().worth_returning() || !link->greeted() || link->credits().left() == 0)
             continue;
-        if (!has_slot(*link) || !post(context, *link, acks, Kind::kAck)) refused_ = true;
+        if (!has_slot(*link) || !post(resources, *link, acks, Kind::kAck)) refused_ = true;
     }
 }
 
-void Notices::tell(ChannelContext& context, Link& link, Receiver& acks) {
+void Notices::tell(SendResources& resources, Link& link, Receiver& acks) {
     if (link.due() & Link::kHello) {
-        const Path& path = link.path();
+        const Port& port = resources.domain.process.fabric.ports[link.path().local_port];
         const SharedReceives* shared = link.adapter().shared_receives();
         const Hello hello{
             .link_id = link.id(),
-            .probe_address = reinterpret_cast<uintptr_t>(context.probe.data()),
-            .probe_key = context.probe.remote_key(link.device()),
-            .receive_payload = static_cast<uint32_t>(context.pools.largest_payload()),
-            .max_transfer = context.ports[path.local_port].max_message,
-            .megabits = context.ports[path.local_port].card.megabits,
+            .probe_address = reinterpret_cast<uintptr_t>(resources.probe.data()),
+            .probe_key = resources.probe.remote_key(link.device()),
+            .receive_payload = static_cast<uint32_t>(resources.pools.largest_payload()),
+            .max_transfer = port.max_message,
+            .megabits = port.card.megabits,
             .device = link.device(),
             .may_lack_receives = shared && shared->overcommitted(),
-            .queue_pairs = context.ports[path.local_port].queue_pairs_per_rail,
+            .queue_pairs = port.queue_pairs_per_rail,
         };
-        if (post(context, link, acks, Kind::kHello, bytes_of(hello))) link.note_told(Link::kHello);
+        if (post(resources, link, acks, Kind::kHello, bytes_of(hello)))
+            link.note_told(Link::kHello);
     }
     const auto say = [&](Link::Due what, Kind kind, uint32_t detail) {
         if (!(link.due() & what)) return;
-        if (takes_notices(link) && post(context, link, acks, kind, {}, detail)) {
+        if (takes_notices(link) && post(resources, link, acks, kind, {}, detail)) {
             link.note_told(what);
         } else {
             refused_ = true;
@@ -95,15 +96,15 @@ Link* Notices::link_with_room(const Links& links) const {
     return nullptr;
 }
 
-bool Notices::post(ChannelContext& context, Link& link, Receiver& acks, Kind kind, ByteView body,
+bool Notices::post(SendResources& resources, Link& link, Receiver& acks, Kind kind, ByteView body,
                    uint32_t detail) {
     alignas(FragmentHeader) std::array<std::byte, 128> inline_copy;
     const uint32_t size = sizeof(FragmentHeader) + body.size();
     Buffer* buffer = nullptr;
     if (size > inline_copy.size() || !link.fits_inline(size)) {
-        buffer = context.pools.small().take_beyond_cap();
+        buffer = resources.pools.small().take_beyond_cap();
         if (!buffer) {
-            refused_ = context.pools.ran_short = true;
+            refused_ = resources.pools.ran_short = true;
             return false;
         }
     }

@@ -1,10 +1,10 @@
 // What keeps one peer's links going: hellos, acknowledgements, credits, and the notices of rings,
-// recovery, parking and closing. They use reserved credits and queue slots, so they never wait for
+// recovery, eviction and closing. They use reserved credits and queue slots, so they never wait for
 // the peer to consume data, though they follow what is on the same queue pair already.
 #pragma once
 
-#include "btl_openib/path/channel_context.h"
 #include "btl_openib/path/receiver.h"
+#include "btl_openib/path/send_resources.h"
 
 namespace openib {
 
@@ -22,7 +22,7 @@ public:
         closing_ = closing;
     }
 
-    void pump(ChannelContext& context, const Links& links, Receiver& acks);
+    void pump(SendResources& resources, const Links& links, Receiver& acks);
     bool pending() const { return queued_ || soliciting_ || refused_; }
     bool quiet(const Receiver& acks) const { return !pending() && !ack_due_ && !acks.owes_ack(); }
 
@@ -42,9 +42,9 @@ private:
         bool operator==(const Notice&) const = default;
     };
 
-    void tell(ChannelContext& context, Link& link, Receiver& acks);
+    void tell(SendResources& resources, Link& link, Receiver& acks);
     Link* link_with_room(const Links& links) const;
-    bool post(ChannelContext& context, Link& link, Receiver& acks, Kind kind, ByteView body = {},
+    bool post(SendResources& resources, Link& link, Receiver& acks, Kind kind, ByteView body = {},
               uint32_t detail = 0);
 
     Link* last_heard_on_ = nullptr;

@@ -22,7 +22,7 @@ Sender::~Sender() {
 }
 
 Buffer* Sender::allocate(size_t size) {
-    SendPools& pools = context_.pools;
+    SendPools& pools = resources_.pools;
     if (link_ && backlog_.empty() && size <= pools.largest_payload()) {
         // The last quarter of a pool is for fragments that can be posted this moment.
         BufferPool& pool = pools.for_payload(size);
@@ -41,7 +41,7 @@ Buffer* Sender::allocate(size_t size) {
     kept_.push(fragment);
     first_unposted_ = fragment;
     ++unposted_;
-    Counters& counters = context_.counters;
+    Counters& counters = resources_.counters;
     if (!link_) {
         ++counters.datagram_messages;
         counters.datagram_bytes += fragment->size;
@@ -90,7 +90,7 @@ bool Sender::commit(uint8_t tag, size_t size) {
         send_at_once(message);
         return unposted_ == 0;
     }
-    return send_span(tag, size, context_.counters, [](std::byte*) {});
+    return send_span(tag, size, resources_.counters, [](std::byte*) {});
 }
 
 void Sender::pump() {
@@ -102,7 +102,7 @@ void Sender::pump() {
         while (link_->has_room() && (unposted_ != 0 || admit_to_link()) && post_next()) continue;
         if (mirror_ && mirror_->retiring && reached(released_, mirror_->end)) finish_retiring();
         if (!blocked()) open_fast_path();
-        if (blocked() && !stalled_) ++context_.counters.credit_stalls;
+        if (blocked() && !stalled_) ++resources_.counters.credit_stalls;
         stalled_ = blocked();
     }
     eager_for_acks_ = blocked() || !kept_.empty() || (mirror_ && mirror_->retiring);
@@ -141,7 +141,7 @@ bool Sender::admit_to_link() {
     Backlog::Line* line = admissible(has_credit || !backlog_.has_background());
     if (!line || !link_->takes_data()) return false;
     const size_t room =
-        std::min<size_t>(link_->remote().receive_payload, context_.pools.largest_payload());
+        std::min<size_t>(link_->remote().receive_payload, resources_.pools.largest_payload());
     const bool admitted = (has_credit && backlog_.may_batch(*line) && admit_batch(*line, room)) ||
                           admit_to_ring(*line) || (has_credit && admit_fragment(*line, room));
     if (admitted) backlog_.note_turn(*line);
@@ -156,7 +156,7 @@ bool Sender::admit_to_ring(Backlog::Line& line) {
         return false;
     Slot& slot = mirror_->slots[next_ & mirror_->mask];
     std::memcpy(slot.payload, payload_of(message), message.size);
-    seal(*mirror_, slot, message.tag, message.size, context_.counters);
+    seal(*mirror_, slot, message.tag, message.size, resources_.counters);
     next_ += span;
     unposted_ += span;
     release(leave_backlog(line));
@@ -166,7 +166,7 @@ bool Sender::admit_to_ring(Backlog::Line& line) {
 // A batch has the tag of its first message, which tells the line that all of them are from. What
 // a goodbye can make needless stays by itself, so that it can be dropped.
 bool Sender::admit_batch(Backlog::Line& line, size_t room) {
-    if (!context_.config.coalesce) return false;
+    if (!resources_.domain.config.coalesce) return false;
     const uint8_t tag = line.messages.front()->tag;
     size_t size = 0;
     size_t count = 0;
@@ -179,7 +179,7 @@ bool Sender::admit_batch(Backlog::Line& line, size_t room) {
     }
     Buffer* batch = count > 1 ? new_fragment(size) : nullptr;
     if (!batch) return false;
-    context_.counters.coalesced_messages += count;
+    resources_.counters.coalesced_messages += count;
     std::memset(payload_of(*batch), 0, size);
     for (std::byte* at = payload_of(*batch); count != 0; --count) {
         Buffer* message = leave_backlog(line);
@@ -214,13 +214,14 @@ bool Sender::admit_fragment(Backlog::Line& line, size_t room) {
 
 // A datagram is copied when it is sent, so what is kept for it need not be pinned.
 Buffer* Sender::new_fragment(size_t size) {
-    return link_ ? context_.pools.take(size) : allocate_heap_buffer(sizeof(FragmentHeader) + size);
+    return link_ ? resources_.pools.take(size)
+                 : allocate_heap_buffer(sizeof(FragmentHeader) + size);
 }
 
 Buffer* Sender::leave_backlog(Backlog::Line& line) {
     Buffer* message = backlog_.pop(line);
     if (message->local_completion)
-        context_.mailbox.post(*std::exchange(message->local_completion, nullptr), false);
+        resources_.mailbox.post(*std::exchange(message->local_completion, nullptr), false);
     return message;
 }
 
@@ -245,13 +246,13 @@ bool Sender::post_next() {
 bool Sender::post_fragment(Buffer& fragment) {
     if (link_->credits().left() <= Credits::kReserved) return false;
     if (fragment.pool) return post_from(fragment, false);
-    Buffer* copy = context_.pools.take(fragment.size);
+    Buffer* copy = resources_.pools.take(fragment.size);
     if (!copy) return false;
     copy->size = fragment.size;
     std::memcpy(copy->data, fragment.data, sizeof(FragmentHeader) + fragment.size);
     const bool posted = post_from(*copy, true);
     posted ? link_->hold_until_sent(copy) : release(copy);
-    context_.counters.replayed_messages += posted;
+    resources_.counters.replayed_messages += posted;
     return posted;
 }
 
@@ -285,14 +286,13 @@ size_t Sender::largest_kept() const {
 }
 
 bool Sender::can_afford(const RingOffer& offer) const {
-    return !mirror_ && link_ && link_->takes_data() &&
-           context_.spare_mirror_slots >= slots_with_spares(offer.slots) &&
+    return !mirror_ && link_ && link_->takes_data() && resources_.can_afford_mirror(offer.slots) &&
            (!(offer.seed & kSeedAsksForAes) || can_hash_with_aes()) &&
            offer.keys[link_->remote().device] != kNoKey;
 }
 
 void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
-    context_.spare_mirror_slots -= slots_with_spares(offer.slots);
+    resources_.charge_mirror(offer.slots);
     // A message must be one packet. A second could be late and yet equal the slot's old bytes, so
     // that the message is taken without it, and it lands on one of the next lap. A message must
     // also fit one fragment, in case it is sent again.
@@ -300,7 +300,7 @@ void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
         std::min<size_t>({longest_span(offer.slots) * sizeof(Slot) - sizeof(SlotHeader),
                           link_->packet_size() - sizeof(SlotHeader),
                           std::max<size_t>(link_->remote().receive_payload, kSlotPayload),
-                          context_.pools.largest_payload()});
+                          resources_.pools.largest_payload()});
     const uint32_t remote_key = offer.keys[link_->remote().device];
     link_->prepare_ring_writes(slab->local_keys()[link_->device()], remote_key);
     auto* slots = reinterpret_cast<Slot*>(slab->data());
@@ -326,8 +326,8 @@ void Sender::finish_retiring() {
 void Sender::drop_mirror() {
     if (!mirror_) return;
     returned_ring_ = mirror_->seed;
-    context_.spare_mirror_slots += slots_with_spares(mirror_->mask + 1);
-    context_.provisioner.dispose(std::move(mirror_->slab));
+    resources_.refund_mirror(mirror_->mask + 1);
+    resources_.domain.provisioner.dispose(std::move(mirror_->slab));
     mirror_.reset();
     ring_limit_ = 0;
 }
@@ -385,7 +385,7 @@ void Sender::drop_all(bool failed) {
     while (Backlog::Line* line = backlog_.next(true)) {
         Buffer* message = backlog_.pop(*line);
         if (message->local_completion)
-            context_.mailbox.post(*std::exchange(message->local_completion, nullptr), failed);
+            resources_.mailbox.post(*std::exchange(message->local_completion, nullptr), failed);
         release(message);
     }
 }

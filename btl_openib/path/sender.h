@@ -8,15 +8,15 @@
 #include <optional>
 
 #include "btl_openib/path/backlog.h"
-#include "btl_openib/path/channel_context.h"
 #include "btl_openib/path/receiver.h"
+#include "btl_openib/path/send_resources.h"
 
 namespace openib {
 
 class Sender {
 public:
     // `acks` is the other direction, whose acknowledgements ride with our fragments.
-    Sender(ChannelContext& context, Receiver& acks) : acks_(acks), context_(context) {}
+    Sender(SendResources& resources, Receiver& acks) : acks_(acks), resources_(resources) {}
     Sender(const Sender&) = delete;
     Sender& operator=(const Sender&) = delete;
     ~Sender();
@@ -64,8 +64,8 @@ public:
                 ring_limit_ != 0 && link_->ring_allowance() >= span_of(size + sizeof(SlotHeader));
             return open ? mirror_->slots[next_ & mirror_->mask].payload : nullptr;
         }
-        if (!can_send_at_once(size) || size > context_.pools.largest_payload()) return nullptr;
-        BufferPool& pool = context_.pools.for_payload(size);
+        if (!can_send_at_once(size) || size > resources_.pools.largest_payload()) return nullptr;
+        BufferPool& pool = resources_.pools.for_payload(size);
         reserved_ = pool.scarce() ? nullptr : pool.take_beyond_cap();
         return reserved_ ? payload_of(*reserved_) : nullptr;
     }
@@ -143,6 +143,10 @@ public:
     // Messages that were held back complete as sent. For the second there must be no link.
     void sift_backlog();
     void sift_numbered();
+    // The same question for a message that is sent after the goodbye.
+    bool keeps_for_restart(uint8_t tag) const {
+        return tag != kDispensableTag && (tag != kCancelTag || !idle());
+    }
     // Starts from this number, with what was never acknowledged numbered anew. False if that
     // cannot be done because a part of a message may have gone. There must be no link.
     bool restart(uint32_t next);
@@ -199,7 +203,8 @@ private:
         slot.header.tag = tag;
         slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_);
         ++counters.ring_messages;
-        std::atomic_signal_fence(std::memory_order_seq_cst);  // as one vector they cost more
+        // Keeps the compiler from adding to both counters with vector code, which is longer.
+        std::atomic_signal_fence(std::memory_order_seq_cst);
         counters.ring_bytes += size;
     }
 
@@ -248,7 +253,7 @@ private:
     uint32_t unposted_ = 0;               // the last so many numbers have yet to be posted
     uint32_t kept_since_asking_ = 0;
     uint64_t returned_ring_ = 0;
-    ChannelContext& context_;
+    SendResources& resources_;
     Buffer* reserved_ = nullptr;
     Backlog backlog_;
     Queue<Buffer> kept_;

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "btl_openib/fabric/remote_hosts.h"
-#include "btl_openib/path/channel_context.h"
+#include "btl_openib/path/send_resources.h"
 
 namespace openib {
 

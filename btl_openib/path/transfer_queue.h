@@ -37,7 +37,7 @@ public:
     const Transfer* stranded() const;
     uint32_t pieces_finished() const { return pieces_finished_; }
 
-    // Transfers that are stranded go as messages; see engine/detours.h.
+    // Transfers that are stranded go as messages; see detours.h.
     void divert_stranded();
     bool has_diverted() const { return !diverted_.empty() || !asked_.empty(); }
     // The next piece to ask the peer for, unless `most` await their answers.

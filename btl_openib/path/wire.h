@@ -141,7 +141,5 @@ struct AtomicReply {
 
 // Fragments that may be unacknowledged at once; also the most slots that a ring can have.
 inline constexpr uint32_t kWindow = 256;
-// Close below the wrap, so that every connection of any length goes through it.
-inline constexpr uint32_t kFirstSequence = 0xffffffc0;
 
 }  // namespace openib

@@ -7,10 +7,10 @@ Dispatcher::Dispatcher(Engine& engine, std::function<void(ProcessName)> on_malfo
     const auto handle = [](void* self, Peer& peer, uint8_t tag, ByteView bytes) {
         static_cast<Dispatcher*>(self)->deliver(peer, tag, bytes);
     };
-    engine.set_handler(kRequestTag, kNoticeTag, {handle, this});
+    engine.add_layer({kRequestTag, kNoticeTag, this, handle});
 }
 
-Dispatcher::~Dispatcher() { engine.set_handler(kRequestTag, kNoticeTag, {}); }
+Dispatcher::~Dispatcher() { engine.remove_layer(kRequestTag); }
 
 void Dispatcher::add(uint64_t id, Window& window) {
     const std::lock_guard hold(lock_);

@@ -1,7 +1,7 @@
 // Hands a window's messages to the engine.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "btl_openib/window/wire.h"
 
 namespace openib::window {

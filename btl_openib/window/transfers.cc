@@ -1,6 +1,6 @@
 #include "btl_openib/window/transfers.h"
 
-#include "btl_openib/engine/transfer_in_extents.h"
+#include "btl_openib/api/transfer_in_extents.h"
 
 namespace openib::window {
 namespace {

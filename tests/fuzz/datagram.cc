@@ -40,16 +40,17 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         if (input.ConsumeIntegralInRange(0, 7) == 7)
             bytes.resize(input.ConsumeIntegralInRange<size_t>(1, bytes.size()));
 
-        const uint32_t taken = victim.stranger.receiver.next();
+        const uint32_t taken = victim.stranger.received();
         {
-            const std::lock_guard hold(speaker.worker.lock);
-            speaker.worker.datagrams.send_handshake(path, bytes);
+            const std::lock_guard hold(speaker.worker.lock());
+            speaker.worker.send_handshake(path, bytes);
         }
         speaker.run();
         victim.run();
         const auto heard = read_plain<DatagramHeader>(bytes);
-        const bool restarted = victim.stranger.previous_secret != 0;
-        insist(victim.stranger.receiver.next() == taken || restarted ||
+        const bool restarted =
+            victim.manager.peers().named(Victim::kStranger).previous_secret() != 0;
+        insist(victim.stranger.received() == taken || restarted ||
                (heard && heard->secret == model.secret && heard->version == kWireVersion));
     }
     return 0;

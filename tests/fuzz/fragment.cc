@@ -12,15 +12,15 @@ namespace {
 class Speaker {
 public:
     explicit Speaker(Victim& victim)
-        : queue_pair_(own_.worker.link_context, *own_.worker.adapters[0], 1, 0, {}) {
+        : queue_pair_(own_.worker.domain(), *own_.worker.adapters()[0], 1, 0, {}) {
         Handshake request = victim.request();
         request.qpn = queue_pair_.qpn;
         request.psn = queue_pair_.psn;
         victim.hear(bytes_of(request));
         const Handshake reply = *victim.last_posted;
         link_id_ = reply.link_id;
-        const Worker& worker = own_.worker;
-        queue_pair_.connect({address_vector(worker.ports[0], own_.path(), worker.config.queue_pair),
+        queue_pair_.connect({address_vector(own_.process.fabric.ports[0], own_.path(),
+                                            own_.process.config.queue_pair),
                              reply.mtu, 1, reply.qpn, reply.psn});
     }
 
@@ -39,7 +39,19 @@ public:
         request.wr.rdma = {address, key};
         ibv_send_wr* refused = nullptr;
         ibv_post_send(queue_pair_.qp, &request, &refused);
-        own_.run();
+    }
+
+    // Gives the ring that the victim has offered last.
+    std::optional<RingOffer> listen() {
+        const std::lock_guard hold(own_.worker.lock());
+        for (ibv_wc completion{}; queue_pair_.adapter.poll(&completion, 1) == 1;) {
+            if (completion.wr_id & kRequestKinds) continue;
+            Buffer* buffer = buffer_of_receive(completion.wr_id);
+            if (completion.status == IBV_WC_SUCCESS && header_of(*buffer).kind == Kind::kRingOffer)
+                ring_ = read_plain<RingOffer>({payload_of(*buffer), sizeof(RingOffer)});
+            queue_pair_.adapter.shared_receives()->repost(buffer);
+        }
+        return ring_;
     }
 
     void send(const FragmentHeader& header, ByteView body) {
@@ -53,6 +65,7 @@ private:
     Victim own_;
     QueuePair queue_pair_;
     uint64_t link_id_;
+    std::optional<RingOffer> ring_;
 };
 
 constexpr size_t kLongestBody = 200;
@@ -68,14 +81,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     Transfer atomic;
     Victim victim;
     Speaker speaker(victim);
-    Worker& worker = victim.worker;
-    Peer& peer = victim.stranger;
     const Region* window = victim.process.cache.acquire(memory.data(), 8, kRemoteAtomic);
     const auto start = [&](Transfer& transfer) {
-        const std::lock_guard hold(worker.lock);
-        if (!peer.open()) return;
-        worker.transfers_of(peer).start(transfer);
-        worker.pump(peer);
+        if (victim.stranger.open()) victim.worker.start(victim.stranger.peer(), transfer);
     };
 
     // Work of the victim's own, for acknowledgements, offers and replies to act on.
@@ -110,20 +118,19 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         const auto overwrite = [&](size_t at, uint64_t word) {
             if (body.size() >= at + sizeof word) std::memcpy(&body[at], &word, sizeof word);
         };
+        const std::optional<RingOffer> offer = speaker.listen();
         if (step == 0) {
             speaker.post(view_of(body));
         } else if (step == 1) {
             greet();
-        } else if (step == 2 && peer.receiver.has_ring()) {
-            const RingOffer ring = worker.rings.offer_for(peer);
+        } else if (step == 2 && offer) {
+            const RingOffer ring = *offer;
             const size_t length = sizeof(SlotHeader) + body.size();
             Slot slot{{0, header.ack, static_cast<uint16_t>(length + header.detail * 2), 0}, {}};
             std::ranges::copy(view_of(body), slot.payload);
             slot.header.hash = hash_of(slot, length, ring.seed, header.sequence);
             speaker.post(std::as_bytes(std::span(&slot, 1)).first(length), IBV_WR_RDMA_WRITE,
                          ring.address + header.sequence % ring.slots * sizeof slot, ring.keys[0]);
-            const std::lock_guard hold(worker.lock);
-            worker.inbound.absorb_ring(peer);
         } else if (step == 3) {
             header.kind = Kind::kAtomicRequest;
             body.resize(sizeof(AtomicRequest));

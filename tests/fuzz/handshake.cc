@@ -9,7 +9,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     decode_handshake(rest, kShortHandshakeSize);
 
     Victim victim;
-    const Peer& peer = victim.stranger;
+    const Channel& peer = victim.stranger;
     Handshake model = victim.request();
     if (size % 2 != 0) {  // we have asked too
         victim.send_to_stranger({8});
@@ -22,10 +22,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
         for (size_t at = 0; at < given; ++at) bytes[at] ^= rest[at];
         rest = rest.subspan(given);
 
-        const size_t links = peer.links.size();
+        const size_t links = peer.links().size();
         victim.hear(bytes);
         const auto heard = std::bit_cast<Handshake>(bytes);
-        insist(peer.links.size() <= links ||
+        insist(peer.links().size() <= links ||
                (heard.secret == model.secret && heard.version == kWireVersion &&
                 heard.to == model.to));
         victim.run();

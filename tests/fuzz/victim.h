@@ -4,7 +4,8 @@
 
 #include <xxhash.h>
 
-#include "btl_openib/engine/supervisor.h"
+#include "btl_openib/path/worker.h"
+#include "btl_openib/peers/peer_manager.h"
 #include "contrib/softhca/softhca.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -18,9 +19,21 @@ public:
 
     explicit Victim(bool datagrams = false)
         : process(settings(datagrams), open(), {*this, *this, *this, counters_, {}}) {
+        // For the sanitizer to check.
+        const auto read = [](void*, Peer&, uint8_t, ByteView bytes) {
+            XXH3_64bits(bytes.data(), bytes.size());
+        };
+        worker.add_layer({0, kDetourTag - 1, nullptr, read});
         process.control.run_pending();
     }
-    ~Victim() override { worker.shut_down(); }
+    ~Victim() override {
+        manager.start_closing();
+        worker.stop_datagrams();
+        manager.stop_connecting();
+        process.control.run_pending();
+        worker.destroy_links();
+        process.control.run_pending();
+    }
 
     // Hands the bytes in as the next handshake.
     void hear(ByteView bytes) {
@@ -31,41 +44,31 @@ public:
     // What the engine's threads and the application would do next.
     void run() {
         process.control.run_pending();
-        const std::lock_guard hold(worker.lock);
-        worker.inbound.absorb();
+        std::unique_lock hold(worker.lock());
+        worker.tend();
         const Time now = Clock::now();
-        for (WorkItem* item : worker.work.take(now)) {
-            WorkList::unlist(*item);
-            supervise(worker, static_cast<Peer&>(*item), now, now);
-        }
-        worker.run_background();
-        while (Completion* completion = worker.mailbox.take_completion())
-            worker.lock.without([&] { completion->run(*completion); });
-        while (Buffer* message = worker.mailbox.take_message()) {
-            XXH3_64bits(message->data, message->size);  // for the sanitizer to check
-            release(message);
-        }
+        manager.handle_events(now);
+        for (WorkItem* peer : manager.take_due(now)) manager.serve(*peer, now, now);
+        hold.unlock();
+        auto deliver = [this](Peer& peer, uint8_t tag, ByteView bytes) {
+            worker.layers().dispatch(peer, tag, bytes);
+        };
+        while (worker.progress(deliver) != 0) continue;
     }
 
     // Gives the stranger a card like our own, and queues messages for it.
     void send_to_stranger(std::initializer_list<size_t> sizes) {
-        const std::lock_guard hold(worker.lock);
         Card card = process.card;
         card.secret = kStrangersSecret;
         card.atomic_device.reset();  // so that our atomics go as requests
-        worker.hosts.learn(stranger.contact, std::move(card));
-        for (const size_t size : sizes) {
-            Buffer* message = stranger.sender.allocate(size);
-            message->size = size;
-            stranger.sender.enqueue(message);
-        }
-        worker.pump(stranger);
+        process.hosts.learn(stranger.contact(), std::move(card));
+        for (const size_t size : sizes)
+            worker.send(stranger.peer(), worker.allocate(stranger.peer(), size), 0, size, nullptr);
     }
 
     // From our port to itself, which every victim shares.
     Path path() {
-        const Contact& own = worker.peers.named(process.name).contact;
-        return worker.hosts.candidates(own).front().path;
+        return manager.routes().candidates(manager.peers().named(process.name)).front().path;
     }
 
     // A request from the stranger that would be accepted.
@@ -130,8 +133,10 @@ private:
 public:
     std::optional<Handshake> last_posted;
     Process process;
-    Worker worker{process};
-    Peer& stranger = worker.peers.named(kStranger);
+    Worker worker{process, process.name, process.card.secret, counters_,
+                  [this] { manager.handle_events(Clock::now()); }};
+    PeerManager manager{worker};
+    Channel& stranger = ChannelTable::of(worker.peer(kStranger));
 };
 
 }  // namespace openib

@@ -81,7 +81,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     setup.size = setup.dynamic ? 0 : memory.size();
 
     Dispatcher dispatcher(*loner.engine, [](ProcessName) {});
-    loner.engine->set_handler(kRequestTag, kNoticeTag, {});  // what the window sends is dropped
+    loner.engine->remove_layer(kRequestTag);  // what the window sends is dropped
     Window window(dispatcher, loner, setup);
     if (setup.dynamic) {
         window.attach(memory.data(), memory.size());

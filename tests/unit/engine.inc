@@ -26,3 +26,4 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/health_tally.cc \
 	tests/unit/host_gpu.h \
 	tests/unit/registration_cache.cc
+tests_unit_unit_tests_SOURCES += tests/unit/workers.cc

@@ -17,7 +17,7 @@ public:
             EXPECT_TRUE(std::ranges::equal(bytes, message(arrived)));
             ++arrived;
         };
-        cluster[1].engine->set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {deliver, this});
+        cluster[1].engine->add_layer({kFirstBackgroundTag, kFirstBackgroundTag, this, deliver});
     }
 
     void send_some(Cluster& cluster) {

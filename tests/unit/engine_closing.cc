@@ -39,7 +39,7 @@ public:
             self.is_held_.release();
             self.may_go_.acquire();
         };
-        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {hold, this});
+        engine_.add_layer({kFirstBackgroundTag, kFirstBackgroundTag, this, hold});
         Engine& engine = *cluster[2].engine;
         Peer& peer = cluster[2].peer(0);
         engine.send(peer, engine.allocate(peer, 8), kFirstBackgroundTag, 8, nullptr);
@@ -48,7 +48,7 @@ public:
     }
     ~HeldServiceThread() {
         may_go_.release();
-        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {});
+        engine_.remove_layer(kFirstBackgroundTag);
     }
 
 private:

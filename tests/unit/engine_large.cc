@@ -75,7 +75,7 @@ TEST(QueuePairs, ThoseOfARoceRailHaveDifferentFlowLabels) {
     Port port;
     port.gid_indices = {0};
     std::set<uint32_t> labels;
-    for (const auto& link : cluster[0].peer(1).links) {
+    for (const auto& link : ChannelTable::of(cluster[0].peer(1)).links()) {
         port.card.addresses = {{link->path().local_gid, link->path().kind}};
         labels.insert(address_vector(port, link->path(), {}, link->id()).grh.flow_label);
     }

@@ -7,7 +7,7 @@
 #include <list>
 #include <mutex>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "contrib/softhca/softhca.h"
 
 namespace openib::engine_test {

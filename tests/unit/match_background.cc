@@ -21,7 +21,7 @@ public:
         : Matcher(*node.engine, kLimits, kPacker, threaded),
           endpoint(protocol, engine, node.peer(1 - node.rank), std::nullopt) {
         node.in_mpi = false;
-        open_background();
+        open();
     }
 
     TestSend& send(Bytes bytes, bool packed = false, bool synchronous = false) {
@@ -87,7 +87,7 @@ protected:
         }));
     }
     void TearDown() override {
-        for (Rank* rank : {&sender, &receiver}) rank->close_background();
+        for (Rank* rank : {&sender, &receiver}) rank->close();
         const std::jthread other([&] { cluster[1].close(); });
         cluster[0].close();
     }

@@ -35,7 +35,7 @@ public:
             self.dispatcher.deliver(peer, tag, bytes);
             ++self.messages;
         };
-        node_.engine->set_handler(window::kRequestTag, window::kNoticeTag, {count, this});
+        node_.engine->add_layer({window::kRequestTag, window::kNoticeTag, this, count});
     }
 
     // Without `operand` it only fetches, and without `result` it does not.

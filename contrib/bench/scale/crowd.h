@@ -2,7 +2,7 @@
 // and a secret of its own, and answers its first message with one.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 
 namespace openib::scale {
 

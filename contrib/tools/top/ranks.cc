@@ -10,9 +10,9 @@
 #include <fstream>
 #include <map>
 
+#include "btl_openib/api/peer_summary.h"
 #include "btl_openib/base/limits.h"
 #include "btl_openib/base/text.h"
-#include "btl_openib/engine/peer_summary.h"
 #include "btl_openib/status/board.h"
 #include "contrib/tools/top/board_reader.h"
 #include "contrib/tools/top/files.h"

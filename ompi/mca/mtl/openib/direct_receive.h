@@ -23,7 +23,7 @@ public:
         if (opcode == match::kFirstOpcode && message.size() >= sizeof(match::Envelope) && !done_)
             [[likely]] {
             if constexpr (kThreads) mtl.protocol.lock().lock();
-            done_ = take(mtl.protocol, static_cast<match::Endpoint*>(peer.mtl_data), message);
+            done_ = take(mtl.protocol, mtl.known_endpoint(peer), message);
             if constexpr (kThreads) mtl.protocol.lock().unlock();
             if (done_) [[likely]]
                 return;
@@ -36,7 +36,7 @@ public:
         if (opcode != match::kFirstOpcode || message.size() < sizeof(match::Envelope)) [[unlikely]]
             return false;
         return done_ = if_matching_is_free<kThreads>([&]() __attribute__((always_inline)) {
-                   auto* from = static_cast<match::Endpoint*>(peer.mtl_data);
+                   auto* from = the_mtl().known_endpoint(peer);
                    return from &&
                           from->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
                           take(the_mtl().protocol, from, message);

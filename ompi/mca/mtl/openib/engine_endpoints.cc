@@ -1,14 +1,6 @@
 #include "ompi/mca/mtl/openib/engine_endpoints.h"
 
 namespace openib::mtl {
-namespace {
-
-// The engine reads it without the matching lock.
-void attach(Peer& peer, match::Endpoint* endpoint) {
-    std::atomic_ref(peer.mtl_data).store(endpoint, std::memory_order_release);
-}
-
-}  // namespace
 
 match::Endpoint& EngineEndpoints::add(Peer& peer) {
     match::Endpoint* endpoint = nullptr;
@@ -18,13 +10,15 @@ match::Endpoint& EngineEndpoints::add(Peer& peer) {
         auto& endpoints = other_jobs_[peer.name.job].endpoints;
         endpoint = &endpoints.try_emplace(&peer, protocol_, memory_, peer, eager_limit_)
                         .first->second.endpoint;
+        memory_.engine().pin(peer, true);
     }
-    attach(peer, endpoint);
+    by_peer_.resize(std::max<size_t>(by_peer_.size(), peer.index + 1));
+    by_peer_[peer.index] = endpoint;
     return *endpoint;
 }
 
 match::Endpoint& EngineEndpoints::reached(Peer& peer) {
-    auto& endpoint = peer.mtl_data ? *static_cast<match::Endpoint*>(peer.mtl_data) : add(peer);
+    auto& endpoint = find(peer) ? *find(peer) : add(peer);
     if (peer.name.job != own_job_) ++other_jobs_.at(peer.name.job).endpoints.at(&peer).reaches;
     return endpoint;
 }
@@ -39,7 +33,6 @@ void EngineEndpoints::let_go(std::span<const uint32_t> jobs) {
 }
 
 void EngineEndpoints::detach_from_peers() {
-    for (match::EngineEndpoint& endpoint : own_) attach(*endpoint.peer, nullptr);
     for (auto& [number, job] : other_jobs_) {
         for (auto& [peer, foreign] : job.endpoints) detach(foreign);
     }
@@ -68,8 +61,9 @@ void EngineEndpoints::free_unheld() {
 
 void EngineEndpoints::detach(Foreign& foreign) {
     Peer& peer = *foreign.endpoint.peer;
-    attach(peer, nullptr);
+    by_peer_[peer.index] = nullptr;
     for (; foreign.reaches != 0; --foreign.reaches) memory_.engine().release(peer);
+    memory_.engine().pin(peer, false);
 }
 
 }  // namespace openib::mtl

@@ -17,7 +17,10 @@ public:
                     std::optional<size_t> eager_limit)
         : protocol_(protocol), memory_(memory), own_job_(own_job), eager_limit_(eager_limit) {}
 
-    // For a peer without mtl_data, which then points to the result.
+    [[gnu::always_inline]] match::Endpoint* find(const Peer& peer) const {
+        return peer.index < by_peer_.size() ? by_peer_[peer.index] : nullptr;
+    }
+    // For a peer that has none.
     match::Endpoint& add(Peer& peer);
     // For the result of Engine::reach, whose release this takes over.
     match::Endpoint& reached(Peer& peer);
@@ -46,6 +49,7 @@ private:
     void free_unheld();
     void detach(Foreign& foreign);
 
+    std::vector<match::Endpoint*> by_peer_;  // by Peer::index
     match::Protocol& protocol_;
     gpu::GpuMemory& memory_;
     const uint32_t own_job_;

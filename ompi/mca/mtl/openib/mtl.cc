@@ -51,11 +51,9 @@ Mtl::Mtl(Runtime& runtime, const MtlSettings& options)
 
 bool Mtl::close() {
     if (!chosen_) return false;
-    // Nobody may poll again: completions would run into requests that Open MPI has let go.
-    runtime_.progress_owner = [] { return 0; };
     runtime_.after_gpu_progress = nullptr;
     opal_progress_unregister(progress);
-    close_background();
+    Matcher::close();
     stop_budget_watch();
     stop_cancel_watch();
     unpatch_pml();
@@ -66,11 +64,10 @@ bool Mtl::close() {
 void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     if (std::exchange(chosen_, true)) return;
     runtime_.on_processes_added();
-    runtime_.progress_owner = progress;
     runtime_.after_gpu_progress = [] { the_mtl().complete_finished(); };
     // Ahead of the BTL's, so that nothing is polled between a neighbour's message and its receiver.
     opal_progress_register(progress);
-    open_background();
+    open(progress);
     shared_memory_.open(processes);
     board_.emplace(match::StatusTables::of(protocol));
     patch_pml();

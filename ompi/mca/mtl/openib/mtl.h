@@ -61,14 +61,17 @@ public:
             return static_cast<void>(complete_finished_among_threads());
         while (match::Request* request = protocol.take_finished_unlocked()) complete(*request);
     }
-    // So is this, for a receive that the caller will not wait for at once. With a `message`, it
-    // takes that one.
+    // Without the protocol's lock. It is for a receive that the caller will not wait for at once.
+    // With a `message`, it takes that one.
     void start_receive(match::Receive& receive, match::Message* message = nullptr) {
         post_receive(receive, message);
         complete_finished();
     }
 
-    // With the protocol's lock.
+    // These two need the protocol's lock. The first gives null for a peer that has no endpoint yet.
+    [[gnu::always_inline]] match::Endpoint* known_endpoint(const Peer& peer) const {
+        return endpoints_.find(peer);
+    }
     [[gnu::always_inline]] void deliver(Peer& peer, uint8_t tag, ByteView bytes) {
         if (!protocol.deliver(endpoint_of(peer), tag, bytes)) [[unlikely]]
             refuse(peer.name);
@@ -89,11 +92,9 @@ public:
 
 private:
     [[gnu::always_inline]] match::Endpoint& endpoint_of(Peer& peer) {
-        if (!peer.mtl_data) [[unlikely]]
-            return endpoints_.add(peer);
-        return *static_cast<match::Endpoint*>(peer.mtl_data);
+        match::Endpoint* known = endpoints_.find(peer);
+        return known ? *known : endpoints_.add(peer);
     }
-
     static int progress() noexcept;
     int progress_among_threads();
     int complete_finished_among_threads();

@@ -199,7 +199,7 @@ template <bool kThreads>
                  pooled.describe<opal_convertor_copy_and_prepare_for_recv>(buffer, count, type));
 }
 
-// A receive also takes its twin while the progress thread shares the matching.
+// A receive also takes its twin while the background thread shares the matching.
 template <bool kThreads = false>
 [[gnu::noinline]] int irecv_plain(void* buffer, size_t count, ompi_datatype_t* type, int source,
                                   int tag, ompi_communicator_t* communicator,

@@ -123,7 +123,7 @@ void Module::poll() {
     constexpr unsigned kPollsPerProgress = 4;
     const unsigned polls = polls_.load(std::memory_order_relaxed) + 1;
     polls_.store(polls, std::memory_order_relaxed);
-    if (runtime_.progress() != 0) return;
+    if (runtime_.engine().poll() != 0) return;
     if (polls % kPollsPerProgress == 0) opal_progress();
 }
 

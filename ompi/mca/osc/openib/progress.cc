@@ -60,7 +60,7 @@ int complete_finished(Module& module) {
 [[gnu::noinline]] int progress_requests() {
     const std::unique_lock hold(requests_mutex, std::try_to_lock);
     if (!hold || with_requests.empty()) return 0;
-    int events = shared->runtime.progress();
+    int events = shared->runtime.engine().poll();
     for (size_t index = 0; index < with_requests.size(); ++index)
         events += complete_finished(*with_requests[index]);
     std::erase_if(with_requests, [](const Module* module) { return module->open_requests == 0; });

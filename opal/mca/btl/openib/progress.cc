@@ -38,9 +38,18 @@ int progress_in_turn() noexcept {
     return events;
 }
 
+void add_layer(int (*poll)()) {
+    const auto handle = [](void*, Peer& peer, uint8_t tag, ByteView bytes) {
+        deliver(peer, tag, bytes);
+    };
+    engine->add_layer(
+        {.first_tag = 0, .last_tag = gpu::kStagingTag - 1, .deliver = handle, .poll = poll});
+}
+
 // Open MPI registers the component's function whenever the BTL wins a peer.
 void poll_in_turns() {
-    runtime->progress_owner = module.btl_component->btl_progress = progress_in_turn;
+    add_layer(progress_in_turn);
+    module.btl_component->btl_progress = progress_in_turn;
     if (opal_progress_unregister(progress) == OPAL_SUCCESS)
         opal_progress_register(progress_in_turn);
 }
@@ -48,16 +57,12 @@ void poll_in_turns() {
 }  // namespace
 
 int progress() noexcept {
-    if (runtime->progress_owner) [[unlikely]]
+    if (engine->has_owner_of_progress()) [[unlikely]]
         return 0;
     return poll_engine();
 }
 
-void start_deliveries() {
-    engine->set_handler(
-        0, gpu::kStagingTag - 1,
-        {[](void*, Peer& peer, uint8_t tag, ByteView bytes) { deliver(peer, tag, bytes); }});
-}
+void start_deliveries() { add_layer(nullptr); }
 
 void serve_ob1() {
     patches::take_buffered_sends();
@@ -70,8 +75,7 @@ void stop_deliveries() {
     opal_progress_unregister(progress);
     opal_progress_unregister(progress_in_turn);
     module.btl_component->btl_progress = progress;
-    if (runtime->progress_owner == progress_in_turn) runtime->progress_owner = nullptr;
-    engine->set_handler(0, gpu::kStagingTag - 1, {});
+    engine->remove_layer(0);
 }
 
 }  // namespace openib::btl

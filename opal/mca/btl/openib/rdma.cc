@@ -1,5 +1,5 @@
 // Registration, puts and gets.
-#include "btl_openib/engine/transfer_in_extents.h"
+#include "btl_openib/api/transfer_in_extents.h"
 #include "opal/mca/btl/openib/module.h"
 
 namespace openib::btl {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <span>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "opal/mca/common/openib/compat.h"
 
 namespace openib {

@@ -32,10 +32,10 @@ JobTotal::JobTotal(Engine& engine, const Directory& directory, Duration patience
     const auto deliver = [](void* self, Peer& from, uint8_t /*tag*/, ByteView bytes) {
         static_cast<JobTotal*>(self)->on_message(from, bytes);
     };
-    engine.set_handler(kJobTotalTag, kJobTotalTag, {deliver, this});
+    engine.add_layer({kJobTotalTag, kJobTotalTag, this, deliver});
 }
 
-JobTotal::~JobTotal() { engine_.set_handler(kJobTotalTag, kJobTotalTag, {}); }
+JobTotal::~JobTotal() { engine_.remove_layer(kJobTotalTag); }
 
 void JobTotal::on_message(Peer& from, ByteView bytes) {
     const auto sum = read_plain<Sum>(bytes);

@@ -8,7 +8,7 @@
 #include <condition_variable>
 #include <mutex>
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "opal/mca/common/openib/summary.h"
 
 namespace openib {

@@ -1,6 +1,6 @@
 #include "opal/mca/common/openib/monitor.h"
 
-#include "btl_openib/engine/status_tables.h"
+#include "btl_openib/api/status_tables.h"
 
 namespace openib {
 

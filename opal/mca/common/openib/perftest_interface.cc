@@ -28,7 +28,7 @@ Peer* start_trial(Runtime& runtime, int rank) {
 PathTest finish_trial(Runtime& runtime, Peer* peer) {
     if (!peer) return PathTest::kNoPath;
     while (!runtime.engine().has_acknowledged_all(*peer)) {
-        runtime.progress();
+        runtime.engine().poll();
         if (lost_on_trial.contains(peer)) return PathTest::kNoAnswer;
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }

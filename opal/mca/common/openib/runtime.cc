@@ -144,7 +144,6 @@ bool Runtime::start() {
         if (!fabric.ports.empty()) {
             const auto on_peer_lost = [this](Peer& peer) {
                 if (!survive_loss || !survive_loss(peer)) abort_job();
-                gpu_->on_peer_lost(peer);
             };
             journal_.emplace(settings.health, log.host(), log.shared_file("-health"),
                              [this](std::string_view text) { log.announce(text); });

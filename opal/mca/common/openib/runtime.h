@@ -1,7 +1,7 @@
 // The process's one engine, which the BTL, the MTL and windows share.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 #include "btl_openib/gpu/gpu_memory.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
@@ -51,10 +51,6 @@ public:
     Settings settings;
     HostLog log;
 
-    // Polls the engine once, for all layers.
-    int progress() { return progress_owner ? progress_owner() : engine_->progress(); }
-    // The layer that needs its deliveries in order among threads, and so alone polls the engine.
-    int (*progress_owner)() = nullptr;
     // Called after transfers have ended outside the engine's progress, on a GPU's copy.
     void (*after_gpu_progress)() = nullptr;
     // Lets Open MPI deal with a lost peer. If it is unset or gives false, the job ends.

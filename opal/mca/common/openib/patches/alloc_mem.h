@@ -2,7 +2,7 @@
 // functions of Open MPI's default memory pool.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 
 namespace openib::patches {
 

@@ -1,7 +1,7 @@
 // A BTL is not told of communicators, so these follow the PML's add_comm and del_comm.
 #pragma once
 
-#include "btl_openib/engine/engine.h"
+#include "btl_openib/api/engine.h"
 
 namespace openib::patches {
 

@@ -1,0 +1,51 @@
+// What the channels of one worker have in common, and the lines that they wait in. Used under the
+// data lock.
+#pragma once
+
+#include <deque>
+
+#include "btl_openib/path/datagram_ports.h"
+#include "btl_openib/path/events.h"
+#include "btl_openib/path/send_resources.h"
+#include "btl_openib/path/transfer_context.h"
+
+namespace openib {
+
+class Channel;
+
+class ChannelSet {
+public:
+    ChannelSet(LinkContext& domain, ProcessName self, uint64_t secret)
+        : resources(domain),
+          transfers{domain.config,     domain.counters, resources.pools,
+                    resources.mailbox, domain.cache,    domain.process.hosts},
+          datagrams(domain, self, secret) {}
+
+    // The next call of progress, or the progress thread, passes it on.
+    void report(Event event) {
+        events_.push_back(std::move(event));
+        resources.mailbox.wants_attention = true;
+        resources.domain.work.rouse();
+    }
+    bool has_events() const { return !events_.empty(); }
+    std::vector<Event> take_events() { return std::exchange(events_, {}); }
+
+    // Until there has been a link or a datagram, the application need not poll the adapters.
+    bool in_use() const { return in_use_; }
+    void note_use() { in_use_ = true; }
+    bool closing() const { return closing_; }
+    void start_closing() { closing_ = true; }
+
+    SendResources resources;
+    TransferContext transfers;
+    DatagramPorts datagrams;
+    std::deque<Channel*> waiting_for_port;  // for a slot of their datagram port
+    std::vector<Channel*> pausing;          // their peers, until the mailbox has drained
+
+private:
+    bool in_use_ = false;
+    bool closing_ = false;
+    std::vector<Event> events_;
+};
+
+}  // namespace openib

@@ -1,0 +1,54 @@
+// The memory that all senders of a worker draw on. Used under the data lock.
+#pragma once
+
+#include "btl_openib/link/link.h"
+#include "btl_openib/path/mailbox.h"
+#include "btl_openib/path/send_pools.h"
+
+namespace openib {
+
+class SendResources {
+public:
+    // Blocks, and throws if not even the least can be registered.
+    explicit SendResources(LinkContext& domain)
+        : domain(domain),
+          counters(domain.counters),
+          pools(domain.budget, domain.config.max_pool_buffers),
+          probe(domain.cache, sizeof(uint64_t), kRemoteRead | kOrdered),
+          spare_mirror_slots_(
+              std::min(domain.budget.ring_bytes / sizeof(Slot),
+                       size_t{2} * domain.config.max_rings * slots_with_spares(kWindow))) {
+        // With these, every message can get through however little more can be registered.
+        constexpr size_t kSmallBuffersAtFirst = 16;
+        const auto stock = [&](BufferPool& pool, size_t count) {
+            domain.provisioner.stock(pool, [&] { return count - std::min(count, pool.free()); });
+        };
+        stock(pools.small(), kSmallBuffersAtFirst);
+        stock(pools.large(), 1);
+        probe_sink_ = pools.small().take_beyond_cap();
+    }
+
+    // Where a read of a peer's probe lands.
+    Segment probe_sink(uint8_t device) const {
+        return {probe_sink_->data, sizeof(uint64_t), (*probe_sink_->local_keys)[device]};
+    }
+
+    // The budget for mirrors of peers' rings of so many slots.
+    bool can_afford_mirror(size_t slots) const {
+        return spare_mirror_slots_ >= slots_with_spares(slots);
+    }
+    void charge_mirror(size_t slots) { spare_mirror_slots_ -= slots_with_spares(slots); }
+    void refund_mirror(size_t slots) { spare_mirror_slots_ += slots_with_spares(slots); }
+
+    Mailbox mailbox;
+    LinkContext& domain;
+    Counters& counters;
+    SendPools pools;
+    const Slab probe;  // a word that peers read to confirm their puts
+
+private:
+    Buffer* probe_sink_ = nullptr;
+    size_t spare_mirror_slots_;
+};
+
+}  // namespace openib
