@@ -1,6 +1,4 @@
 libengine_la_SOURCES += \
-	btl_openib/base/text.cc \
-	btl_openib/base/text.h \
 	btl_openib/fabric/address.cc \
 	btl_openib/fabric/address.h \
 	btl_openib/fabric/backend_choice.cc \
