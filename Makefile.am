@@ -49,6 +49,7 @@ include docs/Makefile.inc
 include examples/Makefile.inc
 include tests/Makefile.inc
 include tests/unit/Makefile.inc
+include tests/sim/Makefile.inc
 include tests/common/Makefile.inc
 include tests/verbs/Makefile.inc
 include tests/fuzz/Makefile.inc

@@ -41,6 +41,8 @@ OPENIB_OPTIONAL([softhca], [BUILD_SOFTHCA], [softhca (openib_run --soft)])
 
 OPENIB_MODULE([unit_tests], [GTEST], [gtest_main], [libgtest-dev], [gtest-devel (EPEL)])
 OPENIB_HEADER([unit_tests], [rapidcheck/Seq.h], [RapidCheck], [librapidcheck-dev], [none])
+AC_CHECK_LIB([boost_context], [make_fcontext], [:],
+    [OPENIB_LACKS([unit_tests], [Boost.Context], [libboost-context-dev], [boost-devel])])
 AS_IF([test "$enable_softhca" = no], [enable_unit_tests=no])
 OPENIB_OPTIONAL([unit_tests], [HAVE_TEST_LIBRARIES], [the unit tests])
 

@@ -9,7 +9,7 @@ build_packages=(
 )
 
 test_packages=(
-    libgtest-dev librapidcheck-dev
+    libboost-context-dev libgtest-dev librapidcheck-dev
     ibverbs-utils rdmacm-utils perftest iproute2 procps jq
     hpcc netpipe-openmpi python3-mpi4py python3-numpy
 )

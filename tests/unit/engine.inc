@@ -2,22 +2,14 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/control_plane.cc \
 	tests/unit/device_queues.cc \
 	tests/unit/engine_background.cc \
-	tests/unit/engine_closing.cc \
 	tests/unit/engine_cluster.cc \
 	tests/unit/engine_costs.cc \
-	tests/unit/engine_datagrams.cc \
 	tests/unit/engine_devices.cc \
 	tests/unit/engine_ece.cc \
 	tests/unit/engine_gpu.cc \
-	tests/unit/engine_handshake.cc \
-	tests/unit/engine_health.cc \
 	tests/unit/engine_large.cc \
-	tests/unit/engine_links.cc \
 	tests/unit/engine_node.cc \
-	tests/unit/engine_other_jobs.cc \
 	tests/unit/engine_placement.cc \
-	tests/unit/engine_rails.cc \
-	tests/unit/engine_recovery.cc \
 	tests/unit/engine_rig.h \
 	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \

@@ -41,6 +41,15 @@ std::vector<uint64_t> seeds(const char* variable, uint64_t usual) {
 
 bool on_connectx() { return dlsym(RTLD_DEFAULT, "softhca_settle") != nullptr; }
 
+Config usual_config() {
+    if (!kSimulated) return hasty_config();
+    Config config;
+    config.fabric.ignore_locality = true;
+    config.wait_for_stopped = false;
+    config.stripe_threshold = hasty_config().stripe_threshold;
+    return config;
+}
+
 Config hasty_config() {
     Config config;
     if (const char* backend = std::getenv("OPENIB_TEST_BACKEND"))
@@ -147,12 +156,14 @@ testing::AssertionResult Cluster::run_until(const std::function<bool()>& done) {
     return testing::AssertionSuccess();
 }
 
-testing::AssertionResult Cluster::settle() {
-    return run_until([this] {
-        return std::ranges::all_of(nodes_, [](const Node& node) {
-            return node.operations_.empty() && node.expected_.empty();
-        });
+bool Cluster::is_settled() const {
+    return std::ranges::all_of(nodes_, [](const Node& node) {
+        return node.operations_.empty() && node.expected_.empty();
     });
+}
+
+testing::AssertionResult Cluster::settle() {
+    return run_until([this] { return is_settled(); });
 }
 
 void Cluster::run_for(Duration time) {

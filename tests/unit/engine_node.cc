@@ -4,14 +4,11 @@
 #include "tests/unit/engine_rig.h"
 
 namespace openib::engine_test {
-namespace {
 
 bool same_bytes(ByteView one, ByteView other) {
     return one.size() == other.size() &&
            (one.empty() || std::memcmp(one.data(), other.data(), one.size()) == 0);
 }
-
-}  // namespace
 
 ByteView sample(uint64_t key, size_t size) {
     constexpr size_t kOffsets = 65521;
@@ -29,6 +26,7 @@ Node::Node(Cluster& cluster, unsigned rank)
 }
 
 void Node::open() {
+    if (cluster_.layout.before_open) cluster_.layout.before_open(rank);
     Config config = cluster_.layout.config;
     peers_.assign(cluster_.size(), nullptr);
     contexts.clear();

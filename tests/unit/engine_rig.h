@@ -1,4 +1,4 @@
-// Several engines in one process, each with softhca adapters of its own.
+// Several engines in one process, each with adapters of its own: softhca's, or the simulator's.
 #pragma once
 
 #include <fmt/format.h>
@@ -14,11 +14,19 @@ namespace openib::engine_test {
 
 using namespace std::chrono_literals;
 
+#ifdef OPENIB_SIMULATED
+inline constexpr bool kSimulated = true;
+#else
+inline constexpr bool kSimulated = false;
+#endif
+
 using Action = std::function<void()>;
 
 // `size` random bytes, which differ with `key`. They last for good.
 ByteView sample(uint64_t key, size_t size);
 inline constexpr size_t kLargestSample = size_t{4} << 20;
+
+bool same_bytes(ByteView one, ByteView other);
 
 // 1 to `usual`, unless the environment variable gives a seed or a range such as 1-1000.
 std::vector<uint64_t> seeds(const char* variable, uint64_t usual);
@@ -29,18 +37,21 @@ bool on_connectx();
 // The default settings, with every wait shortened so that a failure takes milliseconds.
 // OPENIB_TEST_BACKEND names the fastest back end to use.
 Config hasty_config();
+// Those, but the default waits in the simulator, where waiting costs nothing.
+Config usual_config();
 
 struct Layout {
     unsigned nodes = 2;
     unsigned rails = 1;
     std::string device{};  // softhca's keys for each adapter
     std::string port{};    // and for its port
-    Config config = hasty_config();
+    Config config = usual_config();
     unsigned nodes_per_host = 1;  // those of one host share its adapters
     bool job_per_node = false;    // as after MPI_Comm_connect
     size_t window_size = size_t{2} << 20;
     // In place of `device` and `port`: all that follows a "[device NAME]" line.
     std::function<std::string(unsigned host, unsigned rail)> adapter{};
+    std::function<void(unsigned rank)> before_open{};  // runs before each start of an engine
 };
 
 inline constexpr const char* kRoce = "transport = roce";
@@ -193,18 +204,20 @@ public:
 
     // Each runs the nodes that are in MPI. A failure means a hang, or a failed check on the way.
     testing::AssertionResult run_until(const std::function<bool()>& done);
-    // Until every message has arrived and every transfer has ended.
     testing::AssertionResult settle();
     void run_for(Duration time);
     int step();
 
-    Board board;
-    const Layout layout;
-    Duration patience = 30s;  // before a wait counts as a hang
-
-private:
+    // Whether every message has arrived and every transfer has ended.
+    bool is_settled() const;
+    // What each node still waits for.
     std::string describe();
 
+    Board board;
+    const Layout layout;
+    Duration patience = kSimulated ? 300s : 30s;  // before a wait counts as a hang
+
+private:
     const size_t descriptors_;
     std::deque<Node> nodes_;
 };

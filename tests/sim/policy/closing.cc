@@ -1,6 +1,5 @@
 // Finalizing, and starting again.
-#include <semaphore>
-
+#include "tests/sim/scheduler.h"
 #include "tests/unit/engine_rig.h"
 #include "tests/unit/fabric_support.h"
 
@@ -29,37 +28,19 @@ TEST_P(Restart, APeerThatStartsAgainIsReachedWhoeverSpeaksFirst) {
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
-// Keeps rank 0's progress thread in the handler of a message from rank 2, as a busy host might keep
-// it from running.
-class HeldServiceThread {
+// Keeps rank 0's progress thread from running, as a busy host might.
+class HeldProgressThread {
 public:
-    explicit HeldServiceThread(Cluster& cluster) : engine_(*cluster[0].engine) {
-        const auto hold = [](void* context, Peer&, uint8_t, ByteView) {
-            auto& self = *static_cast<HeldServiceThread*>(context);
-            self.is_held_.release();
-            self.may_go_.acquire();
-        };
-        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {hold, this});
-        Engine& engine = *cluster[2].engine;
-        Peer& peer = cluster[2].peer(0);
-        engine.send(peer, engine.allocate(peer, 8), kFirstBackgroundTag, 8, nullptr);
-        engine.wake_behind_messages(peer);
-        is_held_.acquire();
-    }
-    ~HeldServiceThread() {
-        may_go_.release();
-        engine_.set_handler(kFirstBackgroundTag, kFirstBackgroundTag, {});
-    }
+    HeldProgressThread() { sim::set_held(thread_, true); }
+    ~HeldProgressThread() { sim::set_held(thread_, false); }
 
 private:
-    Engine& engine_;
-    std::binary_semaphore is_held_{0};
-    std::binary_semaphore may_go_{0};
+    sim::Thread& thread_ = *sim::threads_named("openib").at(0);
 };
 
 TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
     for (const unsigned earlier : {1, 40}) {  // enough for a ring
-        Layout layout{.nodes = 3, .device = GetParam().first};
+        Layout layout{.device = GetParam().first};
         layout.config.use_datagrams = GetParam().second;
         Cluster cluster(layout);
         for (unsigned count = 0; count < earlier; ++count) {
@@ -68,7 +49,7 @@ TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
         }
         ASSERT_TRUE(cluster.run_until(
             [&] { return cluster[1].engine->has_acknowledged_all(cluster[1].peer(0)); }));
-        std::optional<HeldServiceThread> held(cluster);
+        std::optional<HeldProgressThread> held(std::in_place);
         cluster[1].close();
         cluster[1].open();
         std::atomic<unsigned> stale = 0;
@@ -88,14 +69,14 @@ TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
 
 // Otherwise MPI_Wait would last until btl_openib_reconnect_timeout.
 TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
-    Layout layout{.nodes = 3, .device = GetParam().first};
+    Layout layout{.device = GetParam().first};
     layout.config.use_datagrams = GetParam().second;
     Cluster cluster(layout);
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
     Engine& engine = *cluster[0].engine;
     Peer& peer = cluster[0].peer(1);
-    std::optional<HeldServiceThread> held(cluster);
+    std::optional<HeldProgressThread> held(std::in_place);
     cluster[1].close();
     for (unsigned count = 0; count < 3 && engine.presence_of(peer) == Presence::kPresent; ++count)
         engine.send(peer, engine.allocate(peer, 8), kCancelTag, 8, nullptr);
