@@ -37,13 +37,6 @@ links_soak() {
 }
 test_case full links/soak --timeout 1800 links_soak
 
-links_handshakes() {
-    unit_need tests/unit/unit_tests
-    OPENIB_HANDSHAKE_SEEDS=1-250 expect_output 'PASSED.* 4 tests' as-softhca-root \
-        "$BUILD/tests/unit/unit_tests" --gtest_brief=1 --gtest_filter='*AnyOrderOfEvents*'
-}
-test_case full links/handshakes --timeout 1800 links_handshakes
-
 # links_seeded PROFILE SEED...
 links_seeded() {
     local seed

@@ -283,8 +283,7 @@ private:
         if (before == State::kEnded) return;
         stop_stream();
         if (before != State::kConnected) return report(RDMA_CM_EVENT_REJECTED, kRejectedByConsumer);
-        if (settings().disconnect_event != softhca::DisconnectEvent::kNever)
-            report(RDMA_CM_EVENT_DISCONNECTED);
+        report(RDMA_CM_EVENT_DISCONNECTED);
     }
 
     void start_stream(bool has_accepted) {

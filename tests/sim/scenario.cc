@@ -130,10 +130,14 @@ public:
             programs.push_back(&start_thread([this, rank] { run_program(cluster_[rank]); }));
         await_end_of_traffic();
         check_results();
+        check_no_loss();
         phase_ = Phase::kClosing;
         for (Process& process : processes_) process.note_activity();
         for (Thread* program : programs) join(*program);
-        check_policy();
+        check_cap();
+        // Without the launcher's fence, a rank can end while its last acknowledgement is being
+        // lost, and the sender cannot know that its message has arrived.
+        if (cluster_.layout.config.carriers.has_name_service) check_no_loss();
 
         outcome_.time = now() - start;
         for (const CounterField& field : kCounterFields)
@@ -204,6 +208,12 @@ private:
                 [=, &node] {
                     if (!is_for_good) node.set_link(SOFTHCA_LINK_UP, rail);
                 });
+        }
+        if (one_in(8) && cluster_.layout.config.carriers.has_name_service) {
+            const std::string device = any_node().adapter(below(cluster_.layout.rails));
+            plan_fault(
+                "a new LID for " + device, 0s, [=] { softhca_set_lid(device.c_str(), 1, 49'000); },
+                [] {});
         }
         // Without a name service, a host whose ranks are all stopped counts as dead.
         if (one_in(3)) {
@@ -343,11 +353,16 @@ private:
     }
 
     // The adapter counts the queue pairs, not the engine.
-    void check_policy() {
+    void check_cap() {
         const uint32_t asked = cluster_.layout.config.max_links;
         for (unsigned rank = 0; rank < kRanks; ++rank) {
             EXPECT_LE(processes_[rank].most_connected_queue_pairs, asked != 0 ? asked : caps_[rank])
                 << "rank " << rank << " exceeded the cap";
+        }
+    }
+
+    void check_no_loss() {
+        for (unsigned rank = 0; rank < kRanks; ++rank) {
             EXPECT_EQ(cluster_[rank].reports("lost"), std::vector<std::string>{})
                 << "a peer was given up while a path lived";
         }

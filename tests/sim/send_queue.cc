@@ -28,10 +28,10 @@ Operation operation_of(const Packet& packet) {
 
 // The packet is then on the wire, and outlives its queue pair and its buffer.
 void deliver_later(const Packet& packet, Adapter& source, Duration delay) {
-    at(now() + delay, [late = packet, kept = source.shared_from_this(),
+    at(now() + delay, [late = packet, exists = source.weak_from_this(),
                        bytes = std::vector(packet.bytes.begin(), packet.bytes.end())]() mutable {
         late.bytes = bytes;
-        QueuePair::deliver(late);
+        if (!exists.expired()) QueuePair::deliver(late);
     });
 }
 
@@ -179,6 +179,7 @@ void SendQueue::inject(const softhca::Fault& fault, Request& request) {
     std::vector<std::byte> lost;
     switch (fault.kind) {
         case FaultKind::kQpError:
+            while (delivered_ != 0 && !network().is_hostile) retire_oldest();
             return owner_.enter_error(IBV_EVENT_QP_FATAL);
         case FaultKind::kDeviceFatal:
             return adapter.kill();

@@ -2,6 +2,7 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/control_plane.cc \
 	tests/unit/device_queues.cc \
 	tests/unit/engine_background.cc \
+	tests/unit/engine_closing.cc \
 	tests/unit/engine_cluster.cc \
 	tests/unit/engine_costs.cc \
 	tests/unit/engine_devices.cc \

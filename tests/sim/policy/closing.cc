@@ -88,7 +88,6 @@ TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
 TEST(Closing, TheNextEngineNeverGetsTheRestOfAMessage) {
     Layout layout;
     layout.config.use_datagrams = true;
-    layout.config.close_timeout = 100ms;
     Cluster cluster(layout);
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
@@ -100,7 +99,7 @@ TEST(Closing, TheNextEngineNeverGetsTheRestOfAMessage) {
     cluster[1].stop_expecting(0);
     ASSERT_TRUE(
         cluster.run_until([&] { return cluster[0].counters().datagram_messages > before + 2; }));
-    cluster.run_for(20ms);
+    cluster.run_for(400ms);
     cluster[1].close();
     cluster[1].open();
     ASSERT_TRUE(cluster.run_until([&] { return !cluster[0].reports("lost").empty(); }));
@@ -135,7 +134,7 @@ TEST_P(Restart, ADialToTheOldEngineGivesItsSlotBack) {
     Cluster cluster(layout);
     cluster[1].close();
     cluster[0].send(1, 8);
-    cluster.run_for(20ms);
+    cluster.run_for(400ms);
     cluster[1].open();
     cluster[1].send(0, 8);
     ASSERT_TRUE(cluster.settle());
@@ -146,9 +145,7 @@ TEST_P(Restart, ADialToTheOldEngineGivesItsSlotBack) {
 }
 
 TEST(Closing, MessagesForAPeerThatNeverStartsAgainAreReported) {
-    Layout layout;
-    layout.config.reconnect_timeout = 100ms;
-    Cluster cluster(layout);
+    Cluster cluster;
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
     cluster[1].close();
@@ -173,7 +170,6 @@ TEST(Closing, ACreditDoesNotWaitForAPeerToStartAgain) {
 std::vector<Layout> without_a_fence() {
     std::vector<Layout> layouts{{}, {.job_per_node = true}};
     layouts[0].config.carriers.has_name_service = false;
-    for (Layout& layout : layouts) layout.config.close_timeout = 20ms;
     return layouts;
 }
 
@@ -185,7 +181,7 @@ TEST(Closing, ALastMessageOutlastsAnOutageThatIsLongerThanTheCloseTimeout) {
         cluster[1].set_link(SOFTHCA_LINK_SILENT);
         cluster[0].send(1, 8);
         const std::jthread repair([&] {
-            std::this_thread::sleep_for(300ms);
+            std::this_thread::sleep_for(3 * layout.config.close_timeout);
             cluster[1].set_link(SOFTHCA_LINK_UP);
         });
         cluster[0].close();
@@ -196,9 +192,8 @@ TEST(Closing, ALastMessageOutlastsAnOutageThatIsLongerThanTheCloseTimeout) {
 
 TEST(Closing, ALastMessageWithNoPathIsALossAfterTheReconnectTimeout) {
     std::vector<Layout> layouts = without_a_fence();
-    layouts.emplace_back().config.close_timeout = 20ms;
-    for (Layout& layout : layouts) {
-        layout.config.reconnect_timeout = 300ms;
+    layouts.emplace_back();
+    for (const Layout& layout : layouts) {
         const bool is_fenced = &layout == &layouts.back();
         Cluster cluster(layout);
         cluster[0].send(1, 8);
@@ -208,15 +203,13 @@ TEST(Closing, ALastMessageWithNoPathIsALossAfterTheReconnectTimeout) {
         cluster[0].close();
         const std::vector<std::string> reports = cluster[0].reports();
         ASSERT_EQ(reports.size(), is_fenced ? 0U : 1U);
-        EXPECT_TRUE(is_fenced || mentions(reports[0], "No path worked for 0.3 s"));
+        EXPECT_TRUE(is_fenced || mentions(reports[0], "No path worked for 60 s"));
     }
 }
 
 // Otherwise a late credit or acknowledgement of the layer above would count as a lost message.
 TEST(Closing, APeerWhoseLinkWasParkedHearsOfItWhereThereIsNoFence) {
-    for (Layout& layout : without_a_fence()) {
-        layout.config.idle_link_timeout = 10ms;
-        layout.config.reconnect_timeout = 1s;
+    for (const Layout& layout : without_a_fence()) {
         Cluster cluster(layout);
         cluster[1].send(0, 8);
         ASSERT_TRUE(cluster.settle());
@@ -234,8 +227,6 @@ TEST(Closing, ACreditForAPeerThatHasGoneInSilenceIsNoLoss) {
         Layout layout{.device = kIwarp};
         layout.config.carriers.has_name_service = false;
         layout.config.carriers.name_service_priority = 0;
-        layout.config.idle_link_timeout = 10ms;
-        layout.config.reconnect_timeout = 200ms;
         Cluster cluster(layout);
         cluster[1].send(0, 8);
         ASSERT_TRUE(cluster.settle());
@@ -244,7 +235,7 @@ TEST(Closing, ACreditForAPeerThatHasGoneInSilenceIsNoLoss) {
         Engine& engine = *cluster[0].engine;
         Peer& gone = cluster[0].peer(1);
         engine.send(gone, engine.allocate(gone, 8), kDispensableTag, 8, nullptr);
-        if (!closes_at_once) cluster.run_for(800ms);
+        if (!closes_at_once) cluster.run_for(4 * layout.config.reconnect_timeout);
         cluster[0].close();
         EXPECT_EQ(cluster[0].reports("lost"), std::vector<std::string>{});
     }
@@ -255,12 +246,11 @@ TEST(Closing, APeerOnDatagramsHearsOfItThoughTheFirstGoodbyesAreLost) {
     layout.config.carriers.has_name_service = false;
     layout.config.carriers.name_service_priority = 0;
     layout.config.use_datagrams = true;
-    layout.config.reconnect_timeout = 1s;
     Cluster cluster(layout);
     cluster[1].send(0, 8);
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
-    cluster.run_for(50ms);
+    cluster.run_for(1s);
     cluster[1].arm("datagram_loss count=4");
     cluster[1].close();
     cluster[0].send(1, 8);
@@ -268,38 +258,16 @@ TEST(Closing, APeerOnDatagramsHearsOfItThoughTheFirstGoodbyesAreLost) {
     EXPECT_EQ(cluster[0].reports("lost"), std::vector<std::string>{});
 }
 
-// For the sanitizers, and the rig's check that all is given back.
-TEST(Closing, WorkThatIsStillPendingIsGivenBack) {
-    for (const char* device : {"", kIwarp}) {
-        Layout layout{.nodes = 4, .device = device + std::string("\ncommand_us = 2000")};
-        layout.config.close_timeout = 20ms;
-        Cluster cluster(layout);
-        cluster[0].send(1, 8);
-        ASSERT_TRUE(cluster.settle());
-        cluster[1].set_link(SOFTHCA_LINK_SILENT);
-        for (const unsigned peer : {1, 2, 3}) {
-            cluster[0].send(peer, 100'000);
-            cluster[0].put(peer, 0, sample(1, 100'000), false);
-            cluster[peer].get(0, 0, sample(1, 100'000), false);
-        }
-        for (const unsigned rank : {0, 1, 2, 3}) cluster[rank].close();
-        for (const char* held : {"live_qps", "live_cqs", "live_mrs"})
-            EXPECT_EQ(device_counter(held), 0) << held;
-    }
-}
-
 TEST(Closing, ALinkThatFailsMeanwhileDoesNotMakeEitherEndWait) {
     for (const unsigned end : {0, 1}) {
-        Layout layout;
-        layout.config.close_timeout = 20s;
-        Cluster cluster(layout);
+        Cluster cluster;
         cluster[0].send(1, 8, [&] { cluster[1].send(0, 8); });
         ASSERT_TRUE(cluster.settle());
         cluster[end].arm("qp_error");
         const Time start = Clock::now();
         cluster[0].close();
         cluster[1].close();
-        EXPECT_LT(Clock::now() - start, layout.config.close_timeout);
+        EXPECT_LT(Clock::now() - start, cluster.layout.config.close_timeout);
     }
 }
 

@@ -27,7 +27,7 @@ TEST(Datagrams, AFirstMessageNeedsNoQueuePairAndNoRoundTrip) {
 // Whatever the fabric does to datagrams, each message arrives once, whole and in order.
 TEST(Datagrams, AnyLossRepetitionAndReorderingIsRepaired) {
     uint64_t retransmissions = 0;
-    for (const uint64_t seed : seeds("OPENIB_DATAGRAM_SEEDS", 6)) {
+    for (const uint64_t seed : seeds("OPENIB_DATAGRAM_SEEDS", 20)) {
         SCOPED_TRACE(fmt::format("OPENIB_DATAGRAM_SEEDS={}", seed));
         std::mt19937_64 random(seed);
         const auto below = [&](size_t limit) { return random() % limit; };
@@ -75,7 +75,7 @@ TEST(Datagrams, TheirQueuePairOutlastsAFlapUnchanged) {
     ASSERT_TRUE(cluster.settle());
     cluster[0].arm("fail_modify_qp count=always");
     cluster[0].set_link(SOFTHCA_LINK_DOWN);
-    cluster.run_for(20ms);
+    cluster.run_for(400ms);
     cluster[0].set_link(SOFTHCA_LINK_UP);
     cluster[0].send(1, 8);
     EXPECT_TRUE(cluster.settle());
@@ -85,9 +85,7 @@ TEST(Datagrams, TheirQueuePairOutlastsAFlapUnchanged) {
 TEST(Datagrams, TheyMoveToTheRailThatWorks) {
     for (const softhca_link outage : {SOFTHCA_LINK_DOWN, SOFTHCA_LINK_SILENT}) {
         for (const unsigned end : {0, 1}) {
-            Layout layout = unlinked({.rails = 2});
-            layout.config.link_timeout = Config{}.link_timeout;
-            Cluster cluster(layout);
+            Cluster cluster(unlinked({.rails = 2}));
             cluster[0].send(1, 5000);
             ASSERT_TRUE(cluster.settle());
             cluster[end].set_link(outage, cluster[0].counters().rail0_bytes != 0 ? 0 : 1);
@@ -99,9 +97,7 @@ TEST(Datagrams, TheyMoveToTheRailThatWorks) {
 }
 
 TEST(Datagrams, ThoseOfAStrangerOrAnEarlierJobAreDropped) {
-    Layout layout = unlinked();
-    layout.config.reconnect_timeout = 200ms;
-    Cluster cluster(layout);
+    Cluster cluster(unlinked());
     cluster.board.edit_card(1, [](Bytes& bytes) {
         Card card = decode_card(bytes);
         ++card.secret;
@@ -143,7 +139,7 @@ TEST(Mailbox, ItIsBoundedForAllSendersTogether) {
             cluster[1 + count % kSenders].send(0, 16'000);
         uint64_t sent = 0;
         ASSERT_TRUE(cluster.run_until([&] {
-            cluster.run_for(100ms);
+            cluster.run_for(2s);
             const uint64_t before =
                 std::exchange(sent, cluster.total(&Counters::send_bytes) +
                                         cluster.total(&Counters::datagram_bytes));

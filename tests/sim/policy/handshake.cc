@@ -31,15 +31,12 @@ INSTANTIATE_TEST_SUITE_P(Engine, Carriers,
 
 // Who calls whom and when is random, so requests cross, and reach peers that have looked nobody up.
 TEST_P(Carriers, AnyOrderOfEventsLeavesOneConnectionPerPairAndRail) {
-    for (const uint64_t seed : seeds("OPENIB_HANDSHAKE_SEEDS", 2)) {
+    for (const uint64_t seed : seeds("OPENIB_HANDSHAKE_SEEDS", 10)) {
         SCOPED_TRACE(fmt::format("OPENIB_HANDSHAKE_SEEDS={}", seed));
         std::mt19937_64 random(seed);
         Layout shape = layout();
         shape.nodes = 3;
         shape.rails = 1 + seed % 2;
-        // A slow or failed attempt starts one on another route, and both may succeed.
-        shape.config.link_timeout = Config{}.link_timeout;
-        shape.config.carriers.rdmacm_resolve_timeout = CarrierConfig{}.rdmacm_resolve_timeout;
         if (GetParam().first == CarrierKind::kRdmacm) {
             if (GetParam().second == kRoce) shape.port = "gid.0 = ipv4 v2";
             shape.device += fmt::format("\ncm_lookup_failures = {}%\ncm_accept_delay_ms = {}",
@@ -74,9 +71,7 @@ TEST_P(Carriers, AnyOrderOfEventsLeavesOneConnectionPerPairAndRail) {
 }
 
 TEST_P(Carriers, ACardOfAnEarlierJobOpensNothing) {
-    Layout shape = layout();
-    shape.config.reconnect_timeout = 100ms;
-    Cluster cluster(shape);
+    Cluster cluster(layout());
     cluster.board.edit_card(1, [](Bytes& bytes) {
         Card card = decode_card(bytes);
         ++card.secret;
@@ -125,21 +120,6 @@ TEST(Carriers, TheNameServiceStandsInWhenDatagramsAreLost) {
     ASSERT_EQ(softhca_arm_faults("datagram_loss count=always"), 0);
     cluster[0].send(1, 8);
     EXPECT_TRUE(cluster.settle());
-}
-
-TEST(Carriers, ClosingNeedsNoDisconnectEvent) {
-    for (const char* timing : {"early", "late", "never"}) {
-        Layout shape = carried_by(CarrierKind::kRdmacm, kRoce);
-        shape.device += fmt::format("\ncm_disconnect_event = {}", timing);
-        Cluster cluster(shape);
-        cluster[0].send(1, 8);
-        ASSERT_TRUE(cluster.settle());
-        const Time start = Clock::now();
-        cluster[1].close();
-        cluster[0].close();
-        EXPECT_LT(Clock::now() - start, shape.config.close_timeout);
-        EXPECT_TRUE(cluster[0].reports().empty() && cluster[1].reports().empty());
-    }
 }
 
 }  // namespace

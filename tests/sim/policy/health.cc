@@ -21,6 +21,7 @@ testing::AssertionResult put_until(Cluster& cluster, const std::function<bool()>
         cluster[0].put(1, 0, sample(1, 256 << 10));
         cluster[0].send(1, 8);
         EXPECT_TRUE(cluster.settle());
+        cluster.run_for(50ms);
         return done();
     });
 }
@@ -31,7 +32,7 @@ testing::AssertionResult put_for(Cluster& cluster, Duration time) {
 
 TEST(Health, RailsOnSeparateNetworksAreNotDead) {
     Cluster cluster(two_rails([](unsigned) { return "wire = second"; }));
-    ASSERT_TRUE(put_for(cluster, 600ms));
+    ASSERT_TRUE(put_for(cluster, 12s));
     EXPECT_NE(cluster[0].counters().rail1_bytes, 0U);
     EXPECT_TRUE(cluster[0].events(Kind::kDeadRail).empty());
 }
@@ -42,7 +43,7 @@ TEST(Health, AStrayEthernetPortIsNoDeadRail) {
         return rail == 0 ? "" : "transport = roce\n[port 1]\nsilent = yes";
     };
     Cluster cluster(layout);
-    ASSERT_TRUE(put_for(cluster, 600ms));
+    ASSERT_TRUE(put_for(cluster, 12s));
     EXPECT_TRUE(cluster[0].events(Kind::kDeadRail).empty());
 }
 
@@ -53,7 +54,7 @@ TEST(Health, ASilentPortIsToldOnceAndSoIsItsReturn) {
         cluster[1].set_link(SOFTHCA_LINK_SILENT, 1);
         ASSERT_TRUE(
             put_until(cluster, [&] { return !cluster[0].events(Kind::kDeadRail).empty(); }));
-        ASSERT_TRUE(put_for(cluster, 300ms));
+        ASSERT_TRUE(put_for(cluster, 6s));
         const std::vector<health::Event> dead = cluster[0].events(Kind::kDeadRail);
         ASSERT_EQ(dead.size(), 1U);
         EXPECT_EQ(dead[0].local.port, cluster[0].adapter(1) + ":1");

@@ -23,7 +23,6 @@ INSTANTIATE_TEST_SUITE_P(Engine, Capped, testing::Values("", kRoce, kIwarp, kRcO
 
 TEST_P(Capped, AllReachAllWithTwoLinksEach) {
     Layout layout = capped(6, 2, GetParam());
-    layout.config.link_timeout = 2s;
     // The adapter itself holds them to it: two links, the datagram port, and one for the probe.
     layout.device += "\nadapter_qps = 3";
     Cluster cluster(layout);
@@ -47,9 +46,7 @@ TEST_P(Capped, AllReachAllWithTwoLinksEach) {
 }
 
 TEST_P(Capped, AnIdleLinkIsParkedAndOpensAgain) {
-    Layout layout{.device = GetParam()};
-    layout.config.idle_link_timeout = 50ms;
-    Cluster cluster(layout);
+    Cluster cluster({.device = GetParam()});
     for (uint64_t round = 1; round <= 2; ++round) {
         ASSERT_TRUE(cluster.run_until(
             [&] { return ping_pong(cluster, 0, 1) && cluster.total(&Counters::rings) == 2; }));
@@ -65,7 +62,6 @@ TEST_P(Capped, ACycleOverMorePeersThanTheCapKeepsMostOfItsLinks) {
     constexpr unsigned kPeers = 10;
     constexpr unsigned kRounds = 6;
     Layout layout = capped(kPeers + 1, 8, GetParam());
-    layout.config.link_timeout = Config{}.link_timeout;
     // A new link is spared for 4 ms. If links cost nothing, a whole round can take less.
     layout.device += "\ncommand_us = 1000";
     Cluster cluster(layout);
@@ -116,8 +112,7 @@ TEST(Links, RingsMoveToThePeersThatAreBusyNow) {
 }
 
 TEST(Links, TheCapComesDownWhenTheAdapterRefusesEarly) {
-    Layout layout{.nodes = 8, .device = std::string(kRcOnly) + "\nadapter_qps = 3"};
-    Cluster cluster(layout);
+    Cluster cluster({.nodes = 8, .device = std::string(kRcOnly) + "\nadapter_qps = 3"});
     const uint64_t advertised = cluster[0].counters().link_cap;
     for (unsigned round = 0; round < 2; ++round) {
         for (unsigned peer = 1; peer < 8; ++peer) cluster[0].send(peer, 100);
@@ -133,9 +128,7 @@ TEST(Links, TheRanksOfAHostShareItsQueuePairs) {
 }
 
 TEST(Links, ARefusalNamesTheLimitAndNotThePeer) {
-    Layout layout;
-    layout.config.reconnect_timeout = 200ms;
-    Cluster cluster(layout);
+    Cluster cluster;
     cluster[0].arm("fail_create_qp count=always");
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.run_until([&] { return !cluster[0].lost_peers.empty(); }));

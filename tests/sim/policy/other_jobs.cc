@@ -7,16 +7,8 @@ namespace {
 
 using fabric_test::mentions;
 
-constexpr auto kTimeout = 640ms;
-
 class OtherJobs : public testing::TestWithParam<const char*> {
 protected:
-    static Layout layout() {
-        Layout layout{.device = GetParam(), .job_per_node = true};
-        layout.config.reconnect_timeout = kTimeout;
-        return layout;
-    }
-
     // As in making a communicator, both ends do it together.
     void depend() {
         const std::jthread other([this] {
@@ -38,13 +30,13 @@ protected:
     }
 
     void expect_no_alarm() {
-        cluster_.run_for(kTimeout * 3 / 2);
+        cluster_.run_for(cluster_.layout.config.reconnect_timeout * 3 / 2);
         EXPECT_EQ(cluster_[0].reports(), std::vector<std::string>{});
     }
 
     std::atomic<bool> is_dead_ = false;
     std::atomic<bool> name_service_is_dead_ = false;
-    Cluster cluster_{layout()};
+    Cluster cluster_{{.device = GetParam(), .job_per_node = true}};
 };
 INSTANTIATE_TEST_SUITE_P(Engine, OtherJobs, testing::Values("", kIwarp));
 

@@ -7,7 +7,6 @@ namespace {
 // An InfiniBand adapter, and an Ethernet adapter whose port has these keys.
 Layout with_ethernet(const std::string& port, unsigned nodes = 2) {
     Layout layout{.nodes = nodes, .rails = 2};
-    layout.config.link_timeout = Config{}.link_timeout;
     layout.adapter = [port](unsigned, unsigned rail) {
         return rail == 0 ? "" : "transport = roce\n[port 1]\ngid.0 = ipv4 v2\n" + port;
     };
@@ -25,9 +24,7 @@ double second_share(Cluster& cluster, unsigned to = 1) {
 }
 
 TEST(Rails, ASecondRailOfTheSameSpeedEarnsHalf) {
-    Layout layout{.rails = 2, .port = "bytes_per_second = 200M"};
-    layout.config.link_timeout = Config{}.link_timeout;
-    Cluster cluster(layout);
+    Cluster cluster({.rails = 2, .port = "bytes_per_second = 200M"});
     EXPECT_LT(second_share(cluster), 0.2);
     EXPECT_TRUE(cluster.run_until([&] { return std::abs(second_share(cluster) - 0.5) < 0.05; }));
 }
@@ -55,7 +52,6 @@ TEST(Rails, APortThatIsSlowerThanItReportsLosesItsShare) {
 TEST(Rails, ThePathThatWorkedIsTriedFirstForTheRestOfTheHost) {
     constexpr unsigned kPerHost = 4;
     Layout layout{.nodes = 2 * kPerHost, .rails = 2, .nodes_per_host = kPerHost};
-    layout.config.link_timeout = Config{}.link_timeout;
     layout.adapter = [](unsigned host, unsigned rail) {
         return fmt::format("[port 1]\nwire = plane{}", (host + rail) % 2);
     };
@@ -97,8 +93,6 @@ TEST(Rails, AtomicsAreServedByTheAdapterThatCarriesTheTraffic) {
     layout.adapter = [](unsigned, unsigned rail) {
         return rail == 0 ? "transport = roce\n[port 1]\nwidth = 1" : "";
     };
-    // A hasty engine on a busy machine could take the first path for dead.
-    layout.config.link_timeout = Config{}.link_timeout;
     Cluster cluster(layout);
     cluster[0].atomic(1, 1, {}, [](uint64_t) {});
     ASSERT_TRUE(cluster.settle());
@@ -107,9 +101,7 @@ TEST(Rails, AtomicsAreServedByTheAdapterThatCarriesTheTraffic) {
 }
 
 TEST(Rails, ASpareRailThatRefusesARequestIsDropped) {
-    Layout layout{.rails = 2};
-    layout.config.link_timeout = Config{}.link_timeout;
-    Cluster cluster(layout);
+    Cluster cluster({.rails = 2});
     ASSERT_TRUE(cluster.run_until([&] { return second_share(cluster) > 0; }));
     const ByteView bytes = sample(1, size_t{1} << 20);
     std::ranges::copy(bytes, cluster[1].window());

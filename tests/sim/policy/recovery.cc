@@ -47,17 +47,11 @@ testing::AssertionResult reconnects(Cluster& cluster, uint64_t& count) {
 std::string only_loss(Cluster& cluster) {
     EXPECT_TRUE(cluster.run_until([&] { return !cluster[0].lost_peers.empty(); }));
     EXPECT_EQ(cluster[0].send(1, 8), Engine::Sent::kLost);
-    cluster.run_for(20ms);
+    cluster.run_for(5s);
     EXPECT_EQ(cluster[0].lost_peers, std::vector<unsigned>{1});
     const std::vector<std::string> reports = cluster[0].reports("lost");
     EXPECT_EQ(reports.size(), 1U);
     return reports.empty() ? "" : reports[0];
-}
-
-Layout impatient(Layout layout = {}) {
-    layout.config.reconnect_timeout = 200ms;
-    layout.config.close_timeout = 100ms;
-    return layout;
 }
 
 class Recovery : public testing::TestWithParam<const char*> {};
@@ -106,11 +100,9 @@ TEST_P(Recovery, OneRailOutlastsAnOutageAtEitherEnd) {
             cluster[end].set_link(outage);
             cluster[0].send(1, 8);
             cluster[1].send(0, 2000);
-            cluster.run_for(40ms);
+            cluster.run_for(20s);
             cluster[end].set_link(SOFTHCA_LINK_UP);
             ASSERT_TRUE(exchange(cluster, 8));
-            // TCP waits a short silence out.
-            if (GetParam() == kIwarp && outage == SOFTHCA_LINK_SILENT) continue;
             EXPECT_GT(cluster.total(&Counters::failovers), before);
         }
     }
@@ -149,7 +141,7 @@ TEST_P(Recovery, FailingVerbsAreTriedAgain) {
 }
 
 TEST_P(Recovery, APathThatNeverReturnsEndsAllWorkWithOneMessage) {
-    Cluster cluster(impatient({.nodes = 3, .device = GetParam()}));
+    Cluster cluster({.nodes = 3, .device = GetParam()});
     warm_up(cluster);
     cluster[1].set_link(SOFTHCA_LINK_SILENT);
     cluster[0].send(1, 8);
@@ -157,7 +149,7 @@ TEST_P(Recovery, APathThatNeverReturnsEndsAllWorkWithOneMessage) {
     cluster[0].put(1, 0, sample(1, 5000), false);
     const std::string text = only_loss(cluster);
     for (const char* part : {"rank 0 on ", "(n0r0:1)", "rank 1 on ", "(n1r0:1)",
-                             GetParam() == kIwarp ? "no answer" : "retry counter exceeded",
+                             GetParam() == kIwarp ? "retry counter exceeded" : "no answer for 8 s",
                              "btl_openib_reconnect_timeout"})
         EXPECT_TRUE(mentions(text, part));
     EXPECT_TRUE(cluster.run_until([&] { return cluster[0].failed_transfers == 2; }));
@@ -167,7 +159,7 @@ TEST_P(Recovery, APathThatNeverReturnsEndsAllWorkWithOneMessage) {
 }
 
 TEST(Recovery, APeerThatNeverAnswersAHandshakeIsGivenUp) {
-    Cluster cluster(impatient());
+    Cluster cluster;
     cluster[1].set_link(SOFTHCA_LINK_SILENT);
     cluster[0].send(1, 8);
     const std::string text = only_loss(cluster);
@@ -175,21 +167,18 @@ TEST(Recovery, APeerThatNeverAnswersAHandshakeIsGivenUp) {
 }
 
 TEST(Recovery, ASenderWithNoCreditLeftNoticesThatThePeerHasGone) {
-    Cluster cluster(impatient({.device = kRcOnly}));
+    Cluster cluster({.device = kRcOnly});
     ASSERT_TRUE(exchange(cluster));
     cluster[1].arm("fail_post count=always");
     for (unsigned count = 0; count < 40; ++count) cluster[0].send(1, 2000);
-    cluster.run_for(100ms);
+    cluster.run_for(2s);
     cluster[1].set_link(SOFTHCA_LINK_SILENT);
     EXPECT_TRUE(mentions(only_loss(cluster), "No path worked"));
 }
 
 TEST(Recovery, AHelloThatIsNeverAnsweredIsGivenUpAfterTheLinkTimeout) {
-    Layout layout{.device = kRcOnly};
-    layout.config.link_timeout = 100ms;
-    layout.config.close_timeout = 100ms;
     std::atomic<unsigned> links = 0;
-    Cluster cluster(layout);
+    Cluster cluster({.device = kRcOnly});
     cluster.board.tamper = [&, last = uint64_t{0}](Bytes& bytes) mutable {
         const Handshake message = *read_plain<Handshake>(bytes);
         if (message.step == Handshake::Step::kRequest && message.from.rank == 0)
@@ -199,18 +188,15 @@ TEST(Recovery, AHelloThatIsNeverAnsweredIsGivenUpAfterTheLinkTimeout) {
     const Time start = Clock::now();
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.run_until([&] { return links > 1; }));
-    EXPECT_LT(Clock::now() - start, layout.config.reconnect_timeout);
+    EXPECT_LT(Clock::now() - start, cluster.layout.config.reconnect_timeout);
     softhca_clear_faults();
     EXPECT_TRUE(cluster.settle());
 }
 
 TEST(Recovery, AShortOutageIsLeftToTheAdapter) {
-    Layout layout;
-    layout.config.queue_pair.ack_timeout = 14;
-    layout.config.link_timeout = 8s;
-    Cluster cluster(layout);
+    Cluster cluster;
     warm_up(cluster);
-    cluster[0].arm("port_silent ms=10");
+    cluster[0].arm("port_silent ms=5000");
     ASSERT_TRUE(exchange(cluster));
     EXPECT_EQ(cluster.total(&Counters::failovers), 0U);
 }
@@ -218,7 +204,6 @@ TEST(Recovery, AShortOutageIsLeftToTheAdapter) {
 TEST(Recovery, TheDeadlineFindsALinkThatTheAdapterWouldRetryForGood) {
     Layout layout{.rails = 2};
     layout.config.queue_pair.ack_timeout = 0;
-    layout.config.link_timeout = 100ms;
     Cluster cluster(layout);
     warm_up(cluster);
     cluster[1].set_link(SOFTHCA_LINK_SILENT, cluster[0].counters().rail0_bytes != 0 ? 0 : 1);
@@ -246,7 +231,7 @@ TEST(Recovery, APausedSenderOutlivesAFailure) {
     for (unsigned count = 0; count < 1000; ++count) cluster[0].send(1, 16'000);
     uint64_t sent = 0;
     ASSERT_TRUE(cluster.run_until([&] {
-        cluster.run_for(50ms);
+        cluster.run_for(1s);
         const uint64_t before = std::exchange(sent, cluster[0].counters().send_bytes);
         // The mailbox's 8 MiB include a header for each message, which `sent` leaves out.
         return sent > 8'000'000 && sent == before;
@@ -294,9 +279,9 @@ TEST(Recovery, ADialInAPartitionThatWasLeftDoesNotHoldUpTheNext) {
     layout.config.carriers.datagram_priority = 0;
     Cluster cluster(layout);
     ASSERT_EQ(softhca_set_pkey("n1r0", 1, 0, 0x8002), 0);
-    cluster.run_for(50ms);
+    cluster.run_for(1s);
     cluster[0].send(1, 8);
-    cluster.run_for(50ms);
+    cluster.run_for(1s);
     ASSERT_EQ(softhca_set_pkey("n0r0", 1, 0, 0x8002), 0);
     EXPECT_TRUE(cluster.settle());
 }
@@ -325,7 +310,7 @@ TEST(Recovery, ADeadAdapterLeavesTheOther) {
 }
 
 TEST(Recovery, TheDeathOfTheOnlyAdapterIsNamed) {
-    Cluster cluster(impatient());
+    Cluster cluster;
     warm_up(cluster);
     cluster[0].arm("device_fatal");
     cluster[0].send(1, 8);
@@ -333,7 +318,7 @@ TEST(Recovery, TheDeathOfTheOnlyAdapterIsNamed) {
 }
 
 TEST(Recovery, AnAdapterAtomicOfUnknownOutcomeIsNeverRepeated) {
-    Cluster cluster(impatient());
+    Cluster cluster;
     cluster[0].arm("lost_ack op=atomic");
     cluster[0].atomic(1, 1, {}, [](uint64_t) { ADD_FAILURE() << "the outcome was guessed"; });
     EXPECT_TRUE(mentions(only_loss(cluster), "--mca btl_openib_atomics software"));
@@ -357,7 +342,7 @@ TEST(Recovery, ASoftwareAtomicTakesEffectOnce) {
 
 TEST(Recovery, ABadKeyIsNotTriedForGood) {
     for (const char* device : {"", kIwarp}) {
-        Cluster cluster(impatient({.device = device}));
+        Cluster cluster({.device = device});
         cluster[1].engine->deregister_memory(cluster[1].window_region);
         cluster[0].put(1, 0, sample(1, 1000));
         EXPECT_TRUE(mentions(only_loss(cluster), "a put of 1000 bytes"));
@@ -365,7 +350,7 @@ TEST(Recovery, ABadKeyIsNotTriedForGood) {
 }
 
 TEST(Recovery, WithoutFailoverTheFirstFailureIsTheEnd) {
-    Layout layout = impatient();
+    Layout layout;
     layout.config.failover = false;
     Cluster cluster(layout);
     warm_up(cluster);
