@@ -72,6 +72,9 @@ struct CarrierConfig {
     std::chrono::milliseconds rdmacm_resolve_timeout{30'000};
 };
 
+// Datagrams to and from a peer before it is worth a link.
+inline constexpr uint32_t kDefaultPromotionThreshold = 64;
+
 struct Config {
     FabricConfig fabric;
     QueuePairConfig queue_pair;
@@ -94,7 +97,7 @@ struct Config {
 
     uint32_t max_links = 0;             // 0 chooses; the adapter and the memory budget can lower it
     std::optional<bool> use_datagrams;  // unset: if the job has more peers than links
-    uint32_t promotion_threshold = 64;  // datagrams to and from a peer before it is worth a link
+    uint32_t promotion_threshold = kDefaultPromotionThreshold;
     std::chrono::milliseconds idle_link_timeout{60'000};
 
     uint32_t max_rails = 4;

@@ -60,13 +60,19 @@ void Channel::post_datagrams() {
         if (!too_large_for_datagrams_ && !datagrams_.send_data(set_.datagrams, ends()) &&
             !std::exchange(waits_for_port_, true))
             set_.waiting_for_port.push_back(this);
-        if (traffic() - traffic_when_judged_ >= set_.resources.domain.config.promotion_threshold)
-            earn_link();
+        judge_traffic();
     }
     datagrams_.send_ack(set_.datagrams, ends(), false);
 }
 
-void Channel::earn_link() {
+void Channel::note_large_message() {
+    if (!on_datagrams_) return;
+    traffic_when_judged_ -= kDefaultPromotionThreshold;
+    judge_traffic();
+}
+
+void Channel::judge_traffic() {
+    if (traffic() - traffic_when_judged_ < set_.resources.domain.config.promotion_threshold) return;
     traffic_when_judged_ = traffic();
     if (on_datagrams_ && links_.empty()) report(event::Busy{});
 }

@@ -76,8 +76,8 @@ public:
     void owe_wake() { owes_wake_ = true; }
     // The progress thread then sees the transfers end, wherever the application is.
     void finish_transfers_in_background() { background_transfers_ = true; }
-    // Reports the peer as Busy, if it is on datagrams.
-    void earn_link();
+    // It counts as so many datagrams that, by default, the peer is Busy at once.
+    void note_large_message();
 
     void aim(DatagramAddress address);
     void on_port_has_room();
@@ -158,6 +158,7 @@ private:
 
     uint32_t pieces_finished() const { return transfers_ ? transfers_->pieces_finished() : 0; }
     void post_datagrams();
+    void judge_traffic();
     void on_way_changed();
 
     // Hot fields first.

@@ -172,7 +172,7 @@ bool Worker::hold_back_if_waiting(Peer& peer, Completion& local_completion) {
 }
 
 void Worker::earn_link(Peer& peer) {
-    ChannelTable::of(peer).earn_link();
+    ChannelTable::of(peer).note_large_message();
     pass_on_events();
 }
 
