@@ -169,9 +169,17 @@ public:
     [[gnu::always_inline]] bool poll_peer(Peer& peer, Deliver&& deliver) {
         return worker_.poll_peer(peer, deliver);
     }
-    // The cheapest case of that: the next message is short, lies in the peer's ring, and brings
-    // the engine no work. `wanted(size)` judges the copy under the data lock, and must refuse
-    // background tags.
+    // In its place, for a peer that has no ring here: offers the adapters' next message, whoever
+    // sent it, to take_in_place(). True if that has taken it.
+    template <class Taker>
+    [[gnu::always_inline]] bool poll_adapters(Taker& taker) {
+        return worker_.poll_adapters(taker);
+    }
+    // A hint, as it can change at any moment.
+    static bool has_ring_here(Peer& peer) { return Worker::has_ring_here(peer); }
+    // The cheapest case of poll_peer(): the next message is short, lies in the peer's ring, and
+    // brings the engine no work. `wanted(size)` judges the copy under the data lock, and must
+    // refuse background tags.
     template <class Wanted>
     [[gnu::always_inline]] bool take_short(Peer& peer, ShortMessage& copy, Wanted&& wanted) {
         return worker_.take_short(peer, copy, wanted);

@@ -1,4 +1,5 @@
 libengine_la_SOURCES += \
+	btl_openib/base/backend.h \
 	btl_openib/base/bytes.h \
 	btl_openib/base/clock.h \
 	btl_openib/base/completion.h \

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "btl_openib/verbs/backend.h"
+#include "btl_openib/base/backend.h"
 
 namespace openib {
 
@@ -44,6 +44,10 @@ struct FabricConfig {
     uint32_t mtu_bytes = 0;  // 0 takes the port's
     int fork_support = -1;   // -1 try, 0 off, 1 required
 };
+
+// The inline size to ask a device for, unless a parameter or an INI file gives one. A write of this
+// size just fills a BlueFlame buffer, beyond which an mlx5 adapter has to fetch the request.
+inline constexpr uint32_t kDefaultInline = 220;
 
 struct QueuePairConfig {
     uint8_t service_level = 0;

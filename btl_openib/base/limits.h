@@ -6,7 +6,7 @@
 namespace openib {
 
 // Changes whenever the card, the handshake or a fragment changes.
-inline constexpr uint16_t kWireVersion = 4;
+inline constexpr uint16_t kWireVersion = 5;
 
 // The number of a stream's first fragment.
 // It is close below the wrap, so that every connection of any length goes through it.

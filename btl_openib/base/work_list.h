@@ -49,6 +49,7 @@ public:
     // Any thread may ring it, with or without the lock.
     const Bell& bell() const { return bell_; }
     bool empty() const { return listed_.empty(); }
+    size_t size() const { return listed_.size(); }
 
     // The rest is the progress thread's.
     void set_asleep(bool asleep) { asleep_ = asleep; }

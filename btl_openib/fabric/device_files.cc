@@ -10,7 +10,6 @@
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/text.h"
-#include "btl_openib/fabric/fabric.h"
 #include "btl_openib/fabric/receive_queues.h"
 
 namespace openib {

@@ -30,10 +30,6 @@ struct Fabric {
     bool use_rings = true;
 };
 
-// The inline size to ask a device for, unless a parameter or an INI file gives one. A write of this
-// size just fills a BlueFlame buffer, beyond which an mlx5 adapter has to fetch the request.
-inline constexpr uint32_t kDefaultInline = 220;
-
 // Finds the limits of a device that is about to be used. Throws std::system_error.
 void probe(Device& device, const Config& config);
 

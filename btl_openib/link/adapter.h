@@ -42,6 +42,9 @@ public:
         return 0;
     }
 
+    // The queue that poll() read last, if the back end is the direct one.
+    mlx5::CompletionRing* last_ring() const { return cqs_[last_polled_].queue->ring(); }
+
     // Gives the link a number for its request ids.
     uint32_t add(Link& link, uint32_t qpn);
     void remove(const Link& link, uint32_t qpn, uint32_t number);

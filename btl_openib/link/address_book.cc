@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "btl_openib/link/datagram_port.h"
-
 namespace openib {
 namespace {
 
@@ -21,15 +19,15 @@ void Destination::drop_waiting() {
     waiting_count_ = 0;
 }
 
-AddressBook::AddressBook(LinkContext& context, Adapter& adapter, DatagramPort& owner, Log& log)
+AddressBook::AddressBook(LinkContext& context, Adapter& adapter, HandleUser& owner, Log& log)
     : context_(context),
       adapter_(adapter),
       owner_(owner),
       log_(log),
       share_(share_of_handles(adapter.device.attributes, context.budget.local_size)) {}
 
-Destination& AddressBook::destination(const Path& path) {
-    return destinations_.try_emplace(path, owner_, path).first->second;
+Destination& AddressBook::destination(DatagramPort& port, const Path& path) {
+    return destinations_.try_emplace(path, port, path).first->second;
 }
 
 void AddressBook::resolve(Destination& destination) {

@@ -46,11 +46,26 @@ private:
     Queue<Buffer> waiting_;  // for the handle, or for a slot; `request` holds the queue pair number
 };
 
+// The send queue whose requests name the handles.
+class HandleUser {
+public:
+    virtual const Port& port() const = 0;
+    virtual bool running() const = 0;
+    virtual uint32_t sends_since(uint32_t send) const = 0;
+    virtual bool is_outstanding(uint32_t send) const = 0;
+    // Makes sure that a completion will show when the address's last send is done.
+    virtual void hasten_completion(AddressEntry& address) = 0;
+    virtual void on_resolved(Destination& destination) = 0;
+
+protected:
+    ~HandleUser() = default;
+};
+
 class AddressBook {
 public:
-    AddressBook(LinkContext& context, Adapter& adapter, DatagramPort& owner, Log& log);
+    AddressBook(LinkContext& context, Adapter& adapter, HandleUser& owner, Log& log);
 
-    Destination& destination(const Path& path);
+    Destination& destination(DatagramPort& port, const Path& path);
     // Sees to a handle for it, unless that is under way or has just failed.
     void resolve(Destination& destination);
     // Call serve() when a send has completed, unless it is at_rest().
@@ -71,7 +86,7 @@ private:
 
     LinkContext& context_;
     Adapter& adapter_;
-    DatagramPort& owner_;
+    HandleUser& owner_;
     Log& log_;
     const uint32_t share_;
     uint32_t count_ = 0;  // with those that are retired, or being made or destroyed

@@ -9,8 +9,6 @@ namespace {
 
 constexpr uint32_t kSmallestDatagram = 256;
 constexpr uint32_t kMostWaiting = 1024;  // for each destination
-constexpr uint64_t kIsSend = 1 << 6;
-constexpr uint32_t kEpochs = 0xffffff;
 
 uint32_t fitted(uint32_t wanted, const DeviceLimits& limits) {
     return std::max(std::min({wanted, limits.max_qp_depth, limits.max_cq_depth / 4}), 1U);
@@ -55,6 +53,7 @@ DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& p
                                          max_inline_),
               completions_, nullptr),
       queue_(queues_, max_inline_) {
+    set_epoch(0);
     configure(pkey_index_, false);
 }
 
@@ -108,7 +107,7 @@ void DatagramPort::restart() {
     restart_again_ = restarting_;
     if (restarting_ || shut_down_ || !port_.active || adapter_.dead) return;
     restarting_ = true;
-    epoch_ = (epoch_ + 1) & kEpochs;
+    set_epoch((id_bits_ >> 8) + 1);
     signalled_ = completed_ = posted_;
     pkey_index_ = first_pkey_index(port_);
     forget_addresses();
@@ -134,12 +133,11 @@ void DatagramPort::restart() {
 Destination& DatagramPort::destination(Path path) {
     path.remote_datagram_qpn = path.remote_listening_port = 0;
     path.carrier = CarrierKind::kDatagram;
-    return addresses_.destination(path);
+    return addresses_.destination(*this, path);
 }
 
-uint64_t DatagramPort::request_id(bool is_send, uint32_t number) const {
-    return kDatagramRequest | uint64_t{port_.index} << 2 | (is_send ? kIsSend : 0) |
-           uint64_t{epoch_} << 8 | uint64_t{number} << 32;
+void DatagramPort::send(Destination& to, uint32_t qpn, ByteView header, ByteView rest, bool quiet) {
+    can_post(to) ? post(to.address_, qpn, header, rest, quiet) : send_later(to, qpn, header, rest);
 }
 
 void DatagramPort::send_later(Destination& to, uint32_t qpn, ByteView header, ByteView rest) {
@@ -159,23 +157,19 @@ void DatagramPort::send_later(Destination& to, uint32_t qpn, ByteView header, By
     if (to.waiting_count_++ == 0 && has_handle) join_backlog(to);
 }
 
-void DatagramPort::post_slot(AddressEntry& to, uint32_t qpn, const std::byte* slot, uint32_t size) {
-    const uint32_t number = posted_ + 1;
-    const bool signal = number == signal_at_;
-    // Every datagram wakes a peer that is outside MPI, because its few receives would overflow.
-    const int code =
-        queue_.send_datagram({slot, size, slab_.local_keys()[adapter_.device.index]},
-                             {to.handle.get(), to.vector, qpn, kQueueKey},
-                             {request_id(true, number),
-                              unsigned{IBV_SEND_SOLICITED} | (signal ? IBV_SEND_SIGNALED : 0)});
-    if (code == 0) [[likely]] {
-        to.last_send = posted_ = number;
-        if (++next_slot_ == sends_) next_slot_ = 0;
-        if (!signal) [[likely]]
-            return;
-        signalled_ = number;
-        signal_at_ = number + signal_interval();
-    } else if (error_of(code) == EACCES) {
+void DatagramPort::post(AddressEntry& to, uint32_t qpn, ByteView header, ByteView rest,
+                        bool quiet) {
+    std::byte* slot = slot_address(next_slot_);
+    const uint32_t size = copy_bytes(rest, copy_bytes(header, slot)) - slot;
+    post_with(to, qpn, quiet, [&](const DatagramTarget& target, RequestTag tag) {
+        const int code = queue_.send_datagram({slot, size, key_}, target, tag);
+        if (code == 0 && ++next_slot_ == sends_) next_slot_ = 0;
+        return code;
+    });
+}
+
+void DatagramPort::on_refused_post(int code) {
+    if (error_of(code) == EACCES) {
         context_.verbs_are_forbidden = true;
     } else if (error_of(code) != ENOMEM) {
         restart();
@@ -217,7 +211,8 @@ void DatagramPort::send_backlog() {
 
 std::optional<DatagramPort::Received> DatagramPort::on_completion(const ibv_wc& completion) {
     const uint32_t number = completion.wr_id >> 32;
-    if ((completion.wr_id >> 8 & kEpochs) != epoch_ || !running_) return std::nullopt;
+    if ((static_cast<uint32_t>(completion.wr_id) & ~kIsSend) != id_bits_ || !running_)
+        return std::nullopt;
     if (completion.status != IBV_WC_SUCCESS) {
         restart();
     } else if (completion.wr_id & kIsSend) {
@@ -226,19 +221,14 @@ std::optional<DatagramPort::Received> DatagramPort::on_completion(const ibv_wc& 
         if (!addresses_.at_rest()) addresses_.serve();
     } else {
         lent_[number] = true;
-        const size_t size = std::clamp<size_t>(completion.byte_len, sizeof(ibv_grh), stride_);
-        return Received{ByteView(slot_address(sends_ + number), size).subspan(sizeof(ibv_grh)),
-                        completion.src_qp, number};
+        return Received{peek(completion), completion.src_qp, number};
     }
     return std::nullopt;
 }
 
 void DatagramPort::repost(uint32_t slot) {
     lent_[slot] = false;
-    if (!running_) return;
-    const Segment room{slot_address(sends_ + slot), stride_,
-                       slab_.local_keys()[adapter_.device.index]};
-    if (queues_.receives().post({request_id(false, slot), room}) != 0) running_ = false;
+    if (running_) renew(slot);
 }
 
 }  // namespace openib

@@ -133,7 +133,7 @@ void Link::prepare_ring_writes(uint32_t local_key, uint32_t remote_key) {
     queue_.prepare_writes(local_key, remote_key, kSendRequest | number_ << 2);
 }
 
-void Link::allow_ring_writes(uint32_t most) {
+void Link::allow_unsignalled(uint32_t most) {
     allowed_until_ = posted_;
     if (!takes_data() || !has_room()) return;
     allowed_until_ += std::min({most, free_slots() - QueuePair::kReservedSlots,

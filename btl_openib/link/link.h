@@ -109,9 +109,9 @@ public:
     // Holds a registered buffer until the last request posted has completed.
     void hold_until_sent(Buffer* buffer);
 
-    // Ring writes skip the accounts for as long as an allowance lasts.
+    // Ring writes and short sends skip the accounts for as long as an allowance lasts.
     void prepare_ring_writes(uint32_t local_key, uint32_t remote_key);
-    void allow_ring_writes(uint32_t most);
+    void allow_unsignalled(uint32_t most);
     uint32_t ring_allowance() const { return allowed_until_ - posted_; }
     void shorten_ring_allowance(uint32_t count) { allowed_until_ -= count; }
     bool may_write_ring() const { return posted_ != allowed_until_; }
@@ -122,6 +122,22 @@ public:
         return true;
     }
 
+    // It leaves the last credit for data to a send that can say so.
+    bool may_send_short() const {
+        return may_write_ring() && credits_.left() > Credits::kReserved + 1;
+    }
+    // From 16 to 128 bytes, which must fit inline.
+    [[gnu::always_inline]] bool send_short(const void* fragment, uint32_t size) {
+        if (const int code = queue_.send_short(fragment, size, kSendRequest | number_ << 2))
+            [[unlikely]]
+            return on_refused_post(code);
+        ++posted_;
+        credits_.spend();
+        credits_.note_advertised();
+        return true;
+    }
+
+    uint32_t max_inline() const { return queue_.max_inline(); }
     uint32_t packet_size() const { return mtu_bytes(std::min(path().mtu, queue_pair_->mtu)); }
     bool fits_inline(size_t size) const { return queue_.fits_inline(size); }
     uint32_t free_slots() const { return depth_ - (posted_ - completed_); }

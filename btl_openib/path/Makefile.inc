@@ -35,6 +35,7 @@ libengine_la_SOURCES += \
 	btl_openib/path/send_resources.h \
 	btl_openib/path/sender.cc \
 	btl_openib/path/sender.h \
+	btl_openib/path/short_slots.h \
 	btl_openib/path/software_atomics.cc \
 	btl_openib/path/software_atomics.h \
 	btl_openib/path/transfer.h \

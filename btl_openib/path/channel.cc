@@ -37,6 +37,20 @@ void Channel::set_gate(Gate gate) {
     if (gate != Gate::kOpen) sender_.close_fast_path();
 }
 
+void Channel::send_short(uint8_t tag, size_t size) {
+    if (!sender_.link()) return send_short_datagram(tag, size);
+    if (!sender_.send_short(tag, size, set_.resources.counters)) [[unlikely]]
+        pump();
+}
+
+[[gnu::noinline]] void Channel::send_short_datagram(uint8_t tag, size_t size) {
+    ++set_.resources.counters.datagram_messages;
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // as in Sender::seal()
+    set_.resources.counters.datagram_bytes += size;
+    datagrams_.send_short(set_.datagrams, ends(), tag, size);
+    list();
+}
+
 void Channel::post() {
     if (open()) [[likely]] {
         if (!sender_.link() && !links_.empty() && !is_self_) [[unlikely]] {
@@ -62,6 +76,8 @@ void Channel::post_datagrams() {
             set_.waiting_for_port.push_back(this);
         if (traffic() - traffic_when_judged_ >= set_.resources.domain.config.promotion_threshold)
             earn_link();
+        if (!too_large_for_datagrams_ && (sender_.has_short_slots() || !sender_.idle()))
+            datagrams_.open_short_way(sender_);
     }
     datagrams_.send_ack(set_.datagrams, ends(), false);
 }
@@ -100,12 +116,14 @@ Time Channel::tend(Time now, bool moved) {
     post_datagrams();
     datagrams_.send_ack(set_.datagrams, ends(), true);
     if (sender_.link() || sender_.idle()) return due;
-    return std::min(due, now + set_.resources.domain.timeouts.watch);
+    const Timeouts& timeouts = set_.resources.domain.timeouts;
+    return std::min(due, now + (datagrams_.polls() ? timeouts.retransmit / 3 : timeouts.watch));
 }
 
 void Channel::set_watched(bool watched) {
     watched_ = watched;
-    if (!watched) sender_.close_fast_path();
+    if (!watched && sender_.link())
+        sender_.close_fast_path();  // a datagram lists its channel anyway
 }
 
 void Channel::ask_for_acknowledgement() {
@@ -114,8 +132,8 @@ void Channel::ask_for_acknowledgement() {
     if (!sender_.idle()) notices_.solicit(set_.closing());
 }
 
-// Every datagram wakes its receiver anyway.
 void Channel::wake_behind_messages() {
+    datagrams_.wake_peer();
     owes_wake_ = sender_.blocked();
     if (owes_wake_ || !sender_.link()) return;
     notices_.heard_on(*sender_.link());
@@ -169,6 +187,7 @@ void Channel::aim_datagrams(const Path& path) {
 void Channel::aim(DatagramAddress address) {
     if (!address.destination) return;
     datagrams_.aim_at(address);
+    if (!sender_.link()) sender_.give_up_short_slots();
     asked_for_link_ = false;
     set_.note_use();
     on_way_changed();
@@ -201,7 +220,7 @@ std::optional<Path> Channel::datagram_path() const {
 void Channel::ping(const Path& path) {
     Destination* to = set_.datagrams.destination_of(path, contact_.host_card().datagram_mtu);
     if (!to || !to->port.port().active) return;
-    set_.datagrams.send({to, contact_.datagram_qpn(path.remote_port)}, contact_.secret,
+    set_.datagrams.send({to, contact_.datagram_qpn(path.remote_port)}, contact_.secret, handle_,
                         header_for(Kind::kPing), bytes_of(path.remote_gid));
 }
 

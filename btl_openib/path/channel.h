@@ -19,9 +19,10 @@ public:
         bool awaits_mirror = false;
     };
 
-    Channel(ChannelSet& set, Peer& peer, ProcessName name)
+    Channel(ChannelSet& set, Peer& peer, ProcessName name, uint32_t handle)
         : sender_(set.resources, receiver_),
           is_self_(name == set.datagrams.self()),
+          handle_(handle),
           peer_(peer),
           set_(set),
           work_(name) {}
@@ -39,7 +40,7 @@ public:
     TransferQueue* transfers() const { return transfers_.get(); }  // null until the first
     TransferQueue& open_transfers();
     Receiver::Inbox inbox() const { return {set_.resources.mailbox, peer_}; }
-    DatagramStream::Ends ends() { return {sender_, receiver_, contact_.secret}; }
+    DatagramStream::Ends ends() { return {sender_, receiver_, contact_.secret, handle_}; }
 
     Gate gate() const { return gate_; }
     bool open() const { return gate_ == Gate::kOpen; }
@@ -60,6 +61,8 @@ public:
     void report(What what) {
         set_.report({name(), std::move(what)});
     }
+    // For a message that has been written to Sender::short_place().
+    void send_short(uint8_t tag, size_t size);
     // Posts what can be posted, and leaves the rest to the progress thread.
     void pump();
     // Has the progress thread watch the links for as long as they are in use.
@@ -157,6 +160,7 @@ private:
     friend struct EngineTables;
 
     uint32_t pieces_finished() const { return transfers_ ? transfers_->pieces_finished() : 0; }
+    void send_short_datagram(uint8_t tag, size_t size);
     void post_datagrams();
     void on_way_changed();
 
@@ -175,6 +179,7 @@ private:
     bool background_transfers_ = false;
     bool asked_for_link_ = false;  // since the progress thread last looked
     uint32_t traffic_when_judged_ = 0;
+    const uint32_t handle_;
     Peer& peer_;
     ChannelSet& set_;
     Notices notices_;

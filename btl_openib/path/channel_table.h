@@ -39,6 +39,18 @@ public:
         const auto found = peers_.find(name.key());
         return found == peers_.end() ? nullptr : &of(found->second);
     }
+    // The channel of a datagram's sender, if it is in the short form and its key is right.
+    [[gnu::always_inline]] Channel* sender_of_short(ByteView datagram) const {
+        if (datagram.size() < sizeof(FragmentHeader) + sizeof(DatagramKey)) return nullptr;
+        const DatagramKey key = *read_plain<DatagramKey>(datagram.last(sizeof(DatagramKey)));
+        const uint64_t secret = set_.datagrams.secret();
+        const uint32_t handle = handle_in(key, secret);
+        Channel* channel = handle < by_index_.size() ? by_index_[handle] : nullptr;
+        const bool is_right = channel &&
+                              key == datagram_key(secret, handle, channel->contact().secret) &&
+                              channel->datagrams().has_address();
+        return is_right ? channel : nullptr;
+    }
     bool was_forgotten(ProcessName name) const { return tombstones_.contains(name.key()); }
 
     template <class Visit>

@@ -39,15 +39,15 @@ Destination* DatagramPorts::destination_of(Path path, uint8_t remote_mtu) const 
     return port ? &port->destination(path) : nullptr;
 }
 
-void DatagramPorts::send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
-                         ByteView payload) const {
+void DatagramPorts::send(DatagramAddress to, uint64_t secret, uint32_t handle,
+                         const FragmentHeader& header, ByteView payload) const {
     DatagramPort& port = to.destination->port;
     const Path& path = to.destination->path;
     const struct {
         DatagramHeader datagram;
         FragmentHeader fragment;
     } headers{{secret, secret_, self_, path.local_gid, port.port().card.lid, kWireVersion,
-               path.local_port, path.kind, path.global, path.mtu},
+               path.local_port, path.kind, path.global, path.mtu, handle},
               header};
     port.send(*to.destination, to.qpn, std::as_bytes(std::span(&headers, 1)), payload);
 }

@@ -35,9 +35,14 @@ public:
 
     // Null if the local port has no datagrams.
     Destination* destination_of(Path path, uint8_t remote_mtu) const;
-    // Adds the datagram header to a fragment. `secret` is the receiver's.
-    void send(DatagramAddress to, uint64_t secret, const FragmentHeader& header,
+    // Adds the datagram header to a fragment. `secret` is the receiver's, and `handle` is ours for
+    // it.
+    void send(DatagramAddress to, uint64_t secret, uint32_t handle, const FragmentHeader& header,
               ByteView payload = {}) const;
+
+    // Whether one more peer may answer without waking us. Few may, as their answers lie in our
+    // receives until the progress thread's next round.
+    bool takes_quiet_answer() const { return domain_.work.size() <= most_quiet_answers_; }
 
     RetransmitTimer timer;
 
@@ -45,6 +50,7 @@ private:
     LinkContext& domain_;
     const ProcessName self_;
     const uint64_t secret_;
+    const size_t most_quiet_answers_ = domain_.budget.datagram_receives / 8;
     std::array<std::unique_ptr<DatagramPort>, kMaxPorts> ports_;
 };
 

@@ -2,6 +2,20 @@
 
 namespace openib {
 
+void DatagramStream::send(DatagramPorts& ports, Ends ends, FragmentHeader header,
+                          ByteView payload) {
+    ends.receiver.stamp(header);
+    header.granted = 0;
+    introduced_ = true;
+    ports.send(address(), ends.secret, ends.handle, header, payload);
+}
+
+// Beyond half of the window, a fragment may have to ask for an acknowledgement.
+void DatagramStream::open_short_way(Sender& sender) const {
+    if (introduced_ && peers_handle_ != kNoHandle && silences_ == 0)
+        sender.open_short_way(destination_->path.local_port, window_ / 2, ShortSlots::kPayload);
+}
+
 bool DatagramStream::send_data(DatagramPorts& ports, Ends ends) {
     Sender& sender = ends.sender;
     sender.release_acknowledged();
@@ -19,9 +33,8 @@ bool DatagramStream::send_data(DatagramPorts& ports, Ends ends) {
             again || sender.in_flight() == window_ || sender.in_flight() == window_ / 2U + 1;
         header.flags = asks ? FragmentHeader::kWantsAck : 0;
         if (sender.paused()) header.flags |= FragmentHeader::kInsists;
-        ends.receiver.stamp(header);
         if (ack_ != Ack::kGap) ack_ = Ack::kNone;
-        ports.send(address(), ends.secret, header, {payload_of(*fragment), fragment->size});
+        send(ports, ends, header, {payload_of(*fragment), fragment->size});
         ports.counters().rail_bytes(destination_->path.local_port) += fragment->size;
         if (again) {
             ++ports.counters().retransmissions;
@@ -39,35 +52,21 @@ void DatagramStream::send_ack(DatagramPorts& ports, Ends ends, bool overdue) {
 }
 
 void DatagramStream::send_notice(DatagramPorts& ports, Ends ends, Kind kind, uint32_t detail) {
-    FragmentHeader header = header_for(kind, detail);
-    ends.receiver.stamp(header);
     ack_ = Ack::kNone;
-    ports.send(address(), ends.secret, header);
+    send(ports, ends, header_for(kind, detail));
 }
 
 void DatagramStream::on_header(DatagramPorts& ports, Ends ends, const FragmentHeader& header) {
     Sender& sender = ends.sender;
-    const uint32_t before = sender.acknowledged();
-    sender.merge_ack(header.ack);
-    const uint32_t newly = sender.acknowledged() - before;
     if (header.flags & FragmentHeader::kWantsAck) acknowledge_now();
-    if (sender.link()) return;
+    if (sender.link()) return sender.merge_ack(header.ack);
 
+    on_acknowledgement(ports, sender, header.ack);
     const bool pause = header.flags & FragmentHeader::kPause;
     if (sender.paused() != pause) sender.rewind();  // it drops what it has no room for
     sender.set_paused(pause);
-    if (newly != 0) {
-        if (silences_ == 0) ports.timer.note_timely();
-        waiting_since_ = kNever;
-        // Fragments that a loss has held up say nothing of how much more the path can take.
-        if (reached(before, recovering_until_)) {
-            window_ = std::min<uint32_t>(window_ + newly, kLargestWindow);
-            recovering_until_ = sender.acknowledged();
-        }
-    }
-    silences_ = 0;
-    if (header.kind == Kind::kAck && (header.detail & FragmentHeader::kGap) &&
-        header.ack == sender.acknowledged() && reached(header.ack, recovering_until_))
+    if (header.kind == Kind::kAck && header.reports_gap() && header.ack == sender.acknowledged() &&
+        reached(header.ack, recovering_until_))
         go_back(sender);
 }
 
@@ -75,6 +74,7 @@ Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Ends ends,
                                           const FragmentHeader& header, ByteView payload,
                                           bool direct) {
     Receiver& receiver = ends.receiver;
+    peer_polls_ = header.granted != 0;
     const bool early = receiver.is_early(header.sequence);
     ack_ = std::max(ack_, early                                 ? Ack::kGap
                           : receiver.is_repeat(header.sequence) ? Ack::kNow
@@ -92,6 +92,7 @@ Receiver::Verdict DatagramStream::on_data(Receiver::Inbox inbox, Ends ends,
 Time DatagramStream::on_timer(DatagramPorts& ports, Ends ends, Time now, bool closing) {
     Sender& sender = ends.sender;
     if (sender.link() || sender.idle()) {
+        polls_ = false;
         silences_ = 0;
         sent_until_ = recovering_until_ = sender.next();
         return waiting_since_ = kNever;
@@ -109,14 +110,14 @@ Time DatagramStream::on_timer(DatagramPorts& ports, Ends ends, Time now, bool cl
     if (now - waiting_since_ >= timeout()) {
         if (silences_ == 0 && !held) ports.timer.note_late(now);
         silences_ += silences_ < UINT8_MAX;
+        polls_ = false;
         start_waiting();
         go_back(sender);
         window_ = silences_ > 1 ? 1 : window_;
         if (held) {
-            FragmentHeader question{.flags = FragmentHeader::kWantsAck,
-                                    .detail = closing ? FragmentHeader::kClosing : 0};
-            ends.receiver.stamp(question);
-            ports.send(address(), ends.secret, question);
+            const FragmentHeader question{.flags = FragmentHeader::kWantsAck,
+                                          .detail = closing ? FragmentHeader::kClosing : 0};
+            send(ports, ends, question);
         }
     }
     return waiting_since_ + timeout();

@@ -9,11 +9,12 @@ namespace openib {
 
 class DatagramStream {
 public:
-    // The two ends of a peer's channel, and the secret that its datagrams need.
+    // The two ends of a peer's channel, and the peer's secret and our handle for it.
     struct Ends {
         Sender& sender;
         Receiver& receiver;
         uint64_t secret;
+        uint32_t handle;
     };
 
     static constexpr size_t kHeaders = sizeof(DatagramHeader) + sizeof(FragmentHeader);
@@ -24,7 +25,43 @@ public:
     void aim_at(DatagramAddress address) {
         destination_ = address.destination;
         qpn_ = address.qpn;
+        introduced_ = false;
     }
+    void learn_handle(uint32_t handle) { peers_handle_ = std::min(handle, kNoHandle); }
+
+    // Opens the sender's short way, if the stream is sound and the peer can find our channel.
+    void open_short_way(Sender& sender) const;
+    // For a message that the sender has taken that way. The peer need not be woken for the first
+    // answer to a datagram of its own, if it has said so.
+    [[gnu::always_inline]] void send_short(DatagramPorts& ports, Ends ends, uint8_t tag,
+                                           size_t size) {
+        ShortSlots::Slot& slot = ends.sender.number_short(tag, size);
+        const DatagramKey key = datagram_key(ends.secret, peers_handle_, ports.secret());
+        std::memcpy(slot.payload + size, &key, sizeof key);
+        const bool polls = ports.takes_quiet_answer();
+        const bool quiet = ack_ == Ack::kLater && peer_polls_ && !is_background(tag);
+        slot.header.granted = polls;
+        sent_until_ = ends.sender.next();
+        polls_ |= polls;
+        sent_quietly_ = quiet;
+        if (ack_ != Ack::kGap) ack_ = Ack::kNone;
+        destination_->port.send_short(
+            *destination_, qpn_,
+            {reinterpret_cast<std::byte*>(&slot), sizeof slot.header + size + sizeof key}, quiet);
+    }
+    // In place of on_header() and on_data(), for a whole message that is next and has no flags.
+    [[gnu::always_inline]] void on_plain_message(DatagramPorts& ports, Sender& sender,
+                                                 const FragmentHeader& header) {
+        on_acknowledgement(ports, sender, header.ack);
+        ack_ = std::max(ack_, Ack::kLater);
+        peer_polls_ = header.granted != 0;
+    }
+    // Makes sure that the peer is woken after our latest message. Call send_ack() next.
+    void wake_peer() {
+        if (std::exchange(sent_quietly_, false)) acknowledge_now();
+    }
+    // We have promised the peer to keep polling for its answer.
+    bool polls() const { return polls_; }
 
     // Sends what the window allows, unless the sender has a link. False if the port was full.
     bool send_data(DatagramPorts& ports, Ends ends);
@@ -58,6 +95,22 @@ private:
     static constexpr uint8_t kFirstWindow = 4;
     static constexpr uint8_t kLargestWindow = 64;
 
+    [[gnu::always_inline]] void on_acknowledgement(DatagramPorts& ports, Sender& sender,
+                                                   uint32_t ack) {
+        const uint32_t before = sender.acknowledged();
+        sender.merge_ack(ack);
+        if (const uint32_t newly = sender.acknowledged() - before) {
+            if (silences_ == 0) ports.timer.note_timely();
+            waiting_since_ = kNever;
+            // Fragments that a loss has held up say nothing of how much more the path can take.
+            if (reached(before, recovering_until_)) {
+                window_ = std::min<uint32_t>(window_ + newly, kLargestWindow);
+                recovering_until_ = sender.acknowledged();
+            }
+        }
+        silences_ = 0;
+    }
+    void send(DatagramPorts& ports, Ends ends, FragmentHeader header, ByteView payload = {});
     void go_back(Sender& sender);
 
     Destination* destination_ = nullptr;
@@ -66,6 +119,11 @@ private:
     uint32_t sent_until_ = kFirstSequence;  // what comes before this is a retransmission
     uint32_t recovering_until_ = kFirstSequence;
     uint32_t retransmissions_ = 0;
+    uint32_t peers_handle_ = kNoHandle;
+    bool introduced_ = false;  // a datagram with our handle has gone to this address
+    bool polls_ = false;
+    bool peer_polls_ = false;
+    bool sent_quietly_ = false;
     uint8_t window_ = kFirstWindow;
     uint8_t silences_ = 0;
     uint8_t jitter_ = 0;

@@ -63,6 +63,14 @@ std::optional<DatagramTraffic::Message> DatagramTraffic::on_datagram(
     DatagramPort& port, const DatagramPort::Received& received, bool direct) {
     const auto outer = read_plain<DatagramHeader>(received.bytes);
     if (!outer || outer->secret != ports_.secret()) {
+        if (Channel* channel = channels_.sender_of_short(received.bytes);
+            channel && !channel->lost()) {
+            const ByteView fragment =
+                received.bytes.first(received.bytes.size() - sizeof(DatagramKey));
+            channel->watch();
+            return on_fragment(*channel, *read_plain<FragmentHeader>(fragment),
+                               fragment.subspan(sizeof(FragmentHeader)), direct);
+        }
         if (const auto handshake = decode_handshake(received.bytes))
             set_.report({handshake->from, *handshake});
         return std::nullopt;
@@ -74,9 +82,9 @@ std::optional<DatagramTraffic::Message> DatagramTraffic::on_datagram(
         const DatagramAddress from =
             sender_of(*outer, port, received.from_qpn, read_plain<Gid>(payload));
         if (from.destination && header->kind == Kind::kPong)
-            on_pong(*outer, from, header->detail & FragmentHeader::kClosing);
+            on_pong(*outer, from, header->is_closing());
         if (from.destination && header->kind == Kind::kPing)
-            ports_.send(from, outer->reply_secret,
+            ports_.send(from, outer->reply_secret, kNoHandle,
                         header_for(Kind::kPong, set_.closing() ? FragmentHeader::kClosing : 0),
                         bytes_of(outer->from_gid));
         return std::nullopt;
@@ -95,6 +103,7 @@ Channel* DatagramTraffic::channel_of(const DatagramHeader& header, const Datagra
     if (secret == 0) secret = header.reply_secret;
     if (secret != header.reply_secret) channel.report(event::NewSecret{header.reply_secret});
     if (secret != header.reply_secret || channel.lost()) return nullptr;
+    channel.datagrams().learn_handle(header.handle);
     if (came_from(channel.datagrams().address(), header, port, qpn)) return &channel;
     const DatagramAddress from = sender_of(header, port, qpn, std::nullopt);
     if (!from.destination) return nullptr;
@@ -110,7 +119,7 @@ std::optional<DatagramTraffic::Message> DatagramTraffic::on_fragment(Channel& ch
     DatagramStream& stream = channel.datagrams();
     const bool is_goodbye = header.kind == Kind::kGoodbye;
     if (is_goodbye) channel.report(event::Goodbye{header.ack});
-    if (is_goodbye ? header.detail == 0 : !channel.open() && set_.closing())
+    if (is_goodbye ? !header.is_answer() : !channel.open() && set_.closing())
         stream.send_notice(ports_, channel.ends(), Kind::kGoodbye, 1);
     if (is_goodbye || !channel.open()) return std::nullopt;
 
@@ -123,7 +132,7 @@ std::optional<DatagramTraffic::Message> DatagramTraffic::on_fragment(Channel& ch
         if (verdict == Receiver::Verdict::kDeliver) return Message{&channel, header.tag, payload};
         if (verdict == Receiver::Verdict::kMalformed)
             channel.reject(nullptr, "a malformed datagram");
-    } else if (header.kind == Kind::kAck && (header.detail & FragmentHeader::kClosing)) {
+    } else if (header.kind == Kind::kAck && header.is_closing()) {
         channel.on_peer_closing();
     } else if (header.kind == Kind::kInvitation && channel.links().empty()) {
         channel.report(event::Invited{});

@@ -27,6 +27,7 @@ bool blames_request(ibv_wc_status status) {
             retire_adapter(adapter, "ibv_poll_cq failed");
         if (count <= 0) continue;
         source_ = &adapter;
+        last_ring_ = adapter.last_ring();
         next_ = 0;
         count_ = count;
         return true;
@@ -37,43 +38,23 @@ bool blames_request(ibv_wc_status status) {
 bool Inbound::poll() { return has_completions() || refill(); }
 
 Channel* Inbound::take_small_message(SmallMessage& copy) {
-    // A process whose peers are all on its own host should pay next to nothing.
-    if (!has_completions() && !(set_.in_use() && refill())) return nullptr;
-    const ibv_wc& completion = batch_[next_];
-    if ((completion.wr_id & kRequestKinds) != 0 || completion.status != IBV_WC_SUCCESS)
-        return nullptr;
-    Link* link = source_->link_with_qpn(completion.qp_num);
-    const size_t size = completion.byte_len - sizeof(FragmentHeader);
-    if (!link || link->state() != Link::State::kReady || size > kRingPayload) return nullptr;
-    Buffer* buffer = buffer_of_receive(completion.wr_id);
-    const FragmentHeader& header = header_of(*buffer);
-    Channel& channel = link->channel();
-    if (header.kind != Kind::kMessage || header.flags != 0 || header.tag >= kFirstBackgroundTag ||
-        !channel.open() || channel.sender().paused() ||
-        !channel.receiver().take_if_next(header.sequence))
-        return nullptr;
+    return offer_small_message([&copy](Channel& /*from*/, uint8_t tag, ByteView bytes) {
+        copy.header.tag = tag;
+        copy.header.length = sizeof(SlotHeader) + bytes.size();
+        // Every receive buffer is longer than this.
+        bytes.size() <= 32 ? void(std::memcpy(copy.payload, bytes.data(), 32))
+                           : copy_long(copy.payload, bytes.data(), bytes.size());
+        return true;
+    });
+}
 
-    ++next_;
-    link->on_receive_completion();
-    link->hear_credits(header.granted);
-    channel.notices().heard_on(*link);
-    channel.sender().merge_ack(header.ack);
-    copy.header.tag = header.tag;
-    copy.header.length = sizeof(SlotHeader) + size;
-    if (size <= 32) {
-        std::memcpy(copy.payload, payload_of(*buffer), 32);
-    } else {
-        copy_long(copy.payload, payload_of(*buffer), size);
-    }
-    link->repost(buffer);
-    if (!channel.receiver().has_ring()) rings_.count_message(channel);
-    if (channel.receiver().at_checkpoint()) [[unlikely]]
+void Inbound::attend_to(Channel& channel) {
+    if (channel.receiver().at_checkpoint()) {
         channel.receiver().catch_up(channel.inbox());
-    if (!channel.watched() || link->credits().worth_returning() ||
-        !channel.notices().quiet(channel.receiver()) || !channel.sender().settle(*link))
-        [[unlikely]]
-        channel.pump();
-    return &channel;
+        // One busy queue must not starve the others.
+        set_.resources.mailbox.wants_attention = true;
+    }
+    channel.pump();
 }
 
 std::optional<Inbound::Arrival> Inbound::handle_next(bool direct) {

@@ -20,15 +20,38 @@ public:
     };
 
     Inbound(ChannelSet& set, ChannelTable& channels, Rings& rings)
-        : set_(set), rings_(rings), fragments_(set, channels, rings), datagrams_(set, channels) {}
+        : set_(set),
+          channels_(channels),
+          rings_(rings),
+          fragments_(set, channels, rings),
+          datagrams_(set, channels) {}
 
     void add(Adapter& adapter) { adapters_.push_back(&adapter); }
     // True if there are completions for handle_next().
     bool poll();
     bool has_completions() const { return next_ != count_; }
 
-    // Polls, and copies the next message out if it is small and needs nothing but to be delivered.
-    // Gives its sender, or null. The mailbox must be empty.
+    // Polls. If the next message is small and needs nothing but to be delivered, it is offered
+    // where it lies to `take(Channel&, uint8_t tag, ByteView)`, which may leave it. Gives its
+    // sender if it was taken. The mailbox must be empty.
+    template <class Take>
+    [[gnu::always_inline]] Channel* offer_small_message(Take take) {
+        if (!has_completions()) {
+            if (last_ring_ && last_ring_->poll_receive(batch_[0])) [[likely]] {
+                next_ = 0;
+                count_ = 1;
+            } else if (!set_.in_use() ||
+                       !poll()) {  // with all peers on its host, a rank pays little
+                return nullptr;
+            }
+        }
+        const ibv_wc& completion = batch_[next_];
+        const uint64_t kind = completion.wr_id & kRequestKinds;
+        if (completion.status != IBV_WC_SUCCESS) return nullptr;
+        if (kind == 0) return offer_sent(completion, take);
+        return kind == kDatagramRequest ? offer_datagram(completion, take) : nullptr;
+    }
+    // The same, with a copy.
     Channel* take_small_message(SmallMessage& copy);
     // With `direct`, it may give a message, whose buffer goes back through finish().
     std::optional<Arrival> handle_next(bool direct);
@@ -41,6 +64,63 @@ public:
 private:
     static constexpr int kBatch = 16;
 
+    [[gnu::always_inline]] static bool is_plain(Channel& channel, const FragmentHeader& header) {
+        return header.kind == Kind::kMessage && header.flags == 0 &&
+               header.tag < kFirstBackgroundTag && channel.open() && !channel.sender().paused() &&
+               channel.receiver().is_next(header.sequence);
+    }
+
+    template <class Take>
+    [[gnu::always_inline]] Channel* offer_sent(const ibv_wc& completion, Take& take) {
+        Link* link = source_->link_with_qpn(completion.qp_num);
+        const size_t size = completion.byte_len - sizeof(FragmentHeader);
+        if (!link || link->state() != Link::State::kReady || size > kRingPayload) return nullptr;
+        Buffer* buffer = buffer_of_receive(completion.wr_id);
+        const FragmentHeader& header = header_of(*buffer);
+        Channel& channel = link->channel();
+        if (!is_plain(channel, header) || !take(channel, header.tag, {payload_of(*buffer), size}))
+            [[unlikely]]
+            return nullptr;
+
+        ++next_;
+        channel.receiver().advance();
+        link->on_receive_completion();
+        link->hear_credits(header.granted);
+        channel.notices().heard_on(*link);
+        channel.sender().merge_ack(header.ack);
+        link->repost(buffer);
+        if (!channel.receiver().has_ring()) rings_.count_message(channel);
+        // An acknowledgement falls due only at a checkpoint.
+        if (channel.receiver().at_checkpoint() || !channel.watched() ||
+            link->credits().worth_returning() || !channel.notices().quiet() ||
+            !channel.sender().settle(*link)) [[unlikely]]
+            attend_to(channel);
+        return &channel;
+    }
+
+    template <class Take>
+    [[gnu::always_inline]] Channel* offer_datagram(const ibv_wc& completion, Take& take) {
+        DatagramPort& port = *set_.datagrams.at(DatagramPort::port_of(completion.wr_id));
+        const ByteView bytes = port.peek(completion);
+        Channel* channel = channels_.sender_of_short(bytes);
+        const size_t size = bytes.size() - sizeof(FragmentHeader) - sizeof(DatagramKey);
+        if (!channel || !channel->on_datagrams() || size > kRingPayload) return nullptr;
+        const auto& header = *reinterpret_cast<const FragmentHeader*>(bytes.data());
+        if (!is_plain(*channel, header) ||
+            !take(*channel, header.tag, bytes.subspan(sizeof header, size))) [[unlikely]]
+            return nullptr;
+
+        ++next_;
+        channel->receiver().advance();
+        channel->datagrams().on_plain_message(set_.datagrams, channel->sender(), header);
+        port.renew(completion.wr_id >> 32);
+        channel->list();  // for the acknowledgement
+        if (channel->receiver().at_checkpoint() || channel->sender().blocked()) [[unlikely]]
+            attend_to(*channel);
+        return channel;
+    }
+
+    void attend_to(Channel& channel);
     bool refill();
     std::optional<Arrival> on_receive(const ibv_wc& completion, bool direct);
     std::optional<Arrival> on_datagram_completion(const ibv_wc& completion, bool direct);
@@ -48,6 +128,7 @@ private:
     static void on_error(Link& link, const ibv_wc& completion);
 
     ChannelSet& set_;
+    ChannelTable& channels_;
     Rings& rings_;
     LinkFragments fragments_;
     DatagramTraffic datagrams_;
@@ -57,6 +138,7 @@ private:
     int next_ = 0;
     int count_ = 0;
     Adapter* source_ = nullptr;
+    mlx5::CompletionRing* last_ring_ = nullptr;  // of source_
     size_t last_polled_ = 0;
 };
 

@@ -81,7 +81,7 @@ bool LinkFragments::on_subject(Channel& channel, const FragmentHeader& header, u
     if (header.kind == Kind::kRingRecall) {
         rings_.on_recall(channel, id);
     } else if (header.kind == Kind::kRingReturn) {
-        rings_.on_return(channel, id, header.detail != 0);
+        rings_.on_return(channel, id, header.was_unaffordable());
     } else {
         on_fence(channel, id, header.kind == Kind::kFence);
     }
@@ -92,7 +92,7 @@ bool LinkFragments::on_notice(Link& link, const FragmentHeader& header, ByteView
     Channel& channel = link.channel();
     switch (header.kind) {
         case Kind::kAck:
-            if (header.detail & FragmentHeader::kClosing) channel.on_peer_closing();
+            if (header.is_closing()) channel.on_peer_closing();
             return true;
         case Kind::kGoodbye:
             channel.report(event::Goodbye{header.ack});
@@ -117,7 +117,7 @@ bool LinkFragments::on_notice(Link& link, const FragmentHeader& header, ByteView
             return reply && on_atomic_reply(link, *reply);
         }
         case Kind::kEvict:
-            channel.report(event::EvictionAsked{link.id(), header.detail != 0});
+            channel.report(event::EvictionAsked{link.id(), header.is_urgent()});
             return true;
         case Kind::kRejectEviction:
             channel.report(event::EvictionRejected{link.id()});
@@ -126,9 +126,10 @@ bool LinkFragments::on_notice(Link& link, const FragmentHeader& header, ByteView
             link.note_due(Link::kSurrender);
             return true;
         case Kind::kCreditSurrender:
-            return header.detail <= Credits::kLargestWindow && link.on_surrender(header.detail);
+            return header.credits() <= Credits::kLargestWindow &&
+                   link.on_surrender(header.credits());
         case Kind::kPort:
-            return on_port(channel, header.detail, body);
+            return on_port(channel, header.port_index(), body);
         default:
             return false;
     }

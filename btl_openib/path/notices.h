@@ -24,7 +24,8 @@ public:
 
     void pump(SendResources& resources, const Links& links, Receiver& acks);
     bool pending() const { return queued_ || soliciting_ || refused_; }
-    bool quiet(const Receiver& acks) const { return !pending() && !ack_due_ && !acks.owes_ack(); }
+    bool quiet() const { return !queued_ && !(soliciting_ | refused_ | ack_due_); }
+    bool quiet(const Receiver& acks) const { return quiet() && !acks.owes_ack(); }
 
     // Answers go back the way that is known to work.
     void heard_on(Link& link) { last_heard_on_ = &link; }

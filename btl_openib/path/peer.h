@@ -9,7 +9,7 @@ namespace openib {
 class Peer {
 public:
     Peer(ChannelSet& set, ProcessName name, uint32_t index)
-        : channel_(set, *this, name),
+        : channel_(set, *this, name, index),
           name(name),
           index(index),
           is_self(name == set.datagrams.self()) {}

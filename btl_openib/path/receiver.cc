@@ -89,15 +89,15 @@ bool Receiver::pass_on(Inbox inbox, const FragmentHeader& header, ByteView paylo
 bool Receiver::add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload) {
     Assembly& state = partial().assembly_for(header.tag);
     if (!state.message) {
-        if (header.detail > kMaxMessageSize) return false;
-        state.message = allocate_heap_buffer(header.detail);
+        if (header.whole_size() > kMaxMessageSize) return false;
+        state.message = allocate_heap_buffer(header.whole_size());
         state.message->sender = &inbox.sender;
         state.message->tag = header.tag;
-        state.message->size = header.detail;
+        state.message->size = header.whole_size();
         state.filled = 0;
     }
     const uint32_t total = state.message->size;
-    if (header.detail != total || payload.size() > total - state.filled) return false;
+    if (header.whole_size() != total || payload.size() > total - state.filled) return false;
     copy_bytes(payload, state.message->data + state.filled);
     state.filled += payload.size();
     if (state.filled == total) inbox.mailbox.post(std::exchange(state.message, nullptr));
@@ -117,7 +117,7 @@ bool Receiver::split_batch(Inbox inbox, ByteView payload) {
 
 void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
     seed_ = seed;
-    ring_begin_ = slots.data();
+    std::atomic_ref(ring_begin_).store(slots.data(), std::memory_order_relaxed);
     ring_end_ = ring_begin_ + slots.size();
     slot_ = ring_begin_ + next_ % slots.size();
     longest_span_ = longest_span(slots.size());
@@ -127,7 +127,7 @@ void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
 
 void Receiver::detach_ring() {
     slot_ = &no_ring_;
-    ring_begin_ = ring_end_ = nullptr;
+    std::atomic_ref(ring_begin_).store(ring_end_ = nullptr, std::memory_order_relaxed);
     ack_interval_ = kAckInterval;
 }
 

@@ -69,13 +69,14 @@ public:
     }
 
     // In place of accept(), for a whole message that is next and waits for nothing.
-    bool take_if_next(uint32_t sequence) {
-        if (sequence != next_ || partial_ || malformed_) return false;
-        advance();
-        return true;
+    bool is_next(uint32_t sequence) const { return sequence == next_ && !partial_ && !malformed_; }
+    void advance() {
+        ++next_;
+        if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
     }
 
-    // After those two: an acknowledgement may be due, or early fragments may be next.
+    // After a message has been taken: an acknowledgement may be due, or early fragments may be
+    // next.
     bool at_checkpoint() const { return reached(next_, checkpoint_); }
     bool checkpoint_is_next() const { return reached(next_ + 1, checkpoint_); }
     // Passes on fragments that came early, and sets the next checkpoint. False if one was
@@ -109,6 +110,8 @@ public:
     void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed);
     void detach_ring();
     bool has_ring() const { return ring_begin_ != nullptr; }
+    // Without the lock.
+    bool seems_to_have_ring() const { return __atomic_load_n(&ring_begin_, __ATOMIC_RELAXED); }
 
     // Forgets partial messages, and expects this number next. There must be no ring.
     void restart(Mailbox& mailbox, uint32_t next);
@@ -151,10 +154,6 @@ private:
         return length >= sizeof(SlotHeader) && length <= longest_span_ * kRingSlotSize;
     }
     bool take_any_from_ring(SmallMessage& copy, size_t length);
-    void advance() {
-        ++next_;
-        if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
-    }
     bool pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload);
     bool add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload);
     static bool split_batch(Inbox inbox, ByteView payload);

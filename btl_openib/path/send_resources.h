@@ -4,6 +4,7 @@
 #include "btl_openib/link/link.h"
 #include "btl_openib/path/mailbox.h"
 #include "btl_openib/path/send_pools.h"
+#include "btl_openib/path/short_slots.h"
 
 namespace openib {
 
@@ -40,6 +41,15 @@ public:
     void charge_mirror(size_t slots) { spare_mirror_slots_ -= slots_with_spares(slots); }
     void refund_mirror(size_t slots) { spare_mirror_slots_ += slots_with_spares(slots); }
 
+    // Null if too many senders have them.
+    std::unique_ptr<ShortSlots> take_short_slots(uint8_t local_port) {
+        if (lacks_short_slots()) return nullptr;
+        return std::make_unique<ShortSlots>(short_slots_, counters.rail_bytes(local_port));
+    }
+    bool lacks_short_slots() const {
+        return short_slots_ >= domain.budget.link_cap + kDatagramPeersWithSlots;
+    }
+
     Mailbox mailbox;
     LinkContext& domain;
     Counters& counters;
@@ -47,6 +57,9 @@ public:
     const Slab probe;  // a word that peers read to confirm their puts
 
 private:
+    static constexpr unsigned kDatagramPeersWithSlots = 128;
+
+    unsigned short_slots_ = 0;
     Buffer* probe_sink_ = nullptr;
     size_t spare_mirror_slots_;
 };

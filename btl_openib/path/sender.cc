@@ -69,11 +69,12 @@ Buffer* Sender::allocate(size_t size) {
 [[gnu::always_inline]] inline void Sender::send_at_once(Buffer* message) {
     keep(message, Kind::kMessage, message->tag, 0);
     eager_for_acks_ = true;
-    ring_limit_ = 0;
+    close_fast_path();
     if (!post_from(*message, false)) [[unlikely]]
         return;
     note_sent();
-    if (mirror_) open_fast_path();
+    if (!mirror_ && !shorts_) shorts_ = resources_.take_short_slots(link_->path().local_port);
+    open_fast_path();
 }
 
 bool Sender::post_at_once(Buffer* message) {
@@ -96,7 +97,7 @@ bool Sender::commit(uint8_t tag, size_t size) {
 void Sender::pump() {
     merge_ack(heard_);
     heard_ = acknowledged_;
-    ring_limit_ = 0;
+    close_fast_path();
     if (link_ && link_->greeted()) {
         release_acknowledged();
         while (link_->has_room() && (unposted_ != 0 || admit_to_link()) && post_next()) continue;
@@ -256,9 +257,44 @@ bool Sender::post_fragment(Buffer& fragment) {
     return posted;
 }
 
+void Sender::open_short_way(uint8_t local_port, uint32_t window, size_t largest) {
+    if (blocked() || paused_) return;
+    if (!shorts_) shorts_ = resources_.take_short_slots(local_port);
+    if (!shorts_) return;
+    short_limit_ = std::min(largest, ShortSlots::kPayload) + 1;
+    short_window_ = std::min(window, ShortSlots::kCount);
+}
+
+// Every number that has no kept fragment is in a short slot.
+void Sender::give_up_short_slots() {
+    if (!shorts_) return;
+    close_fast_path();
+    release_acknowledged();
+    Queue<Buffer> others = std::exchange(kept_, {});
+    for (uint32_t sequence = released_; sequence != next_; ++sequence) {
+        const ShortSlots::Slot& slot = (*shorts_)[sequence];
+        const bool is_other = !others.empty() && header_of(*others.front()).sequence == sequence;
+        kept_.push(is_other ? others.pop()
+                            : heap_fragment(slot.header, {slot.payload, slot.header.detail}));
+    }
+    shorts_.reset();
+}
+
+// The link has refused the latest. Always false.
+[[gnu::noinline]] bool Sender::take_back_short() {
+    give_up_short_slots();
+    first_unposted_ = kept_.back();
+    unposted_ = 1;
+    return false;
+}
+
 void Sender::open_fast_path() {
+    if (shorts_ && link_->fits_inline(sizeof(FragmentHeader))) {
+        link_->allow_unsignalled(UINT32_MAX);
+        return open_short_way(0, ShortSlots::kCount, link_->max_inline() - sizeof(FragmentHeader));
+    }
     if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
-    link_->allow_ring_writes(mirror_->mask + 1 - (next_ - released_));
+    link_->allow_unsignalled(mirror_->mask + 1 - (next_ - released_));
     ring_limit_ = mirror_->ring_limit;
 }
 
@@ -273,6 +309,7 @@ Buffer* Sender::next_fragment(size_t room) {
 }
 
 void Sender::rewind() {
+    give_up_short_slots();
     release_acknowledged();
     unposted_ = next_ - released_;
     first_unposted_ = kept_.front();
@@ -292,6 +329,7 @@ bool Sender::can_afford(const RingOffer& offer) const {
 }
 
 void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
+    give_up_short_slots();
     resources_.charge_mirror(offer.slots);
     // A message must be one packet. A second could be late and yet equal the slot's old bytes, so
     // that the message is taken without it, and it lands on one of the next lap. A message must
@@ -313,7 +351,7 @@ void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
 void Sender::retire_ring() {
     if (!mirror_ || std::exchange(mirror_->retiring, true)) return;
     mirror_->end = next_;
-    ring_limit_ = 0;
+    close_fast_path();
 }
 
 // The peer can acknowledge a write that our adapter has yet to repeat, from the mirror.
@@ -329,12 +367,13 @@ void Sender::drop_mirror() {
     resources_.refund_mirror(mirror_->mask + 1);
     resources_.domain.provisioner.dispose(std::move(mirror_->slab));
     mirror_.reset();
-    ring_limit_ = 0;
+    close_fast_path();
 }
 
 // Leaves all that is unacknowledged in kept_, on the heap, which frees the mirror and the pools.
 void Sender::move_to_heap() {
     merge_ack(heard_);
+    give_up_short_slots();
     release_acknowledged();
     Queue<Buffer> old = std::exchange(kept_, {});
     FragmentHeader header;
@@ -375,7 +414,7 @@ void Sender::unbind() {
     move_to_heap();
     drop_mirror();
     link_ = nullptr;
-    ring_limit_ = 0;
+    close_fast_path();
     paused_ = false;
 }
 
@@ -402,6 +441,7 @@ void Sender::sift_backlog() {
 }
 
 void Sender::sift_numbered() {
+    give_up_short_slots();
     release_acknowledged();
     for (Queue<Buffer> all = std::exchange(kept_, {}); Buffer* fragment = all.pop();)
         outlasts_goodbye(header_of(*fragment).tag) ? kept_.push(fragment) : release(fragment);
@@ -426,14 +466,15 @@ bool Sender::keeps_whole_messages(bool background) const {
     for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
         const FragmentHeader& header = header_of(*fragment);
         if (header.kind != Kind::kSegment || is_background(header.tag) != background) continue;
-        if (filled != 0 && header.detail != total) return false;
-        total = header.detail;
+        if (filled != 0 && header.whole_size() != total) return false;
+        total = header.whole_size();
         filled = (filled + fragment->size) % total;
     }
     return filled == backlog_.segmented(background);
 }
 
 bool Sender::restart(uint32_t next) {
+    give_up_short_slots();
     release_acknowledged();
     renumber(next);
     paused_ = false;

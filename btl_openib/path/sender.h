@@ -1,8 +1,10 @@
 // Numbers one peer's outgoing messages, posts them, and keeps each until it is acknowledged.
 //
 // A message waits in the backlog until it can be posted. It then gets its number and moves to our
-// mirror of the peer's ring, or to the list of kept fragments. When the sender changes from one
-// link to another, or from datagrams to a link, it posts copies of all that is unacknowledged.
+// mirror of the peer's ring, or to the list of kept fragments. While none waits, one way is open,
+// the ring or the short slots, and a small message is written straight into its slot there. When
+// the sender changes from one link to another, or from datagrams to a link, it posts copies of all
+// that is unacknowledged.
 #pragma once
 
 #include <optional>
@@ -37,7 +39,7 @@ public:
             [[likely]]
             return true;
         ++unposted_;
-        ring_limit_ = 0;
+        close_fast_path();
         return false;
     }
 
@@ -55,6 +57,40 @@ public:
         posted ? link_->shorten_ring_allowance(more) : static_cast<void>(unposted_ += more);
         return posted;
     }
+
+    // The fast path without a ring: where to write a short message, or null. One of the next two
+    // must follow.
+    [[gnu::always_inline]] std::byte* short_place(size_t size) {
+        if (size >= short_limit_ || next_ - acknowledged_ >= short_window_ ||
+            (link_ && !link_->may_send_short()))
+            return nullptr;
+        return (*shorts_)[next_].payload;
+    }
+    // Numbers it, for the caller to send as a datagram.
+    [[gnu::always_inline]] ShortSlots::Slot& number_short(uint8_t tag, size_t size) {
+        ShortSlots::Slot& slot = (*shorts_)[next_];
+        const uint32_t sequence = next_++;
+        shorts_->rail_bytes += size;
+        slot.header = {sequence, acks_.acknowledge(),        0, Kind::kMessage, 0,
+                       tag,      static_cast<uint32_t>(size)};
+        if (acks_.pausing) [[unlikely]]
+            slot.header.flags = FragmentHeader::kPause;
+        return slot;
+    }
+    // Numbers it and sends it on the link. False if pump() must see to it.
+    [[gnu::always_inline]] bool send_short(uint8_t tag, size_t size, Counters& counters) {
+        ShortSlots::Slot& slot = number_short(tag, size);
+        slot.header.granted = link_->credits().total_granted();
+        ++counters.send_messages;
+        std::atomic_signal_fence(std::memory_order_seq_cst);  // as in seal()
+        counters.send_bytes += size;
+        return link_->send_short(&slot, sizeof slot.header + size) || take_back_short();
+    }
+    // For datagrams: lets short messages go, so many at a time, until anything else happens.
+    void open_short_way(uint8_t local_port, uint32_t window, size_t largest);
+    bool has_short_slots() const { return shorts_ != nullptr; }
+    // Moves what the short slots hold to the kept fragments, and frees them.
+    void give_up_short_slots();
 
     // For any other message of up to kRingPayload bytes: where to write it, if it can leave now.
     // commit() must follow, and gives false if pump() must see to it.
@@ -90,7 +126,7 @@ public:
     }
     // The next message then takes the slow path, which has the progress thread watch the link
     // again.
-    void close_fast_path() { ring_limit_ = 0; }
+    void close_fast_path() { ring_limit_ = short_limit_ = 0; }
 
     // `ack` comes from the wire; pump() checks it.
     void hear(uint32_t ack) { heard_ = ack; }
@@ -100,7 +136,7 @@ public:
     // While paused, only background messages are numbered.
     void set_paused(bool paused) {
         paused_ = paused;
-        if (paused) ring_limit_ = 0;
+        if (paused) close_fast_path();
     }
     bool paused() const { return paused_; }
     // Paused, with no background message to get through.
@@ -230,6 +266,7 @@ private:
     bool post_next();
     bool post_fragment(Buffer& fragment);
     void open_fast_path();
+    bool take_back_short();
     void move_to_heap();
     void renumber(uint32_t first);
     bool keeps_whole_messages(bool background) const;
@@ -237,7 +274,10 @@ private:
     void drop_mirror();
 
     // Hot fields first.
-    size_t ring_limit_ = 0;  // one more than the largest message for the fast path; 0 closes it
+    size_t ring_limit_ = 0;     // one more than the largest message for the fast path; 0 closes it
+    uint32_t short_limit_ = 0;  // likewise for short_place(); only one of the two is open
+    uint32_t short_window_ = 0;
+    std::unique_ptr<ShortSlots> shorts_;  // never beside a mirror
     Link* link_ = nullptr;
     std::unique_ptr<Mirror> mirror_;
     Receiver& acks_;

@@ -53,15 +53,24 @@ struct FragmentHeader {
     static constexpr uint32_t kClosing = 1;
     static constexpr uint32_t kGap = 2;  // later fragments have come, and this one has not
 
+    // What `detail` holds, by kind.
+    uint32_t whole_size() const { return detail; }         // kSegment: of the message
+    bool is_closing() const { return detail & kClosing; }  // kAck, kPong
+    bool reports_gap() const { return detail & kGap; }     // kAck
+    bool is_answer() const { return detail != 0; }         // kGoodbye as a datagram
+    bool is_urgent() const { return detail != 0; }         // kEvict
+    bool was_unaffordable() const { return detail != 0; }  // kRingReturn
+    uint32_t credits() const { return detail; }            // kCreditSurrender
+    uint32_t port_index() const { return detail; }         // kPort
+
     uint32_t sequence = 0;
-    uint32_t ack = 0;      // all before this number has arrived
-    uint16_t granted = 0;  // credits granted on this link so far
+    uint32_t ack = 0;  // all before this number has arrived
+    // Credits granted on this link so far. In a datagram, 1 says that the sender keeps polling
+    // until it is acknowledged, so the answer need not wake it.
+    uint16_t granted = 0;
     Kind kind : 5 = Kind::kAck;
     uint8_t flags : 3 = 0;
     uint8_t tag = 0;
-    // kSegment: the size of the whole message. kEvict: 1 if urgent. kCreditSurrender: how many.
-    // kPort: the port's index. kRingReturn: 1 if it could not be afforded. kGoodbye as a datagram:
-    // 1 for an answer.
     uint32_t detail = 0;
 };
 static_assert(sizeof(FragmentHeader) == 16);
@@ -84,9 +93,24 @@ struct DatagramHeader {
     uint8_t from_port;
     AddressKind kind;
     uint8_t global;
-    uint8_t mtu;  // the largest datagram for both ends
+    uint8_t mtu;      // the largest datagram for both ends
+    uint32_t handle;  // by which the sender finds the receiver's channel; see DatagramKey
+    uint32_t unused = 0;
 };
-static_assert(sizeof(DatagramHeader) == 48);
+static_assert(sizeof(DatagramHeader) == 56);
+
+// Once each end has the other's handle, a short message has no DatagramHeader, and ends with this.
+// It is the receiver's secret, changed by its handle and by 40 bits of the sender's secret.
+using DatagramKey = uint64_t;
+inline constexpr uint32_t kNoHandle = 0xffffff;
+
+constexpr DatagramKey datagram_key(uint64_t receivers_secret, uint32_t handle,
+                                   uint64_t senders_secret) {
+    return receivers_secret ^ (handle | senders_secret << 24);
+}
+constexpr uint32_t handle_in(DatagramKey key, uint64_t receivers_secret) {
+    return (key ^ receivers_secret) & kNoHandle;
+}
 
 // Precedes each message of a batch, at a multiple of 8.
 struct BatchEntry {

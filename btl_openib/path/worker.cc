@@ -176,13 +176,12 @@ void Worker::earn_link(Peer& peer) {
     pass_on_events();
 }
 
-// Every datagram wakes its receiver anyway.
 void Worker::wake(Peer& peer) {
     const std::lock_guard hold(lock());
     Channel& channel = ChannelTable::of(peer);
-    if (!channel.open() || peer.is_self || (channel.takes_datagrams() && !channel.sender().link()))
-        return;
-    channel.notices().solicit(false);
+    if (!channel.open() || peer.is_self) return;
+    channel.datagrams().wake_peer();
+    if (!channel.takes_datagrams() || channel.sender().link()) channel.notices().solicit(false);
     channel.pump();
 }
 
@@ -431,7 +430,9 @@ void Worker::clear_link_state(ProcessName peer, bool at_rest) {
     Channel& channel = channels_.named(peer);
     rings_.take_back(channel);
     channel.notices().clear();
-    if (at_rest) channel.ring_account() = {};
+    if (!at_rest) return;
+    channel.ring_account() = {};
+    if (set_.resources.lacks_short_slots()) channel.sender().give_up_short_slots();
 }
 
 // Its last delivery may still be running, outside the lock. The numbers of software atomics would

@@ -38,6 +38,12 @@ public:
         lock().lock();
         if (channel.sender().ring_is_open(size)) [[likely]]
             return send_in_ring(channel, tag, size, fill);
+        if (std::byte* place = channel.sender().short_place(size)) [[likely]] {
+            fill(place);
+            channel.send_short(tag, size);
+            lock().unlock();
+            return true;
+        }
         std::byte* place = reserve(channel, size);
         if (!place) return false;
         fill(place);
@@ -124,6 +130,23 @@ public:
             return true;
         lock().unlock();
         return false;
+    }
+
+    static bool has_ring_here(Peer& peer) {
+        return ChannelTable::of(peer).receiver().seems_to_have_ring();
+    }
+
+    template <class Taker>
+    [[gnu::always_inline]] bool poll_adapters(Taker& taker) {
+        const auto take = [&](Channel & from, uint8_t tag, ByteView bytes)
+            __attribute__((always_inline)) {
+            return taker.take_in_place(from.peer(), tag, bytes);
+        };
+        lock().lock();
+        attended_ = true;
+        const bool taken = !mailbox().wants_attention && inbound_.offer_small_message(take);
+        lock().unlock();
+        return taken;
     }
 
     template <class Wanted>

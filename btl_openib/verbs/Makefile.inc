@@ -1,5 +1,4 @@
 libengine_la_SOURCES += \
-	btl_openib/verbs/backend.h \
 	btl_openib/verbs/classic_sends.h \
 	btl_openib/verbs/completion_queue.cc \
 	btl_openib/verbs/completion_queue.h \

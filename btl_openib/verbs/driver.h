@@ -2,7 +2,7 @@
 // which lets them share a thread domain and its doorbell.
 #pragma once
 
-#include "btl_openib/verbs/backend.h"
+#include "btl_openib/base/backend.h"
 #include "btl_openib/verbs/device.h"
 #include "btl_openib/verbs/mlx5/completion_ring.h"
 

@@ -19,15 +19,7 @@ int SendQueue::send(Segment bytes, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.send(bytes, with_inline(tag, bytes)); });
 }
 
-// The first case, for a header and a little data, compiles to code that calls nothing.
 int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
-    if (backend_ == Backend::kDirect && fits_inline(bytes.size) && bytes.size - 64 <= 64)
-        return direct_.send_datagram(bytes, to, {tag.id, tag.flags | IBV_SEND_INLINE});
-    return send_any_datagram(bytes, to, tag);
-}
-
-[[gnu::noinline]] int SendQueue::send_any_datagram(Segment bytes, const DatagramTarget& to,
-                                                   RequestTag tag) {
     return with_backend(
         [&](auto& queue) { return queue.send_datagram(bytes, to, with_inline(tag, bytes)); });
 }

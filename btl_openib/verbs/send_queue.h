@@ -22,9 +22,23 @@ public:
     SendQueue& operator=(const SendQueue&) = delete;
 
     void on_reset() { direct_.on_reset(); }
+    bool is_direct() const { return backend_ == Backend::kDirect; }
+    uint32_t max_inline() const { return max_inline_; }
     bool fits_inline(size_t size) const { return size <= max_inline_; }
 
     int send(Segment bytes, RequestTag tag);
+    // These two are for 16 to 128 bytes that fit inline. For the direct back end, which the second
+    // needs, they compile to code that calls nothing.
+    [[gnu::always_inline]] int send_short(const void* bytes, uint32_t size, uint64_t id) {
+        if (size - 16 > 128 - 16) __builtin_unreachable();
+        return is_direct() ? direct_.send({bytes, size, 0}, {id, IBV_SEND_INLINE})
+                           : send({bytes, size, 0}, {id, 0});
+    }
+    [[gnu::always_inline]] int send_short_datagram(const void* bytes, uint32_t size,
+                                                   const DatagramTarget& to, RequestTag tag) {
+        if (size - 16 > 128 - 16) __builtin_unreachable();
+        return direct_.send_datagram({bytes, size, 0}, to, {tag.id, tag.flags | IBV_SEND_INLINE});
+    }
     int send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
     int write(Segment bytes, RemoteAddress to, RequestTag tag);
     int write_by_key(Segment bytes, RemoteAddress to, RequestTag tag);  // never inline
@@ -54,7 +68,6 @@ public:
     }
 
 private:
-    int send_any_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
     int write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to);
 
     RequestTag with_inline(RequestTag tag, Segment bytes) const {

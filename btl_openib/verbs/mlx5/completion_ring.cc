@@ -82,10 +82,7 @@ CompletionRing::CompletionRing(const mlx5dv_cq& queue, const QpnTable<Requests>&
     completion.qp_num = qpn;
     completion.status = IBV_WC_SUCCESS;
     if (opcode == MLX5_CQE_RESP_SEND) [[likely]] {
-        const ReceiveRequest& request = requests->receives->complete(counter);
-        completion.wr_id = request.id;
-        completion.byte_len = be32toh(entry.byte_cnt);
-        completion.src_qp = be32toh(entry.flags_rqpn) & kLow24;
+        const ReceiveRequest& request = describe_receive(entry, *requests, completion);
         if (entry.op_own & (MLX5_INLINE_SCATTER_32 | MLX5_INLINE_SCATTER_64))
             gather_scattered(entry, request.room, completion);
     } else if (is_send(opcode)) {

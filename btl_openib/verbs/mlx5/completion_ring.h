@@ -51,6 +51,16 @@ private:
                last >> 4 != MLX5_CQE_INVALID;
     }
 
+    [[gnu::always_inline]] static const ReceiveRequest& describe_receive(const mlx5_cqe64& entry,
+                                                                         const Requests& requests,
+                                                                         ibv_wc& completion) {
+        const ReceiveRequest& request = requests.receives->complete(be16toh(entry.wqe_counter));
+        completion.wr_id = request.id;
+        completion.byte_len = be32toh(entry.byte_cnt);
+        completion.src_qp = be32toh(entry.flags_rqpn) & kLow24;
+        return request;
+    }
+
     int read(ibv_wc* completions, int room);
     bool translate(const mlx5_cqe64& entry, ibv_wc& completion) const;
 

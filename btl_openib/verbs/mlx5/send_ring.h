@@ -85,7 +85,6 @@ private:
     static void put(std::byte* to, auto value) { std::memcpy(to, &value, sizeof value); }
 
     // Without a call for the sizes of a header and a little data.
-    template <size_t kUsual>
     [[gnu::always_inline]] static void copy_inline(std::byte* to, Segment bytes) {
         const auto* from = static_cast<const std::byte*>(bytes.address);
         const size_t size = bytes.size;
@@ -93,8 +92,8 @@ private:
             std::memcpy(to, from, each);
             std::memcpy(to + size - each, from + size - each, each);
         };
-        if (size - kUsual <= kUsual) [[likely]] {
-            both_ends(kUsual);
+        if (size - 32 <= 32) [[likely]] {
+            both_ends(32);
         } else if (size - 16 <= 16) {
             both_ends(16);
         } else {
@@ -134,8 +133,7 @@ private:
             put(entry + kSegment + 8 * word, operands[word]);
         if (bytes.size != 0 && is_inline) {
             put(entry + kHead, htobe32(bytes.size | MLX5_INLINE_SEG));
-            // A datagram has the longer header.
-            copy_inline<(kHead == kBlock ? 64 : 32)>(entry + kHead + sizeof(uint32_t), bytes);
+            copy_inline(entry + kHead + sizeof(uint32_t), bytes);
         } else if (bytes.size != 0) {
             put(entry + kHead,
                 mlx5_wqe_data_seg{htobe32(bytes.size), htobe32(bytes.key),

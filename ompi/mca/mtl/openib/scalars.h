@@ -47,13 +47,10 @@ template <bool kLocks>
 // For the reason that DirectReceive gives, it needs no matching. A thread that has the turn to poll
 // may hold an earlier message that it has yet to deliver.
 template <bool kLocks>
-[[gnu::always_inline]] inline bool receive_scalar(Communicator& state, int source, int tag,
+[[gnu::always_inline]] inline bool receive_scalar(match::Endpoint& from, match::Envelope pattern,
                                                   std::byte* bytes, size_t size,
                                                   ompi_status_public_t* status) {
-    if (!is_scalar(size) || source == MPI_ANY_SOURCE) return false;
-    match::Endpoint* endpoint = state.known_endpoint(source);
-    if (!endpoint || !endpoint->peer) [[unlikely]]
-        return false;
+    if (!is_scalar(size)) return false;
     Mtl& mtl = the_mtl();
     return if_matching_is_free<kLocks>([&]() __attribute__((always_inline)) {
         ShortMessage copy;
@@ -62,19 +59,19 @@ template <bool kLocks>
                 return std::memcmp(copy.payload + offset, &value, sizeof value) == 0;
             };
             return given == match::eager_size(size) && copy.header.tag == match::kFirstOpcode &&
-                   holds(offsetof(match::Envelope, context), state.context) &&
-                   holds(offsetof(match::Envelope, source), source) &&
-                   holds(offsetof(match::Envelope, tag), tag) &&
+                   holds(offsetof(match::Envelope, context), pattern.context) &&
+                   holds(offsetof(match::Envelope, source), pattern.source) &&
+                   holds(offsetof(match::Envelope, tag), pattern.tag) &&
                    !(kLocks && mtl.turn_to_poll.is_taken());
         };
         if (!mtl.protocol.nothing_posted() || !mtl.protocol.nothing_unexpected() ||
-            endpoint->until_refund < match::UnexpectedBudget::cost_of(size) ||
-            !mtl.engine.take_short(*endpoint->peer, copy, wanted)) [[unlikely]]
+            from.until_refund < match::UnexpectedBudget::cost_of(size) ||
+            !mtl.engine.take_short(*from.peer, copy, wanted)) [[unlikely]]
             return false;
-        endpoint->until_refund -= match::UnexpectedBudget::cost_of(size);
+        from.until_refund -= match::UnexpectedBudget::cost_of(size);
         copy_scalar(bytes, copy.payload + sizeof(match::Envelope), size);
         if (status != MPI_STATUS_IGNORE) {
-            describe(*status, {0, source, tag}, size);
+            describe(*status, pattern, size);
             status->_cancelled = 0;
         }
         return true;

@@ -285,18 +285,16 @@ template <bool kThreads>
     return receive_and_wait<kThreads>(bytes, size, source, tag, communicator, status);
 }
 
+// From a peer with a ring.
 template <bool kThreads>
 [[gnu::noinline]] int receive_bytes(std::byte* bytes, size_t size,
                                     ompi_communicator_t* communicator, int source, int tag,
                                     ompi_status_public_t* status) noexcept {
     Mtl& mtl = the_mtl();
     Communicator& state = state_of(communicator);
-    const match::Endpoint* endpoint =
-        source == MPI_ANY_SOURCE ? nullptr : state.known_endpoint(source);
-    if (endpoint && endpoint->peer &&
-        (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected())) [[likely]] {
+    if (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected()) [[likely]] {
         DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status);
-        const bool delivered = mtl.engine.poll_peer(*endpoint->peer, direct);
+        const bool delivered = mtl.engine.poll_peer(*state.known_endpoint(source)->peer, direct);
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (direct.done()) [[likely]]
             return OMPI_SUCCESS;
@@ -306,6 +304,23 @@ template <bool kThreads>
             if (!kThreads && mtl.protocol.is_locked()) [[unlikely]]
                 return receive_and_wait<true>(bytes, size, source, tag, communicator, status);
         }
+    }
+    return receive_beyond_ring<kThreads>(bytes, size, source, tag, communicator, status);
+}
+
+// From a peer without a ring.
+template <bool kThreads>
+[[gnu::noinline]] int receive_from_adapter(std::byte* bytes, size_t size,
+                                           ompi_communicator_t* communicator, int source, int tag,
+                                           ompi_status_public_t* status) noexcept {
+    Mtl& mtl = the_mtl();
+    if (!kThreads || mtl.turn_to_poll.try_take()) [[likely]] {
+        DirectReceive<kThreads> direct({state_of(communicator).context, source, tag}, bytes, size,
+                                       status);
+        const bool taken = mtl.engine.poll_adapters(direct);
+        if constexpr (kThreads) mtl.turn_to_poll.give_up();
+        if (taken) [[likely]]
+            return OMPI_SUCCESS;
     }
     return receive_beyond_ring<kThreads>(bytes, size, source, tag, communicator, status);
 }
@@ -320,7 +335,13 @@ template <bool kThreads = false>
         return cm.recv(buffer, count, type, source, tag, communicator, status);
     }
     const auto [bytes, size, layout] = plain_data(buffer, count, type);
-    if (receive_scalar<kThreads>(state_of(communicator), source, tag, bytes, size, status))
+    Communicator& state = state_of(communicator);
+    match::Endpoint* endpoint = source == MPI_ANY_SOURCE ? nullptr : state.known_endpoint(source);
+    if (!endpoint || !endpoint->peer) [[unlikely]]
+        return receive_beyond_ring<kThreads>(bytes, size, source, tag, communicator, status);
+    if (!Engine::has_ring_here(*endpoint->peer))
+        return receive_from_adapter<kThreads>(bytes, size, communicator, source, tag, status);
+    if (receive_scalar<kThreads>(*endpoint, {state.context, source, tag}, bytes, size, status))
         return OMPI_SUCCESS;
     return receive_bytes<kThreads>(bytes, size, communicator, source, tag, status);
 }
