@@ -18,6 +18,8 @@ libengine_la_SOURCES += \
 	btl_openib/base/signals.cc \
 	btl_openib/base/signals.h \
 	btl_openib/base/spin_lock.h \
+	btl_openib/base/text.cc \
+	btl_openib/base/text.h \
 	btl_openib/base/thread.cc \
 	btl_openib/base/thread.h \
 	btl_openib/base/timeouts.h \
