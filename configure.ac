@@ -25,8 +25,8 @@ AC_SUBST([WARNINGS])
 
 OPENIB_FIND_OPEN_MPI
 OPENIB_FIND_LIBRARIES_OF_OPEN_MPI
-# ECE came with rdma-core 31, in both libraries, and ibv_is_fork_initialized with 35.
-OPENIB_MODULE([plugin], [IBVERBS], [libibverbs >= 1.13], [libibverbs-dev], [rdma-core-devel])
+# ECE came with rdma-core 31, in both libraries, and ibv_query_qp_data_in_order with 36.
+OPENIB_MODULE([plugin], [IBVERBS], [libibverbs >= 1.14], [libibverbs-dev], [rdma-core-devel])
 OPENIB_MODULE([plugin], [RDMACM], [librdmacm >= 1.3], [librdmacm-dev], [rdma-core-devel])
 OPENIB_HEADER([plugin], [fmt/core.h], [fmt], [libfmt-dev], [fmt-devel (EPEL)])
 OPENIB_HEADER([plugin], [nlohmann/json_fwd.hpp], [nlohmann/json], [nlohmann-json3-dev], [json-devel (EPEL)])

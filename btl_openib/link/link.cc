@@ -13,6 +13,12 @@ constexpr uint32_t kMostLinksWithFirstLoan = 8;
 // queue pair is what fences it.
 constexpr auto kLongestFlush = std::chrono::milliseconds(100);
 
+#ifdef __x86_64__
+constexpr bool kKeepsLoadsInOrder = true;
+#else
+constexpr bool kKeepsLoadsInOrder = false;
+#endif
+
 // Some providers refuse all posts to a queue pair that has failed. Its completions then say why.
 Failure refusal(const char* call, int code) {
     return {code == EINVAL ? Cause::kFlushed : Cause::kBroken,
@@ -144,6 +150,19 @@ void Link::allow_unsignalled(uint32_t most) {
     if (!takes_data() || !has_room()) return;
     allowed_until_ += std::min({most, free_slots() - QueuePair::kReservedSlots,
                                 signal_interval_ - 1 - (posted_ - signalled_)});
+}
+
+void Link::ask_if_ordered(std::function<void(bool)> then) const {
+    const auto ask = [&lock = context_.lock, own = queue_pair_, then = std::move(then)] {
+        bool ordered = false;
+        own->use([&](ibv_qp* qp) {
+            ordered =
+                kKeepsLoadsInOrder && ibv_query_qp_data_in_order(qp, IBV_WR_RDMA_WRITE, 0) == 1;
+        });
+        const std::lock_guard hold(lock);
+        then(ordered);
+    };
+    context_.control.offload({CallQueue::Kind::kCommands, path().local_port}, ask);
 }
 
 bool Link::on_refused_post(int code) {

@@ -137,6 +137,10 @@ public:
         return true;
     }
 
+    // Whether the bytes of the peer's writes reach memory in order. That takes a firmware command,
+    // so `then` runs later, under the lock, and perhaps after the link has gone.
+    void ask_if_ordered(std::function<void(bool)> then) const;
+
     uint32_t max_inline() const { return queue_.max_inline(); }
     uint32_t packet_size() const { return mtu_bytes(std::min(path().mtu, queue_pair_->mtu)); }
     bool fits_inline(size_t size) const { return queue_.fits_inline(size); }

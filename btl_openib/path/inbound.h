@@ -89,7 +89,7 @@ private:
         channel.notices().heard_on(*link);
         channel.sender().merge_ack(header.ack);
         link->repost(buffer);
-        if (!channel.receiver().has_ring()) rings_.count_message(channel);
+        if (!channel.receiver().has_ring()) rings_.count_message(channel, *link);
         // An acknowledgement falls due only at a checkpoint.
         if (channel.receiver().at_checkpoint() || !channel.watched() ||
             link->credits().worth_returning() || !channel.notices().quiet() ||

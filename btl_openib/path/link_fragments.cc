@@ -166,7 +166,7 @@ Receiver::Verdict LinkFragments::on_fragment(Link& link, ByteView fragment, bool
     Receiver& receiver = channel.receiver();
     if (receiver.is_early(header->sequence)) channel.absorb_ring();
     if (receiver.is_repeat(header->sequence)) channel.notices().acknowledge();
-    if (payload.size() <= kRingPayload && !receiver.has_ring()) rings_.count_message(channel);
+    if (payload.size() <= kRingPayload && !receiver.has_ring()) rings_.count_message(channel, link);
     return receiver.accept(channel.inbox(), *header, payload, direct);
 }
 

@@ -5,11 +5,8 @@ namespace openib {
 Slot Receiver::no_ring_{};
 
 bool Receiver::take_any_from_ring(SmallMessage& copy, size_t length) {
-    if (!is_possible(length)) return false;
+    if (!landed_in_ring(length)) return false;
     std::memcpy(&copy, slot_, length);
-    if (hash_any(reinterpret_cast<std::byte*>(&copy.header.ack), length - sizeof copy.header.hash,
-                 seed_, next_) != copy.header.hash)
-        return false;
     free_slots(length);
     return true;
 }
@@ -115,7 +112,8 @@ bool Receiver::split_batch(Inbox inbox, ByteView payload) {
     return true;
 }
 
-void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
+void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed, bool stamped) {
+    stamped_ = stamped;
     seed_ = seed;
     std::atomic_ref(ring_begin_).store(slots.data(), std::memory_order_relaxed);
     ring_end_ = ring_begin_ + slots.size();

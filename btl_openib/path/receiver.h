@@ -24,14 +24,13 @@ public:
     Receiver(const Receiver&) = delete;
     Receiver& operator=(const Receiver&) = delete;
 
-    // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
-    // slot, frees the slot at once and leaves no gap between the check and the use.
+    // Copies the next message out of the ring, if all of it has landed.
     [[gnu::always_inline]] bool take_from_ring(SmallMessage& copy) {
         const size_t length = length_in_ring();
         if (!is_short(length)) return length != 0 && take_any_from_ring(copy, length);
         if (!copy_if_landed(copy, length)) [[unlikely]]
             return false;
-        free_slot();
+        free_slot(length);
         return true;
     }
 
@@ -41,11 +40,13 @@ public:
     }
     template <class Message>
     [[gnu::always_inline]] bool copy_if_landed(Message& copy, size_t length) const {
+        if (stamped_ && !has_stamp(*slot_, length, seed_ + next_)) return false;
         std::memcpy(&copy, slot_, sizeof(ShortMessage));
         asm("" : "+m"(copy));  // or the slot may be read again
-        return hash_of(copy, length, seed_, next_) == copy.header.hash;
+        return stamped_ || hash_of(copy, length, seed_, next_) == copy.header.hash;
     }
-    [[gnu::always_inline]] void free_slot() {
+    [[gnu::always_inline]] void free_slot(size_t length) {
+        if (stamped_) put_stamp(*slot_, length, 0);
         slot_->header.length = 0;
         ++next_;
         if (++slot_ == ring_end_) [[unlikely]]
@@ -55,14 +56,17 @@ public:
     // The next message where it lies, if all of it has landed; otherwise null. It cannot change
     // until it has been acknowledged, which free_slots() allows.
     [[gnu::always_inline]] const Slot* landed_in_ring(size_t length) const {
-        if (!is_possible(length) || hash_of(*slot_, length, seed_, next_) != slot_->header.hash)
-            [[unlikely]]
+        if (!is_possible(length) ||
+            !(stamped_ ? has_stamp(*slot_, length, seed_ + next_)
+                       : hash_of(*slot_, length, seed_, next_) == slot_->header.hash)) [[unlikely]]
             return nullptr;
         std::atomic_signal_fence(std::memory_order_seq_cst);  // no earlier read may be reused
         return slot_;
     }
     [[gnu::always_inline]] void free_slots(size_t length) {
         Slot* slot = slot_;
+        // A stamp that stayed would be right again after 2^32 numbers.
+        if (stamped_) put_stamp(*slot, length, 0);
         for (size_t freed = 0; freed < length; freed += kRingSlotSize, ++next_)
             slot++->header.length = 0;
         slot_ = slot < ring_end_ ? slot : ring_begin_ + (slot - ring_end_);
@@ -107,7 +111,7 @@ public:
     bool owes_ack() const { return unacknowledged() >= ack_interval_; }
 
     // The slots and their spares must be zeroed, and last until detach_ring().
-    void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed);
+    void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed, bool stamped);
     void detach_ring();
     bool has_ring() const { return ring_begin_ != nullptr; }
     // Without the lock.
@@ -147,7 +151,7 @@ private:
         std::array<Assembly, 2> assemblies;
     };
 
-    static constexpr uint16_t kAckInterval = kWindow / 4;
+    static constexpr uint8_t kAckInterval = kWindow / 4;
 
     Partial& partial();
     bool is_possible(size_t length) const {
@@ -161,8 +165,9 @@ private:
     static Slot no_ring_;
 
     bool malformed_ = false;
+    bool stamped_ = false;
     uint8_t longest_span_ = 0;
-    uint16_t ack_interval_ = kAckInterval;
+    uint8_t ack_interval_ = kAckInterval;
     uint32_t next_ = kFirstSequence;
     uint32_t checkpoint_ = kFirstSequence;
     uint32_t acknowledged_ = kFirstSequence;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -50,6 +51,23 @@ constexpr uint32_t longest_span(size_t slots) {
 }
 // A message never wraps: it runs on into spare slots after the last.
 constexpr size_t slots_with_spares(size_t slots) { return slots + longest_span(slots) - 1; }
+
+// Where an adapter places a write's bytes in order, a message has no hash. Its write leaves that
+// field out, and ends with a stamp in its place, which may lie in the next slot's unused field.
+using Stamp = uint64_t;
+constexpr size_t ring_bytes(size_t slots) {
+    return slots_with_spares(slots) * sizeof(Slot) + sizeof(Stamp);
+}
+[[gnu::always_inline]] inline void put_stamp(Slot& slot, size_t length, Stamp stamp) {
+    std::memcpy(reinterpret_cast<std::byte*>(&slot) + length, &stamp, sizeof stamp);
+}
+[[gnu::always_inline]] inline bool has_stamp(const Slot& slot, size_t length, Stamp stamp) {
+    const bool has =
+        std::memcmp(reinterpret_cast<const std::byte*>(&slot) + length, &stamp, sizeof stamp) == 0;
+    std::atomic_signal_fence(
+        std::memory_order_seq_cst);  // only x86 has such rings, and it keeps loads in order
+    return has;
+}
 
 // This bit of a ring's seed says that its messages are hashed with the processor's AES rounds.
 inline constexpr uint64_t kSeedAsksForAes = 2;

@@ -53,32 +53,38 @@ Rings::Ring* Rings::ring_of(const Channel& channel) {
     return found == rings_.end() ? nullptr : &*found;
 }
 
-void Rings::on_earned(Channel& channel) {
+void Rings::on_earned(Channel& channel, const Link& link) {
     int32_t& count = channel.ring_account().small_messages;
     count = most_ == 0 ? INT32_MIN : 0;
     if (most_ == 0 || ring_of(channel)) return;
-    if (rings_.size() < most_) return create(channel);
-    count = -kMessagesBeforeAskingAgain;
-    channel.report(event::RingWanted{});
-}
-
-void Rings::create(Channel& channel) {
+    if (rings_.size() == most_) {
+        count = -kMessagesBeforeAskingAgain;
+        return channel.report(event::RingWanted{});
+    }
     last_seed_ += uint64_t{1} << 33;  // past any sequence number that is added to the last
     rings_.push_back({&channel, last_seed_});
-    const auto attach = [this, seed = last_seed_](std::unique_ptr<Slab>& slab) {
+    link.ask_if_ordered([this, seed = last_seed_, id = link.id()](bool ordered) {
+        create(seed, ordered ? id : 0);
+    });
+}
+
+void Rings::create(uint64_t seed, uint64_t ordered_link) {
+    const auto attach = [this, seed, ordered_link](std::unique_ptr<Slab>& slab) {
         const auto ring = std::ranges::find(rings_, seed, &Ring::seed);
         if (ring == rings_.end()) return;
         Channel& writer = *ring->channel;
         if (!slab) return on_return(writer, seed, true);
         ring->slab = std::move(slab);
+        ring->ordered_link = ordered_link;
         writer.receiver().attach_ring(writer.inbox(),
-                                      {reinterpret_cast<Slot*>(ring->slab->data()), slots_}, seed);
+                                      {reinterpret_cast<Slot*>(ring->slab->data()), slots_}, seed,
+                                      ordered_link != 0);
         polled_.insert(polled_.end() - 1, &writer);
         ++set_.resources.counters.rings;
         repeat_offer(writer);
         writer.pump();
     };
-    provisioner_.request(slots_with_spares(slots_) * sizeof(Slot), kRemoteWrite, attach);
+    provisioner_.request(ring_bytes(slots_), kRemoteWrite, attach);
 }
 
 std::vector<WorkerControl::RingHolder> Rings::holders() const {
@@ -105,9 +111,10 @@ void Rings::repeat_offer(Channel& channel) {
     if (!ring || !ring->slab) return;
     if (ring->recalled)
         return channel.notices().queue(Kind::kRingRecall, bytes_of(Subject{ring->seed}));
-    channel.notices().queue(Kind::kRingOffer,
-                            bytes_of(RingOffer{reinterpret_cast<uintptr_t>(ring->slab->data()),
-                                               ring->seed, slots_, ring->slab->remote_keys()}));
+    channel.notices().queue(
+        Kind::kRingOffer,
+        bytes_of(RingOffer{reinterpret_cast<uintptr_t>(ring->slab->data()), ring->seed, slots_,
+                           ring->ordered_link, ring->slab->remote_keys()}));
 }
 
 void Rings::on_return(Channel& channel, uint64_t seed, bool unaffordable) {
@@ -140,7 +147,8 @@ bool Rings::on_offer(Link& link, const RingOffer& offer) {
         const bool taken = offer.seed == sender.ring_seed() ||
                            (offer.seed == account.newest_offer && account.awaits_mirror);
         if (!taken) give_back(channel, offer.seed, false);
-    } else if (!bound || !link.alive() || link.opened_at() < bound->opened_at()) {
+    } else if (!bound || !link.alive() || link.opened_at() < bound->opened_at() ||
+               (offer.ordered_link != 0 && offer.ordered_link != bound->id())) {
         // The peer frees its ring whenever it has no link to us. That may have happened between an
         // offer on an older link and the opening of the link that we would write through.
         give_back(channel, offer.seed, false);
@@ -149,7 +157,7 @@ bool Rings::on_offer(Link& link, const RingOffer& offer) {
     } else {
         account.awaits_mirror = true;
         provisioner_.request(
-            slots_with_spares(offer.slots) * sizeof(Slot), 0,
+            ring_bytes(offer.slots), 0,
             [this, name = channel.name(), id = bound->id(), offer](std::unique_ptr<Slab>& slab) {
                 on_mirror(name, id, offer, slab);
             });

@@ -16,9 +16,9 @@ public:
     // Puts the first of them last.
     void rotate() { std::rotate(polled_.begin(), polled_.begin() + 1, polled_.end() - 1); }
     // For a small message that came by send.
-    void count_message(Channel& channel) {
+    void count_message(Channel& channel, const Link& link) {
         if (++channel.ring_account().small_messages >= threshold_) [[unlikely]]
-            on_earned(channel);
+            on_earned(channel, link);
     }
     std::vector<WorkerControl::RingHolder> holders() const;
     void recall(Channel& channel);
@@ -38,12 +38,13 @@ private:
         Channel* channel;
         uint64_t seed;
         std::unique_ptr<Slab> slab{};  // null while it is being registered
+        uint64_t ordered_link = 0;
         bool recalled = false;
     };
 
     Ring* ring_of(const Channel& channel);
-    void on_earned(Channel& channel);
-    void create(Channel& channel);
+    void on_earned(Channel& channel, const Link& link);
+    void create(uint64_t seed, uint64_t ordered_link);
     void on_mirror(ProcessName name, uint64_t link_id, const RingOffer& offer,
                    std::unique_ptr<Slab>& slab);
 

@@ -235,8 +235,9 @@ bool Sender::post_next() {
     }
     const Slot& slot = mirror_->slots[sequence & mirror_->mask];
     const uint32_t length = mirror_->length_at(slot);
-    if (!link_->write({&slot, length, mirror_->slab->local_keys()[link_->device()]},
-                      {mirror_->remote_address(slot), mirror_->remote_key}, false))
+    if (!link_->write(
+            {mirror_->start_of(slot), length, mirror_->slab->local_keys()[link_->device()]},
+            {mirror_->remote_address(slot), mirror_->remote_key}, false))
         return false;
     unposted_ -= std::min(span_of(length), unposted_);
     return true;
@@ -343,8 +344,9 @@ void Sender::attach_ring(const RingOffer& offer, std::unique_ptr<Slab> slab) {
     link_->prepare_ring_writes(slab->local_keys()[link_->device()], remote_key);
     auto* slots = reinterpret_cast<Slot*>(slab->data());
     mirror_.reset(new Mirror{slots, static_cast<uint32_t>(offer.slots - 1), offer.seed,
-                             offer.address - reinterpret_cast<uintptr_t>(slots), remote_key,
-                             longest, std::min<size_t>(longest, kSlotPayload) + 1, 0, false,
+                             offer.address - reinterpret_cast<uintptr_t>(slots),
+                             offer.ordered_link != 0 ? sizeof(Stamp) : 0, remote_key, longest,
+                             std::min<size_t>(longest, kSlotPayload) + 1, 0, false,
                              std::move(slab)});
 }
 

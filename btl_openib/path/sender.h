@@ -35,8 +35,8 @@ public:
         fill(slot.payload);
         seal(mirror, slot, tag, size, counters);
         ++next_;
-        if (link_->write_ring(&slot, size + sizeof(SlotHeader), mirror.remote_address(slot)))
-            [[likely]]
+        if (link_->write_ring(mirror.start_of(slot), size + sizeof(SlotHeader),
+                              mirror.remote_address(slot))) [[likely]]
             return true;
         ++unposted_;
         close_fast_path();
@@ -71,8 +71,8 @@ public:
         ShortSlots::Slot& slot = (*shorts_)[next_];
         const uint32_t sequence = next_++;
         shorts_->rail_bytes += size;
-        slot.header = {sequence, acks_.acknowledge(),        0, Kind::kMessage, 0,
-                       tag,      static_cast<uint32_t>(size)};
+        slot.header = FragmentHeader{sequence, acks_.acknowledge(),        0, Kind::kMessage, 0,
+                                     tag,      static_cast<uint32_t>(size)};
         if (acks_.pausing) [[unlikely]]
             slot.header.flags = FragmentHeader::kPause;
         return slot;
@@ -211,7 +211,10 @@ private:
 
     struct Mirror {
         uint64_t remote_address(const Slot& slot) const {
-            return reinterpret_cast<uintptr_t>(&slot) + to_remote;
+            return reinterpret_cast<uintptr_t>(start_of(slot)) + to_remote;
+        }
+        const std::byte* start_of(const Slot& slot) const {
+            return reinterpret_cast<const std::byte*>(&slot) + left_out;
         }
         // A false acknowledgement can leave a number in the middle of a message.
         uint32_t length_at(const Slot& slot) const {
@@ -223,6 +226,7 @@ private:
         uint32_t mask;
         uint64_t seed;
         uint64_t to_remote;
+        size_t left_out;  // of a slot: its hash, if messages have stamps
         uint32_t remote_key;
         uint32_t longest;   // payload
         size_t ring_limit;  // while the fast path is open
@@ -237,7 +241,11 @@ private:
         slot.header.ack = acks_.acknowledge();
         slot.header.length = size + sizeof(SlotHeader);
         slot.header.tag = tag;
-        slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_);
+        if (mirror.left_out != 0) {
+            put_stamp(slot, size + sizeof(SlotHeader), mirror.seed + next_);
+        } else {
+            slot.header.hash = hash_of(slot, size + sizeof(SlotHeader), mirror.seed, next_);
+        }
         ++counters.ring_messages;
         // Keeps the compiler from adding to both counters with vector code, which is longer.
         std::atomic_signal_fence(std::memory_order_seq_cst);

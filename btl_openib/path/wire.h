@@ -138,6 +138,7 @@ struct RingOffer {
     uint64_t address;
     uint64_t seed;
     uint64_t slots;
+    uint64_t ordered_link;  // if not 0, messages have stamps, and only this link may write them
     KeyPerDevice keys;
 };
 

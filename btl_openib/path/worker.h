@@ -162,7 +162,7 @@ public:
             lock().unlock();
             return false;
         }
-        receiver.free_slot();
+        receiver.free_slot(length);
         sender.hear(copy.header.ack);
         lock().unlock();
         return true;

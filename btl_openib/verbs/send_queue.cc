@@ -48,7 +48,15 @@ int SendQueue::compare_swap(Segment result, RemoteAddress word, uint64_t compare
         [&](auto& queue) { return queue.compare_swap(result, word, compare, value, tag); });
 }
 
+// The first case, for a header and a scalar, compiles to code that calls nothing.
 int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to) {
+    if (!is_direct() || size - 32 > 32 || !fits_inline(size))
+        return write_prepared_any(bytes, size, to);
+    return direct_.write({bytes, size, 0}, {to, prepared_.verb.wr.rdma.rkey},
+                         {prepared_.verb.wr_id, IBV_SEND_INLINE});
+}
+
+[[gnu::noinline]] int SendQueue::write_prepared_any(const void* bytes, uint32_t size, uint64_t to) {
     const Segment segment{bytes, size, prepared_.segment.lkey};
     const RemoteAddress target{to, prepared_.verb.wr.rdma.rkey};
     const uint64_t id = prepared_.verb.wr_id;

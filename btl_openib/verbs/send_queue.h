@@ -93,6 +93,7 @@ public:
 private:
     int write_any(Segment bytes, RemoteAddress to, RequestTag tag);
     int read_any(Segment bytes, RemoteAddress from, RequestTag tag);
+    int write_prepared_any(const void* bytes, uint32_t size, uint64_t to);
     int write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to);
 
     RequestTag with_inline(RequestTag tag, Segment bytes) const {
