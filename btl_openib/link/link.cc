@@ -13,6 +13,12 @@ constexpr uint32_t kMostLinksWithFirstLoan = 8;
 // queue pair is what fences it.
 constexpr auto kLongestFlush = std::chrono::milliseconds(100);
 
+#ifdef __x86_64__
+constexpr bool kKeepsLoadsInOrder = true;
+#else
+constexpr bool kKeepsLoadsInOrder = false;
+#endif
+
 // Some providers refuse all posts to a queue pair that has failed. Its completions then say why.
 Failure refusal(const char* call, int code) {
     return {code == EINVAL ? Cause::kFlushed : Cause::kBroken,
@@ -79,8 +85,10 @@ void Link::note_told(Due what) {
 }
 
 bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
-    return post(kSendRequest, signal, 0,
-                [&](RequestTag tag) { return queue_.write(bytes, to, tag); });
+    return post(
+        kSendRequest, signal, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.write(bytes, to, tag);
+        });
 }
 
 bool Link::write_by_key(Segment bytes, RemoteAddress to, bool signal) {
@@ -89,13 +97,17 @@ bool Link::write_by_key(Segment bytes, RemoteAddress to, bool signal) {
 }
 
 bool Link::read(Segment bytes, RemoteAddress from) {
-    return post(kConfirmingRequest, true, 0,
-                [&](RequestTag tag) { return queue_.read(bytes, from, tag); });
+    return post(
+        kConfirmingRequest, true, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.read(bytes, from, tag);
+        });
 }
 
 [[gnu::always_inline]] inline bool Link::post_read_in_order(Segment bytes, RemoteAddress from) {
-    return post(kConfirmingRequest, true, 0,
-                [&](RequestTag tag) { return queue_.read_in_order(bytes, from, tag); });
+    return post(
+        kConfirmingRequest, true, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.read_in_order(bytes, from, tag);
+        });
 }
 
 bool Link::read_in_order(Segment bytes, RemoteAddress from) {
@@ -133,11 +145,24 @@ void Link::prepare_ring_writes(uint32_t local_key, uint32_t remote_key) {
     queue_.prepare_writes(local_key, remote_key, kSendRequest | number_ << 2);
 }
 
-void Link::allow_ring_writes(uint32_t most) {
+void Link::allow_unsignalled(uint32_t most) {
     allowed_until_ = posted_;
     if (!takes_data() || !has_room()) return;
     allowed_until_ += std::min({most, free_slots() - QueuePair::kReservedSlots,
                                 signal_interval_ - 1 - (posted_ - signalled_)});
+}
+
+void Link::ask_if_ordered(std::function<void(bool)> then) const {
+    const auto ask = [&lock = context_.lock, own = queue_pair_, then = std::move(then)] {
+        bool ordered = false;
+        own->use([&](ibv_qp* qp) {
+            ordered =
+                kKeepsLoadsInOrder && ibv_query_qp_data_in_order(qp, IBV_WR_RDMA_WRITE, 0) == 1;
+        });
+        const std::lock_guard hold(lock);
+        then(ordered);
+    };
+    context_.control.offload({CallQueue::Kind::kCommands, path().local_port}, ask);
 }
 
 bool Link::on_refused_post(int code) {
@@ -150,12 +175,6 @@ bool Link::on_refused_post(int code) {
         fail(refusal("ibv_post_send", code));
     }
     return false;
-}
-
-void Link::on_send_completion(uint64_t request_id) {
-    completed_ = request_number_of(request_id);
-    if ((request_id & kRequestKinds) == kConfirmingRequest) confirmed_ = completed_;
-    while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
 }
 
 void Link::repost_own(Buffer* buffer) {

@@ -109,9 +109,9 @@ public:
     // Holds a registered buffer until the last request posted has completed.
     void hold_until_sent(Buffer* buffer);
 
-    // Ring writes skip the accounts for as long as an allowance lasts.
+    // Ring writes and short sends skip the accounts for as long as an allowance lasts.
     void prepare_ring_writes(uint32_t local_key, uint32_t remote_key);
-    void allow_ring_writes(uint32_t most);
+    void allow_unsignalled(uint32_t most);
     uint32_t ring_allowance() const { return allowed_until_ - posted_; }
     void shorten_ring_allowance(uint32_t count) { allowed_until_ -= count; }
     bool may_write_ring() const { return posted_ != allowed_until_; }
@@ -122,6 +122,26 @@ public:
         return true;
     }
 
+    // It leaves the last credit for data to a send that can say so.
+    bool may_send_short() const {
+        return may_write_ring() && credits_.left() > Credits::kReserved + 1;
+    }
+    // From 16 to 128 bytes, which must fit inline.
+    [[gnu::always_inline]] bool send_short(const void* fragment, uint32_t size) {
+        if (const int code = queue_.send_short(fragment, size, kSendRequest | number_ << 2))
+            [[unlikely]]
+            return on_refused_post(code);
+        ++posted_;
+        credits_.spend();
+        credits_.note_advertised();
+        return true;
+    }
+
+    // Whether the bytes of the peer's writes reach memory in order. That takes a firmware command,
+    // so `then` runs later, under the lock, and perhaps after the link has gone.
+    void ask_if_ordered(std::function<void(bool)> then) const;
+
+    uint32_t max_inline() const { return queue_.max_inline(); }
     uint32_t packet_size() const { return mtu_bytes(std::min(path().mtu, queue_pair_->mtu)); }
     bool fits_inline(size_t size) const { return queue_.fits_inline(size); }
     uint32_t free_slots() const { return depth_ - (posted_ - completed_); }
@@ -131,14 +151,28 @@ public:
     }
     uint32_t last_request() const { return posted_; }
     bool is_placed(uint32_t request) const { return reached(confirmed_, request); }
+    bool has_read_behind(uint32_t request) const { return reached(confirmable_, request); }
     // No read is under way, and none stands behind this request.
     bool needs_confirming(uint32_t request) const {
-        return confirmed_ == confirmable_ && !reached(confirmable_, request) && alive() &&
+        return confirmed_ == confirmable_ && !has_read_behind(request) && alive() &&
                free_slots() > 1;
     }
     bool signalled_are_done() const { return reached(completed_, signalled_); }
 
-    void on_send_completion(uint64_t request_id);
+    void on_send_completion(uint64_t request_id) {
+        completed_ = request_number_of(request_id);
+        if ((request_id & kRequestKinds) == kConfirmingRequest) confirmed_ = completed_;
+        while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
+    }
+    // Takes the completion of a read straight from the queue, if that is next there and the back
+    // end allows it. All completions that were polled before must have been handled.
+    [[gnu::always_inline]] bool take_confirmation(unsigned polls) {
+        const uint64_t id = alive() ? queue_.peek_completion(polls) : 0;
+        if ((id & kRequestKinds) != kConfirmingRequest) return false;
+        queue_.consume_peeked();
+        on_send_completion(id);
+        return true;
+    }
     void on_flushed_send(uint64_t request_id) {
         if (request_number_of(request_id) == posted_) completed_ = posted_;
     }

@@ -5,11 +5,8 @@ namespace openib {
 Slot Receiver::no_ring_{};
 
 bool Receiver::take_any_from_ring(SmallMessage& copy, size_t length) {
-    if (!is_possible(length)) return false;
+    if (!landed_in_ring(length)) return false;
     std::memcpy(&copy, slot_, length);
-    if (hash_any(reinterpret_cast<std::byte*>(&copy.header.ack), length - sizeof copy.header.hash,
-                 seed_, next_) != copy.header.hash)
-        return false;
     free_slots(length);
     return true;
 }
@@ -89,15 +86,15 @@ bool Receiver::pass_on(Inbox inbox, const FragmentHeader& header, ByteView paylo
 bool Receiver::add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload) {
     Assembly& state = partial().assembly_for(header.tag);
     if (!state.message) {
-        if (header.detail > kMaxMessageSize) return false;
-        state.message = allocate_heap_buffer(header.detail);
+        if (header.whole_size() > kMaxMessageSize) return false;
+        state.message = allocate_heap_buffer(header.whole_size());
         state.message->sender = &inbox.sender;
         state.message->tag = header.tag;
-        state.message->size = header.detail;
+        state.message->size = header.whole_size();
         state.filled = 0;
     }
     const uint32_t total = state.message->size;
-    if (header.detail != total || payload.size() > total - state.filled) return false;
+    if (header.whole_size() != total || payload.size() > total - state.filled) return false;
     copy_bytes(payload, state.message->data + state.filled);
     state.filled += payload.size();
     if (state.filled == total) inbox.mailbox.post(std::exchange(state.message, nullptr));
@@ -115,9 +112,10 @@ bool Receiver::split_batch(Inbox inbox, ByteView payload) {
     return true;
 }
 
-void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
+void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed, bool stamped) {
+    stamped_ = stamped;
     seed_ = seed;
-    ring_begin_ = slots.data();
+    std::atomic_ref(ring_begin_).store(slots.data(), std::memory_order_relaxed);
     ring_end_ = ring_begin_ + slots.size();
     slot_ = ring_begin_ + next_ % slots.size();
     longest_span_ = longest_span(slots.size());
@@ -127,7 +125,7 @@ void Receiver::attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed) {
 
 void Receiver::detach_ring() {
     slot_ = &no_ring_;
-    ring_begin_ = ring_end_ = nullptr;
+    std::atomic_ref(ring_begin_).store(ring_end_ = nullptr, std::memory_order_relaxed);
     ack_interval_ = kAckInterval;
 }
 

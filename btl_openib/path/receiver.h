@@ -24,14 +24,13 @@ public:
     Receiver(const Receiver&) = delete;
     Receiver& operator=(const Receiver&) = delete;
 
-    // Copies the next message out of the ring, if all of it has landed. Checking the copy, not the
-    // slot, frees the slot at once and leaves no gap between the check and the use.
+    // Copies the next message out of the ring, if all of it has landed.
     [[gnu::always_inline]] bool take_from_ring(SmallMessage& copy) {
         const size_t length = length_in_ring();
         if (!is_short(length)) return length != 0 && take_any_from_ring(copy, length);
         if (!copy_if_landed(copy, length)) [[unlikely]]
             return false;
-        free_slot();
+        free_slot(length);
         return true;
     }
 
@@ -41,11 +40,13 @@ public:
     }
     template <class Message>
     [[gnu::always_inline]] bool copy_if_landed(Message& copy, size_t length) const {
+        if (stamped_ && !has_stamp(*slot_, length, seed_ + next_)) return false;
         std::memcpy(&copy, slot_, sizeof(ShortMessage));
         asm("" : "+m"(copy));  // or the slot may be read again
-        return hash_of(copy, length, seed_, next_) == copy.header.hash;
+        return stamped_ || hash_of(copy, length, seed_, next_) == copy.header.hash;
     }
-    [[gnu::always_inline]] void free_slot() {
+    [[gnu::always_inline]] void free_slot(size_t length) {
+        if (stamped_) put_stamp(*slot_, length, 0);
         slot_->header.length = 0;
         ++next_;
         if (++slot_ == ring_end_) [[unlikely]]
@@ -55,27 +56,31 @@ public:
     // The next message where it lies, if all of it has landed; otherwise null. It cannot change
     // until it has been acknowledged, which free_slots() allows.
     [[gnu::always_inline]] const Slot* landed_in_ring(size_t length) const {
-        if (!is_possible(length) || hash_of(*slot_, length, seed_, next_) != slot_->header.hash)
-            [[unlikely]]
+        if (!is_possible(length) ||
+            !(stamped_ ? has_stamp(*slot_, length, seed_ + next_)
+                       : hash_of(*slot_, length, seed_, next_) == slot_->header.hash)) [[unlikely]]
             return nullptr;
         std::atomic_signal_fence(std::memory_order_seq_cst);  // no earlier read may be reused
         return slot_;
     }
     [[gnu::always_inline]] void free_slots(size_t length) {
         Slot* slot = slot_;
+        // A stamp that stayed would be right again after 2^32 numbers.
+        if (stamped_) put_stamp(*slot, length, 0);
         for (size_t freed = 0; freed < length; freed += kRingSlotSize, ++next_)
             slot++->header.length = 0;
         slot_ = slot < ring_end_ ? slot : ring_begin_ + (slot - ring_end_);
     }
 
     // In place of accept(), for a whole message that is next and waits for nothing.
-    bool take_if_next(uint32_t sequence) {
-        if (sequence != next_ || partial_ || malformed_) return false;
-        advance();
-        return true;
+    bool is_next(uint32_t sequence) const { return sequence == next_ && !partial_ && !malformed_; }
+    void advance() {
+        ++next_;
+        if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
     }
 
-    // After those two: an acknowledgement may be due, or early fragments may be next.
+    // After a message has been taken: an acknowledgement may be due, or early fragments may be
+    // next.
     bool at_checkpoint() const { return reached(next_, checkpoint_); }
     bool checkpoint_is_next() const { return reached(next_ + 1, checkpoint_); }
     // Passes on fragments that came early, and sets the next checkpoint. False if one was
@@ -106,9 +111,11 @@ public:
     bool owes_ack() const { return unacknowledged() >= ack_interval_; }
 
     // The slots and their spares must be zeroed, and last until detach_ring().
-    void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed);
+    void attach_ring(Inbox inbox, std::span<Slot> slots, uint64_t seed, bool stamped);
     void detach_ring();
     bool has_ring() const { return ring_begin_ != nullptr; }
+    // Without the lock.
+    bool seems_to_have_ring() const { return __atomic_load_n(&ring_begin_, __ATOMIC_RELAXED); }
 
     // Forgets partial messages, and expects this number next. There must be no ring.
     void restart(Mailbox& mailbox, uint32_t next);
@@ -144,17 +151,13 @@ private:
         std::array<Assembly, 2> assemblies;
     };
 
-    static constexpr uint16_t kAckInterval = kWindow / 4;
+    static constexpr uint8_t kAckInterval = kWindow / 4;
 
     Partial& partial();
     bool is_possible(size_t length) const {
         return length >= sizeof(SlotHeader) && length <= longest_span_ * kRingSlotSize;
     }
     bool take_any_from_ring(SmallMessage& copy, size_t length);
-    void advance() {
-        ++next_;
-        if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
-    }
     bool pass_on(Inbox inbox, const FragmentHeader& header, ByteView payload);
     bool add_segment(Inbox inbox, const FragmentHeader& header, ByteView payload);
     static bool split_batch(Inbox inbox, ByteView payload);
@@ -162,8 +165,9 @@ private:
     static Slot no_ring_;
 
     bool malformed_ = false;
+    bool stamped_ = false;
     uint8_t longest_span_ = 0;
-    uint16_t ack_interval_ = kAckInterval;
+    uint8_t ack_interval_ = kAckInterval;
     uint32_t next_ = kFirstSequence;
     uint32_t checkpoint_ = kFirstSequence;
     uint32_t acknowledged_ = kFirstSequence;

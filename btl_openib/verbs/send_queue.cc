@@ -12,6 +12,7 @@ SendQueue::SendQueue(const WorkQueues& queues, uint32_t max_inline)
       max_inline_(backend_ == Backend::kDirect ? std::min(max_inline, mlx5::SendRing::kMostInline)
                                                : max_inline),
       direct_(queues.new_send_ring()),
+      completions_(queues.completion_ring()),
       classic_(queues.qp()),
       extended_(backend_ == Backend::kExtended ? ibv_qp_to_qp_ex(queues.qp()) : nullptr) {}
 
@@ -19,20 +20,12 @@ int SendQueue::send(Segment bytes, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.send(bytes, with_inline(tag, bytes)); });
 }
 
-// The first case, for a header and a little data, compiles to code that calls nothing.
 int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag) {
-    if (backend_ == Backend::kDirect && fits_inline(bytes.size) && bytes.size - 64 <= 64)
-        return direct_.send_datagram(bytes, to, {tag.id, tag.flags | IBV_SEND_INLINE});
-    return send_any_datagram(bytes, to, tag);
-}
-
-[[gnu::noinline]] int SendQueue::send_any_datagram(Segment bytes, const DatagramTarget& to,
-                                                   RequestTag tag) {
     return with_backend(
         [&](auto& queue) { return queue.send_datagram(bytes, to, with_inline(tag, bytes)); });
 }
 
-[[gnu::noinline]] int SendQueue::write(Segment bytes, RemoteAddress to, RequestTag tag) {
+[[gnu::noinline]] int SendQueue::write_any(Segment bytes, RemoteAddress to, RequestTag tag) {
     return with_backend(
         [&](auto& queue) { return queue.write(bytes, to, with_inline(tag, bytes)); });
 }
@@ -41,16 +34,8 @@ int SendQueue::write_by_key(Segment bytes, RemoteAddress to, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.write(bytes, to, tag); });
 }
 
-int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
+int SendQueue::read_any(Segment bytes, RemoteAddress from, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.read(bytes, from, tag); });
-}
-
-int SendQueue::read_in_order(Segment bytes, RemoteAddress from, RequestTag tag) {
-    if (backend_ == Backend::kDirect)
-        return direct_.read<mlx5::SendRing::kStrongOrder>(bytes, from, tag);
-    tag.flags |= fence_;
-    return backend_ == Backend::kClassic ? classic_.read(bytes, from, tag)
-                                         : extended_.read(bytes, from, tag);
 }
 
 int SendQueue::fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {
@@ -63,11 +48,19 @@ int SendQueue::compare_swap(Segment result, RemoteAddress word, uint64_t compare
         [&](auto& queue) { return queue.compare_swap(result, word, compare, value, tag); });
 }
 
+// The first case, for a header and a scalar, compiles to code that calls nothing.
 int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to) {
+    if (!is_direct() || size - 32 > 32 || !fits_inline(size))
+        return write_prepared_any(bytes, size, to);
+    return direct_.write({bytes, size, 0}, {to, prepared_.verb.wr.rdma.rkey},
+                         {prepared_.verb.wr_id, IBV_SEND_INLINE});
+}
+
+[[gnu::noinline]] int SendQueue::write_prepared_any(const void* bytes, uint32_t size, uint64_t to) {
     const Segment segment{bytes, size, prepared_.segment.lkey};
     const RemoteAddress target{to, prepared_.verb.wr.rdma.rkey};
     const uint64_t id = prepared_.verb.wr_id;
-    if (backend_ != Backend::kDirect || size == 0) return write(segment, target, {id, 0});
+    if (backend_ != Backend::kDirect || size == 0) return write_any(segment, target, {id, 0});
     if (fits_inline(size)) return direct_.write(segment, target, {id, IBV_SEND_INLINE});
     return direct_.write(segment, target, {id, 0});
 }
