@@ -62,3 +62,13 @@ tests_sim_policy_tests_SOURCES = \
 	tests/sim/policy/other_jobs.cc \
 	tests/sim/policy/rails.cc \
 	tests/sim/policy/recovery.cc
+
+# job_tests once more, as MUTANT/job_tests, with the engine's code that MUTANT/changed.cc includes.
+# That must be a whole folder. Files under MUTANT replace those of the source tree.
+.PHONY: sim-mutant
+sim-mutant:
+	$(CXX) $(DEFS) -iquote $(MUTANT) $(libengine_la_CPPFLAGS) $(CPPFLAGS) $(CXXFLAGS) -O0 -w \
+	    -c -o $(MUTANT)/changed.o $(MUTANT)/changed.cc
+	$(LIBTOOL) --silent --tag=CXX --mode=link $(CXX) $(CXXFLAGS) $(tests_sim_job_tests_LDFLAGS) \
+	    $(LDFLAGS) -o $(MUTANT)/job_tests $(MUTANT)/changed.o $(tests_sim_job_tests_OBJECTS) \
+	    $(tests_sim_job_tests_LDADD) $(LIBS)

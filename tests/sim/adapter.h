@@ -107,8 +107,8 @@ struct Network {
     std::vector<uint32_t> free_numbers;
     softhca::Faults faults;
     bool is_hostile = false;
-    // A datagram takes the newest receive, not the oldest, which leaves most buffers untouched.
-    // That is the only way for thousands of ranks to fit in memory.
+    // UD and shared queues give the newest receive, not the oldest, which leaves most buffers
+    // untouched. That is the only way for thousands of ranks to fit in memory.
     bool saves_memory = false;
 
     Counts counts{};

@@ -1,5 +1,7 @@
 #include "tests/sim/large_job.h"
 
+#include <sys/resource.h>
+
 #include "tests/sim/adapter.h"
 #include "tests/unit/engine_rig.h"
 
@@ -15,14 +17,18 @@ constexpr const char* kLargeJobAdapter =
 // The processor's time in the application's thread.
 constexpr Duration kLookUpTime = 1us;
 constexpr Duration kMessageTime = 200ns;  // to send one, or to receive one
+// A rank runs in slices of about this length. Shorter ones would take much longer to simulate.
+constexpr Duration kSlice = 20us;
 
-constexpr size_t kMessageSize = 256;
+constexpr size_t kMessageSize = 8;
 constexpr unsigned kMostStepsAhead = 64;
 constexpr unsigned kSendsBetweenPolls = 8;
 constexpr unsigned kNeighboursEachWay = 3;
 constexpr Duration kComputation = 10ms;  // in each round of the exchange
 constexpr unsigned kRoundsToEarnLinks = 150;
 constexpr unsigned kRoundsAroundFailure = 20;
+// Each peer that has to change its path takes more memory for a while.
+constexpr unsigned kMostRanksForLastPhase = 1024;
 
 struct Launcher {
     unsigned ranks;
@@ -71,9 +77,14 @@ public:
         for (;;) {
             const int events = engine->progress(
                 [this](Peer& from, uint8_t, ByteView bytes) { check(from.name.rank, bytes); });
-            if (busy_for_ != 0s) sleep_for(std::exchange(busy_for_, 0s));
-            if (done()) return;
-            if (events == 0) process.await_activity(now() + 100ms);
+            const bool is_done = done();
+            const bool is_idle = events == 0 && !is_done;
+            if (busy_for_ >= kSlice || (is_idle && busy_for_ != 0s)) {
+                sleep_for(std::exchange(busy_for_, 0s));
+            } else if (is_idle) {
+                process.await_activity(now() + 100ms);
+            }
+            if (is_done) return;
         }
     }
 
@@ -99,7 +110,7 @@ private:
         busy_for_ += kMessageTime;
         const ByteView bytes = message(rank_, to, numbers_[to].sent++);
         const auto fill = [&](std::byte* payload) { std::ranges::copy(bytes, payload); };
-        if (kMessageSize <= kRingPayload && engine->try_send(*peers_[to], 0, kMessageSize, fill)) return;
+        if (engine->try_send(*peers_[to], 0, kMessageSize, fill)) return;
         Buffer* buffer = engine->allocate(*peers_[to], kMessageSize);
         fill(payload_of(*buffer));
         engine->send(*peers_[to], buffer, 0, kMessageSize, nullptr);
@@ -174,7 +185,7 @@ public:
         });
         result.exchange_with_failure =
             run_phase("exchange, while a rail fails", kRoundsAroundFailure, &Rank::exchange);
-        result.last_all_to_all = run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
+        if (launcher_.ranks <= kMostRanksForLastPhase) result.last_all_to_all = run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
         for (const Rank& rank : ranks_)
             result.most_links =
                 std::max<uint64_t>(result.most_links, rank.process.most_connected_queue_pairs);
@@ -241,6 +252,10 @@ private:
             launcher_.ranks, name, seconds_of(costs.time) * 1e3, seconds_of(costs.longest_round) * 1e3,
             each(costs.datagrams), each(costs.retransmissions), each(costs.overflows),
             each(costs.queue_pairs), each(costs.registrations), each(costs.failovers));
+        rusage used{};
+        getrusage(RUSAGE_SELF, &used);
+        fmt::print("  simulating has taken {} s and {} MiB so far\n",
+                   used.ru_utime.tv_sec + used.ru_stime.tv_sec, used.ru_maxrss >> 10);
         std::fflush(stdout);
     }
 
@@ -251,6 +266,8 @@ private:
 }  // namespace
 
 // The job is never closed: freeing millions of peers would only take time.
-Projection run_large_job(unsigned ranks) { return (new LargeJob(ranks))->run(); }
+Projection run_large_job(unsigned ranks) {
+    restart(1, {.polling_loop = kSlice});
+    return (new LargeJob(ranks))->run(); }
 
 }  // namespace openib::sim

@@ -212,7 +212,7 @@ Answer QueuePair::take_send(const Packet& packet) {
         if (adapter().is_iwarp()) return refuse(IBV_WC_REM_OP_ERR);
         return {IBV_WC_RNR_RETRY_EXC_ERR, attributes_.min_rnr_timer};
     }
-    const bool takes_newest = is_datagram && network().saves_memory;
+    const bool takes_newest = (is_datagram || srq) && network().saves_memory;
     const Receive receive = takes_newest ? posted.back() : posted.front();
     const size_t header = is_datagram ? sizeof(ibv_grh) : 0;
     std::byte* room = owner().translate(receive.room, false, IBV_ACCESS_LOCAL_WRITE);

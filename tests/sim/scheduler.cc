@@ -206,6 +206,8 @@ public:
         return chance(scheduling_.stall_rate) ? usual + up_to(scheduling_.longest_stall) : usual;
     }
 
+    Duration polling_delay() const { return up_to(scheduling_.polling_loop); }
+
     void wake(Thread& thread) { set(thread.turn, now + wake_up_delay()); }
 
     // Returns when the caller's `turn` has rung.
@@ -399,9 +401,8 @@ void Process::await_activity(Time deadline) {
 }
 
 void Process::note_activity() {
-    constexpr Duration kPollingLoop = 500ns;
     if (std::exchange(saw_activity_, true) || !poller_) return;
-    poller_->turn.set(std::min(poller_->turn.due(), now() + up_to(kPollingLoop)));
+    poller_->turn.set(std::min(poller_->turn.due(), now() + scheduler().polling_delay()));
 }
 
 Process& this_process() { return *this_thread().process; }

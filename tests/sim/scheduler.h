@@ -23,6 +23,7 @@ struct Scheduling {
     double stall_rate = 0;   // the share of wake-ups that are up to `longest_stall` later still
     Duration longest_stall = 0s;
     double preemption_rate = 0;  // at each mutex, eventfd, post and poll
+    Duration polling_loop = 500ns;  // a thread that polls sees a change within this time
 };
 
 // Starts time and chance afresh. Only the main thread may exist.
