@@ -131,7 +131,8 @@ std::optional<softhca::Fault> Context::strike(FaultKind first, FaultKind last, u
                                               Operation operation) {
     if (!network().faults.any()) return std::nullopt;
     const NoPreemption for_the_faults_mutex;
-    auto fault = network().faults.strike(first, last, {this, adapter->profile.name, port, operation});
+    auto fault =
+        network().faults.strike(first, last, {this, adapter->profile.name, port, operation});
     if (!fault) return fault;
     adapter->count(Counter::kFaults);
     ++network().strikes.at(static_cast<size_t>(fault->kind));

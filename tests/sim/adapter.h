@@ -99,7 +99,8 @@ struct Network {
     static void reset();
 
     // The adapter and the port that a packet with this address gets to, if any.
-    std::pair<Adapter*, unsigned> route(const softhca::Port& from, const ibv_ah_attr& address) const;
+    std::pair<Adapter*, unsigned> route(const softhca::Port& from,
+                                        const ibv_ah_attr& address) const;
 
     std::vector<std::shared_ptr<Adapter>> adapters;
     // By number. As on an adapter, a number is soon used again.

@@ -18,8 +18,9 @@ int for_ports(const char* device, int port, const std::function<void(Adapter&, u
 }
 
 int change_ports(const char* device, int port, const Adapter::PortChange& change) {
-    return for_ports(device, port,
-                     [&](Adapter& adapter, unsigned number) { adapter.change_port(number, change); });
+    return for_ports(device, port, [&](Adapter& adapter, unsigned number) {
+        adapter.change_port(number, change);
+    });
 }
 
 }  // namespace
@@ -29,7 +30,8 @@ extern "C" {
 int softhca_load_profile(const char* text) {
     return softhca::zero_or_errno([&] {
         network().adapters.clear();
-        for (auto& device : softhca::parse_profile(text ? text : softhca::kDefaultProfile, "profile"))
+        for (auto& device :
+             softhca::parse_profile(text ? text : softhca::kDefaultProfile, "profile"))
             network().adapters.push_back(std::make_shared<Adapter>(std::move(device)));
     });
 }
@@ -86,7 +88,8 @@ int64_t softhca_counter(const char* name, const char* device, int /*port*/) {
     const size_t counter = found - softhca::kCounterNames.begin();
     if (!device) return network().counts[counter];
     int64_t count = -1;
-    for_ports(device, 1, [&](const Adapter& adapter, unsigned) { count = adapter.counts[counter]; });
+    for_ports(device, 1,
+              [&](const Adapter& adapter, unsigned) { count = adapter.counts[counter]; });
     return count;
 }
 

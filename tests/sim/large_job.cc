@@ -8,11 +8,11 @@
 namespace openib::sim {
 namespace {
 
-// Roughly a ConnectX-6 on HDR InfiniBand.
+// Roughly a ConnectX-6 on HDR InfiniBand. The small MTU changes no time, and saves memory.
 constexpr const char* kLargeJobAdapter =
     "vendor = 0x02c9\npart = 4123\nmax_qp = 256k\nmax_mr = 16M\nmax_ah = 1G\nmax_inline = 828\n"
     "command_us = 250\nregister_us = 50\nregister_page_ns = 100\n"
-    "[port 1]\nspeed = 64\nlatency_us = 1\nbytes_per_second = 25000000000\n";
+    "[port 1]\nspeed = 64\nactive_mtu = 1024\nlatency_us = 1\nbytes_per_second = 25000000000\n";
 
 // The processor's time in the application's thread.
 constexpr Duration kLookUpTime = 1us;
@@ -99,7 +99,8 @@ private:
     };
 
     ByteView message(unsigned from, unsigned to, unsigned number) const {
-        return engine_test::sample((uint64_t{from} * launcher_.ranks + to) * 3 + number, kMessageSize);
+        return engine_test::sample((uint64_t{from} * launcher_.ranks + to) * 3 + number,
+                                   kMessageSize);
     }
 
     void send(unsigned to) {
@@ -147,7 +148,8 @@ private:
     void report(std::string_view /*topic*/, std::string_view text) override { fail(text); }
     bool tracing() const override { return is_traced_; }
     void trace(std::string_view text) override {
-        if (is_traced_) fmt::print(stderr, "{:.6f}: {}\n", seconds_of(now().time_since_epoch()), text);
+        if (is_traced_)
+            fmt::print(stderr, "{:.6f}: {}\n", seconds_of(now().time_since_epoch()), text);
     }
 
     Launcher& launcher_;
@@ -185,7 +187,9 @@ public:
         });
         result.exchange_with_failure =
             run_phase("exchange, while a rail fails", kRoundsAroundFailure, &Rank::exchange);
-        if (launcher_.ranks <= kMostRanksForLastPhase) result.last_all_to_all = run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
+        if (launcher_.ranks <= kMostRanksForLastPhase)
+            result.last_all_to_all =
+                run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
         for (const Rank& rank : ranks_)
             result.most_links =
                 std::max<uint64_t>(result.most_links, rank.process.most_connected_queue_pairs);
@@ -197,7 +201,9 @@ public:
 
 private:
     PhaseCosts totals() const {
-        const auto count = [](const char* name) -> uint64_t { return softhca_counter(name, nullptr, 0); };
+        const auto count = [](const char* name) -> uint64_t {
+            return softhca_counter(name, nullptr, 0);
+        };
         PhaseCosts sums{.datagrams = count("datagrams"),
                         .overflows = network().datagrams_without_receive,
                         .queue_pairs = count("created_qps"),
@@ -235,23 +241,26 @@ private:
         PhaseCosts costs = totals();
         costs.time = end - start;
         costs.longest_round = longest_round;
-        for (const auto count : {&PhaseCosts::datagrams, &PhaseCosts::retransmissions,
-                                 &PhaseCosts::overflows, &PhaseCosts::queue_pairs,
-                                 &PhaseCosts::registrations, &PhaseCosts::failovers})
+        for (const auto count :
+             {&PhaseCosts::datagrams, &PhaseCosts::retransmissions, &PhaseCosts::overflows,
+              &PhaseCosts::queue_pairs, &PhaseCosts::registrations, &PhaseCosts::failovers})
             costs.*count -= before.*count;
         print(name, costs);
         return costs;
     }
 
     void print(const char* name, const PhaseCosts& costs) const {
-        const auto each = [this](uint64_t count) { return static_cast<double>(count) / launcher_.ranks; };
+        const auto each = [this](uint64_t count) {
+            return static_cast<double>(count) / launcher_.ranks;
+        };
         fmt::print(
             "{} ranks, {}: {:.1f} ms, longest round {:.1f} ms; for each rank {:.1f} datagrams, "
             "{:.1f} sent again, {:.1f} without a receive, {:.1f} queue pairs, {:.1f} "
             "registrations, {:.1f} failovers\n",
-            launcher_.ranks, name, seconds_of(costs.time) * 1e3, seconds_of(costs.longest_round) * 1e3,
-            each(costs.datagrams), each(costs.retransmissions), each(costs.overflows),
-            each(costs.queue_pairs), each(costs.registrations), each(costs.failovers));
+            launcher_.ranks, name, seconds_of(costs.time) * 1e3,
+            seconds_of(costs.longest_round) * 1e3, each(costs.datagrams),
+            each(costs.retransmissions), each(costs.overflows), each(costs.queue_pairs),
+            each(costs.registrations), each(costs.failovers));
         rusage used{};
         getrusage(RUSAGE_SELF, &used);
         fmt::print("  simulating has taken {} s and {} MiB so far\n",
@@ -268,6 +277,7 @@ private:
 // The job is never closed: freeing millions of peers would only take time.
 Projection run_large_job(unsigned ranks) {
     restart(1, {.polling_loop = kSlice});
-    return (new LargeJob(ranks))->run(); }
+    return (new LargeJob(ranks))->run();
+}
 
 }  // namespace openib::sim

@@ -58,7 +58,8 @@ QueuePair::QueuePair(ibv_pd* domain, const ibv_qp_init_attr& creation)
 
 QueuePair::~QueuePair() {
     reset();
-    owner().events.discard([this](const ibv_async_event& event) { return event.element.qp == this; });
+    owner().events.discard(
+        [this](const ibv_async_event& event) { return event.element.qp == this; });
     network().queue_pairs[qp_num] = nullptr;
     network().free_numbers.push_back(qp_num);
     adapter().count(Counter::kLiveQps, -1);

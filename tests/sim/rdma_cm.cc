@@ -66,7 +66,8 @@ public:
 
     void resolve_address(const sockaddr& remote, Duration timeout) {
         copy_address(route.addr.dst_storage, remote);
-        if (chance(settings().lookup_failure_rate)) return report(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
+        if (chance(settings().lookup_failure_rate))
+            return report(RDMA_CM_EVENT_ADDR_ERROR, -EHOSTUNREACH);
         transmit(
             0s, std::min(timeout, kLongestLookUp),
             [](CmId& self) { self.report(RDMA_CM_EVENT_ADDR_RESOLVED); },
@@ -177,7 +178,9 @@ private:
         return all;
     }
 
-    EventFile<std::unique_ptr<CmEvent>>& events() { return static_cast<CmChannel*>(channel)->events; }
+    EventFile<std::unique_ptr<CmEvent>>& events() {
+        return static_cast<CmChannel*>(channel)->events;
+    }
     const softhca::CmProfile& settings() const { return adapter_->profile.cm; }
 
     ibv_ah_attr route_to_peer() const {
@@ -208,17 +211,22 @@ private:
 
     void offer(const rdma_conn_param& parameters) {
         const auto* data = static_cast<const std::byte*>(parameters.private_data);
-        ours_ = {parameters.qp_num, ours_.psn, parameters.retry_count, parameters.rnr_retry_count,
+        ours_ = {parameters.qp_num,
+                 ours_.psn,
+                 parameters.retry_count,
+                 parameters.rnr_retry_count,
                  {data, data + parameters.private_data_len}};
     }
 
     // Calls `act` after the delay, or as soon after it as the path to the peer works.
     static void when_reachable(const std::shared_ptr<Adapter>& from, const ibv_ah_attr& address,
-                               Duration delay, Time deadline, const std::function<void(bool)>& act) {
+                               Duration delay, Time deadline,
+                               const std::function<void(bool)>& act) {
         at(now() + delay + 10us + up_to(40us), [=] {
             const bool works = network().route(from->port(address.port_num), address).first;
             if (works || now() >= deadline) return act(works);
-            when_reachable(from, address, std::min(kCmRetryInterval, deadline - now()), deadline, act);
+            when_reachable(from, address, std::min(kCmRetryInterval, deadline - now()), deadline,
+                           act);
         });
     }
 
@@ -253,7 +261,8 @@ private:
         if (state_ != State::kConnecting) return;
         const auto listener = std::ranges::find_if(listeners(), [this](const CmId* other) {
             return other->route.addr.src_sin.sin_port == route.addr.dst_sin.sin_port &&
-                   softhca::same_gid(gid_in(other->route.addr.src_addr), gid_in(route.addr.dst_addr));
+                   softhca::same_gid(gid_in(other->route.addr.src_addr),
+                                     gid_in(route.addr.dst_addr));
         });
         if (listener == listeners().end()) return on_peer_ended();
         CmId& request = create((*listener)->channel, (*listener)->context);

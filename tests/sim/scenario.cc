@@ -78,7 +78,8 @@ Layout choose_layout() {
     layout.port += fmt::format("bytes_per_second = {}\n", one_of({"100M", "12G"}));
     if (kind == kRoce && one_in(2)) layout.port += "gid.0 = ipv4 v2\narp_timeout_ms = 1000\n";
     const bool has_planes = one_in(2);
-    layout.adapter = [device = layout.device, port = layout.port, has_planes](unsigned, unsigned rail) {
+    layout.adapter = [device = layout.device, port = layout.port, has_planes](unsigned,
+                                                                              unsigned rail) {
         return fmt::format("{}[port 1]\n{}wire = plane{}", device, port, has_planes ? rail : 0);
     };
     return layout;
@@ -154,11 +155,12 @@ private:
         // Shared receive queues are only made at the start.
         if (one_in(8)) softhca_arm_faults("fail_create_srq rate=30%");
         layout.before_open = [this](unsigned rank) { enter(&processes_[rank]); };
-        tell(fmt::format("{} ranks a host, max_links {}, use_datagrams {}, name service {}, on {} of\n{}",
-                         layout.nodes_per_host, layout.config.max_links,
-                         layout.config.use_datagrams ? int{*layout.config.use_datagrams} : -1,
-                         layout.config.carriers.has_name_service, layout.rails,
-                         layout.adapter(0, layout.rails - 1)));
+        tell(fmt::format(
+            "{} ranks a host, max_links {}, use_datagrams {}, name service {}, on {} of\n{}",
+            layout.nodes_per_host, layout.config.max_links,
+            layout.config.use_datagrams ? int{*layout.config.use_datagrams} : -1,
+            layout.config.carriers.has_name_service, layout.rails,
+            layout.adapter(0, layout.rails - 1)));
         return layout;
     }
 
@@ -172,17 +174,20 @@ private:
         std::string faults = fmt::format("seed={};", below(1'000'000));
         for (size_t count = below(7); count != 0; --count) {
             const uint64_t after = below(one_of({100, 2000}));
-            faults += fmt::format("random after={} ms={};", after, between(1ms, kLatestWrite) / 1ms);
+            faults +=
+                fmt::format("random after={} ms={};", after, between(1ms, kLatestWrite) / 1ms);
         }
         for (const char* kind : {"datagram_loss", "datagram_repeat", "datagram_reorder"}) {
             if (one_in(3)) faults += fmt::format("{} rate={}%;", kind, one_of({1, 10, 30}));
         }
         for (const char* extra :
-             {"fail_post rate=2%;", "fail_post rate=1% count=3 errno=EIO;", "fail_register rate=20%;",
-              "fail_create_qp rate=30% count=5;", "fail_create_cq count=2;",
-              "fail_create_ah rate=30% count=5;", "fail_modify_qp rate=10% count=5;",
-              "slow_register rate=5% ms=30;", "slow_create_ah rate=20% count=5 ms=1500;",
-              "slow_destroy_qp rate=20% count=5 ms=2000;", "random rate=20% count=4 after=200 ms=5;"}) {
+             {"fail_post rate=2%;", "fail_post rate=1% count=3 errno=EIO;",
+              "fail_register rate=20%;", "fail_create_qp rate=30% count=5;",
+              "fail_create_cq count=2;", "fail_create_ah rate=30% count=5;",
+              "fail_modify_qp rate=10% count=5;", "slow_register rate=5% ms=30;",
+              "slow_create_ah rate=20% count=5 ms=1500;",
+              "slow_destroy_qp rate=20% count=5 ms=2000;",
+              "random rate=20% count=4 after=200 ms=5;"}) {
             if (one_in(8)) faults += extra;
         }
         if (cluster_.layout.rails == 2 && one_in(3)) {
@@ -335,7 +340,8 @@ private:
         while (programs_done_ < kRanks || !cluster_.is_settled() ||
                !std::ranges::all_of(inboxes_, &BackgroundInbox::is_complete)) {
             if (testing::Test::HasFailure()) fail("a check has failed");
-            if (has_lost_a_peer()) fail("a peer was given up while a path lived" + cluster_.describe());
+            if (has_lost_a_peer())
+                fail("a peer was given up while a path lived" + cluster_.describe());
             if (now() > faults_end_at_ + kPatience) fail("a hang" + cluster_.describe());
             sleep_for(100us + (now() - start) / 8);
         }

@@ -187,8 +187,8 @@ public:
         threads_.push_back(thread);
         const boost::context::stack_context stack = StackPool::allocate();
         thread.stack = {static_cast<char*>(stack.sp) - stack.size, stack.size};
-        thread.fiber = {std::allocator_arg, boost::context::preallocated(stack.sp, stack.size, stack),
-                        StackPool(),
+        thread.fiber = {std::allocator_arg,
+                        boost::context::preallocated(stack.sp, stack.size, stack), StackPool(),
                         [this, &thread, body = std::move(body)](boost::context::fiber&& back) {
                             after_switch(nullptr, main_.stack);
                             thread.fiber = std::move(back);
@@ -253,8 +253,8 @@ public:
 
     std::string describe() const {
         constexpr size_t kMostShown = 64;
-        std::string text = fmt::format("with seed {}, after {:.6f} s", seed_,
-                                       seconds_of(now - kStart));
+        std::string text =
+            fmt::format("with seed {}, after {:.6f} s", seed_, seconds_of(now - kStart));
         size_t shown = 0;
         for (const Thread& thread : threads_) {
             if (thread.has_ended || ++shown > kMostShown) continue;

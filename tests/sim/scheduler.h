@@ -22,7 +22,7 @@ struct Scheduling {
     Duration wake_up = 5us;  // a woken thread runs after a half to one and a half times this
     double stall_rate = 0;   // the share of wake-ups that are up to `longest_stall` later still
     Duration longest_stall = 0s;
-    double preemption_rate = 0;  // at each mutex, eventfd, post and poll
+    double preemption_rate = 0;     // at each mutex, eventfd, post and poll
     Duration polling_loop = 500ns;  // a thread that polls sees a change within this time
 };
 

@@ -130,7 +130,8 @@ void SendQueue::attempt(Request& request) {
     const ibv_qp_attr& attributes = owner_.attributes();
     const softhca::Port& port = owner_.port();
     const bool is_datagram = packet.type == IBV_QPT_UD;
-    if (request.size > (is_datagram ? softhca::mtu_bytes(port.attr.active_mtu) : port.attr.max_msg_sz))
+    if (request.size >
+        (is_datagram ? softhca::mtu_bytes(port.attr.active_mtu) : port.attr.max_msg_sz))
         return end_with(IBV_WC_LOC_LEN_ERR);
     if (!find_bytes(request)) return end_with(IBV_WC_LOC_PROT_ERR);
     packet.source = &port;
@@ -158,7 +159,8 @@ void SendQueue::send_datagram(Request& request) {
     if (!address) return end_with(IBV_WC_LOC_QP_OP_ERR);
     request.packet.address = *address;
     const auto struck = [&](FaultKind kind) {
-        return owner_.owner().strike(kind, kind, owner_.attributes().port_num, Operation::kDatagram);
+        return owner_.owner().strike(kind, kind, owner_.attributes().port_num,
+                                     Operation::kDatagram);
     };
     if (!struck(FaultKind::kDatagramLoss)) {
         if (struck(FaultKind::kDatagramReorder)) {
@@ -185,11 +187,12 @@ void SendQueue::inject(const softhca::Fault& fault, Request& request) {
             return adapter.kill();
         case FaultKind::kPortDown:
         case FaultKind::kPortSilent:
-            adapter.set_link(port, fault.kind == FaultKind::kPortDown ? SOFTHCA_LINK_DOWN
-                                                                      : SOFTHCA_LINK_SILENT);
+            adapter.set_link(
+                port, fault.kind == FaultKind::kPortDown ? SOFTHCA_LINK_DOWN : SOFTHCA_LINK_SILENT);
             if (fault.duration == 0s) return;
-            return at(now() + fault.duration,
-                      [port, kept = adapter.shared_from_this()] { kept->set_link(port, SOFTHCA_LINK_UP); });
+            return at(now() + fault.duration, [port, kept = adapter.shared_from_this()] {
+                kept->set_link(port, SOFTHCA_LINK_UP);
+            });
         case FaultKind::kDelayedWrite:
             deliver_later(packet, adapter, fault.duration);
             return end_with(IBV_WC_RETRY_EXC_ERR);
@@ -239,7 +242,8 @@ void SendQueue::on_answer(Request& request, Answer answer) {
         request.due += up_to(writes_may_pass_ ? 2ms : 20us);
     } else if (answer.status == IBV_WC_RNR_RETRY_EXC_ERR) {
         adapter.count(Counter::kRnrs);
-        if (attributes.rnr_retry != kRnrRetryForGood && request.rnr_retries++ >= attributes.rnr_retry)
+        if (attributes.rnr_retry != kRnrRetryForGood &&
+            request.rnr_retries++ >= attributes.rnr_retry)
             return end_with(answer.status);
         request.retries = 0;
         request.due = now() + rnr_delay(answer.rnr_timer);

@@ -42,7 +42,8 @@ void forget_if_unused(const void* object) {
 // glibc's own lock word is 0 if it is free, 1 if it is held, and 2 if threads may be waiting.
 void lock_mutex(pthread_mutex_t* mutex) {
     int& word = mutex->__data.__lock;
-    if (mutex->__data.__kind == PTHREAD_MUTEX_RECURSIVE) fail("recursive mutexes are not simulated");
+    if (mutex->__data.__kind == PTHREAD_MUTEX_RECURSIVE)
+        fail("recursive mutexes are not simulated");
     while (word != 0) {
         word = 2;
         waiters()[mutex].wait_for_lock();
