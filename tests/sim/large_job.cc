@@ -8,7 +8,7 @@
 namespace openib::sim {
 namespace {
 
-// Roughly a ConnectX-6 on HDR InfiniBand. The small MTU changes no time, and saves memory.
+// Roughly a ConnectX-6 on HDR InfiniBand. The small MTU saves memory in the simulation.
 constexpr const char* kLargeJobAdapter =
     "vendor = 0x02c9\npart = 4123\nmax_qp = 256k\nmax_mr = 16M\nmax_ah = 1G\nmax_inline = 828\n"
     "command_us = 250\nregister_us = 50\nregister_page_ns = 100\n"

@@ -3,12 +3,17 @@
 #include <cxxabi.h>
 #include <fmt/format.h>
 #include <link.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <boost/context/fiber.hpp>
 #include <cstring>
 #include <span>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
 
 namespace openib::sim {
 namespace {
