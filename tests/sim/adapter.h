@@ -99,7 +99,8 @@ struct Network {
     static void reset();
 
     // The adapter and the port that a packet with this address gets to, if any.
-    std::pair<Adapter*, unsigned> route(const softhca::Port& from, const ibv_ah_attr& address) const;
+    std::pair<Adapter*, unsigned> route(const softhca::Port& from,
+                                        const ibv_ah_attr& address) const;
 
     std::vector<std::shared_ptr<Adapter>> adapters;
     // By number. As on an adapter, a number is soon used again.
@@ -107,8 +108,8 @@ struct Network {
     std::vector<uint32_t> free_numbers;
     softhca::Faults faults;
     bool is_hostile = false;
-    // A datagram takes the newest receive, not the oldest, which leaves most buffers untouched.
-    // That is the only way for thousands of ranks to fit in memory.
+    // UD and shared queues give the newest receive, not the oldest, which leaves most buffers
+    // untouched. That is the only way for thousands of ranks to fit in memory.
     bool saves_memory = false;
 
     Counts counts{};

@@ -1,28 +1,34 @@
 #include "tests/sim/large_job.h"
 
+#include <sys/resource.h>
+
 #include "tests/sim/adapter.h"
 #include "tests/unit/engine_rig.h"
 
 namespace openib::sim {
 namespace {
 
-// Roughly a ConnectX-6 on HDR InfiniBand.
+// Roughly a ConnectX-6 on HDR InfiniBand. The small MTU saves memory in the simulation.
 constexpr const char* kLargeJobAdapter =
     "vendor = 0x02c9\npart = 4123\nmax_qp = 256k\nmax_mr = 16M\nmax_ah = 1G\nmax_inline = 828\n"
     "command_us = 250\nregister_us = 50\nregister_page_ns = 100\n"
-    "[port 1]\nspeed = 64\nlatency_us = 1\nbytes_per_second = 25000000000\n";
+    "[port 1]\nspeed = 64\nactive_mtu = 1024\nlatency_us = 1\nbytes_per_second = 25000000000\n";
 
 // The processor's time in the application's thread.
 constexpr Duration kLookUpTime = 1us;
 constexpr Duration kMessageTime = 200ns;  // to send one, or to receive one
+// A rank runs in slices of about this length. Shorter ones would take much longer to simulate.
+constexpr Duration kSlice = 20us;
 
-constexpr size_t kMessageSize = 256;
+constexpr size_t kMessageSize = 8;
 constexpr unsigned kMostStepsAhead = 64;
 constexpr unsigned kSendsBetweenPolls = 8;
 constexpr unsigned kNeighboursEachWay = 3;
 constexpr Duration kComputation = 10ms;  // in each round of the exchange
 constexpr unsigned kRoundsToEarnLinks = 150;
 constexpr unsigned kRoundsAroundFailure = 20;
+// Each peer that has to change its path takes more memory for a while.
+constexpr unsigned kMostRanksForLastPhase = 1024;
 
 struct Launcher {
     unsigned ranks;
@@ -71,9 +77,14 @@ public:
         for (;;) {
             const int events = engine->progress(
                 [this](Peer& from, uint8_t, ByteView bytes) { check(from.name.rank, bytes); });
-            if (busy_for_ != 0s) sleep_for(std::exchange(busy_for_, 0s));
-            if (done()) return;
-            if (events == 0) process.await_activity(now() + 100ms);
+            const bool is_done = done();
+            const bool is_idle = events == 0 && !is_done;
+            if (busy_for_ >= kSlice || (is_idle && busy_for_ != 0s)) {
+                sleep_for(std::exchange(busy_for_, 0s));
+            } else if (is_idle) {
+                process.await_activity(now() + 100ms);
+            }
+            if (is_done) return;
         }
     }
 
@@ -88,7 +99,8 @@ private:
     };
 
     ByteView message(unsigned from, unsigned to, unsigned number) const {
-        return engine_test::sample((uint64_t{from} * launcher_.ranks + to) * 3 + number, kMessageSize);
+        return engine_test::sample((uint64_t{from} * launcher_.ranks + to) * 3 + number,
+                                   kMessageSize);
     }
 
     void send(unsigned to) {
@@ -99,7 +111,7 @@ private:
         busy_for_ += kMessageTime;
         const ByteView bytes = message(rank_, to, numbers_[to].sent++);
         const auto fill = [&](std::byte* payload) { std::ranges::copy(bytes, payload); };
-        if (kMessageSize <= kRingPayload && engine->try_send(*peers_[to], 0, kMessageSize, fill)) return;
+        if (engine->try_send(*peers_[to], 0, kMessageSize, fill)) return;
         Buffer* buffer = engine->allocate(*peers_[to], kMessageSize);
         fill(payload_of(*buffer));
         engine->send(*peers_[to], buffer, 0, kMessageSize, nullptr);
@@ -136,7 +148,8 @@ private:
     void report(std::string_view /*topic*/, std::string_view text) override { fail(text); }
     bool tracing() const override { return is_traced_; }
     void trace(std::string_view text) override {
-        if (is_traced_) fmt::print(stderr, "{:.6f}: {}\n", seconds_of(now().time_since_epoch()), text);
+        if (is_traced_)
+            fmt::print(stderr, "{:.6f}: {}\n", seconds_of(now().time_since_epoch()), text);
     }
 
     Launcher& launcher_;
@@ -174,7 +187,9 @@ public:
         });
         result.exchange_with_failure =
             run_phase("exchange, while a rail fails", kRoundsAroundFailure, &Rank::exchange);
-        result.last_all_to_all = run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
+        if (launcher_.ranks <= kMostRanksForLastPhase)
+            result.last_all_to_all =
+                run_phase("all-to-all on the other rail", 1, &Rank::all_to_all);
         for (const Rank& rank : ranks_)
             result.most_links =
                 std::max<uint64_t>(result.most_links, rank.process.most_connected_queue_pairs);
@@ -186,7 +201,9 @@ public:
 
 private:
     PhaseCosts totals() const {
-        const auto count = [](const char* name) -> uint64_t { return softhca_counter(name, nullptr, 0); };
+        const auto count = [](const char* name) -> uint64_t {
+            return softhca_counter(name, nullptr, 0);
+        };
         PhaseCosts sums{.datagrams = count("datagrams"),
                         .overflows = network().datagrams_without_receive,
                         .queue_pairs = count("created_qps"),
@@ -224,23 +241,30 @@ private:
         PhaseCosts costs = totals();
         costs.time = end - start;
         costs.longest_round = longest_round;
-        for (const auto count : {&PhaseCosts::datagrams, &PhaseCosts::retransmissions,
-                                 &PhaseCosts::overflows, &PhaseCosts::queue_pairs,
-                                 &PhaseCosts::registrations, &PhaseCosts::failovers})
+        for (const auto count :
+             {&PhaseCosts::datagrams, &PhaseCosts::retransmissions, &PhaseCosts::overflows,
+              &PhaseCosts::queue_pairs, &PhaseCosts::registrations, &PhaseCosts::failovers})
             costs.*count -= before.*count;
         print(name, costs);
         return costs;
     }
 
     void print(const char* name, const PhaseCosts& costs) const {
-        const auto each = [this](uint64_t count) { return static_cast<double>(count) / launcher_.ranks; };
+        const auto each = [this](uint64_t count) {
+            return static_cast<double>(count) / launcher_.ranks;
+        };
         fmt::print(
             "{} ranks, {}: {:.1f} ms, longest round {:.1f} ms; for each rank {:.1f} datagrams, "
             "{:.1f} sent again, {:.1f} without a receive, {:.1f} queue pairs, {:.1f} "
             "registrations, {:.1f} failovers\n",
-            launcher_.ranks, name, seconds_of(costs.time) * 1e3, seconds_of(costs.longest_round) * 1e3,
-            each(costs.datagrams), each(costs.retransmissions), each(costs.overflows),
-            each(costs.queue_pairs), each(costs.registrations), each(costs.failovers));
+            launcher_.ranks, name, seconds_of(costs.time) * 1e3,
+            seconds_of(costs.longest_round) * 1e3, each(costs.datagrams),
+            each(costs.retransmissions), each(costs.overflows), each(costs.queue_pairs),
+            each(costs.registrations), each(costs.failovers));
+        rusage used{};
+        getrusage(RUSAGE_SELF, &used);
+        fmt::print("  simulating has taken {} s and {} MiB so far\n",
+                   used.ru_utime.tv_sec + used.ru_stime.tv_sec, used.ru_maxrss >> 10);
         std::fflush(stdout);
     }
 
@@ -251,6 +275,9 @@ private:
 }  // namespace
 
 // The job is never closed: freeing millions of peers would only take time.
-Projection run_large_job(unsigned ranks) { return (new LargeJob(ranks))->run(); }
+Projection run_large_job(unsigned ranks) {
+    restart(1, {.polling_loop = kSlice});
+    return (new LargeJob(ranks))->run();
+}
 
 }  // namespace openib::sim

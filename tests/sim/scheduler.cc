@@ -3,12 +3,17 @@
 #include <cxxabi.h>
 #include <fmt/format.h>
 #include <link.h>
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <boost/context/fiber.hpp>
 #include <cstring>
 #include <span>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_UNPOISON_MEMORY_REGION(address, size)
+#endif
 
 namespace openib::sim {
 namespace {
@@ -187,8 +192,8 @@ public:
         threads_.push_back(thread);
         const boost::context::stack_context stack = StackPool::allocate();
         thread.stack = {static_cast<char*>(stack.sp) - stack.size, stack.size};
-        thread.fiber = {std::allocator_arg, boost::context::preallocated(stack.sp, stack.size, stack),
-                        StackPool(),
+        thread.fiber = {std::allocator_arg,
+                        boost::context::preallocated(stack.sp, stack.size, stack), StackPool(),
                         [this, &thread, body = std::move(body)](boost::context::fiber&& back) {
                             after_switch(nullptr, main_.stack);
                             thread.fiber = std::move(back);
@@ -205,6 +210,8 @@ public:
         const Duration usual = scheduling_.wake_up / 2 + up_to(scheduling_.wake_up);
         return chance(scheduling_.stall_rate) ? usual + up_to(scheduling_.longest_stall) : usual;
     }
+
+    Duration polling_delay() const { return up_to(scheduling_.polling_loop); }
 
     void wake(Thread& thread) { set(thread.turn, now + wake_up_delay()); }
 
@@ -251,8 +258,8 @@ public:
 
     std::string describe() const {
         constexpr size_t kMostShown = 64;
-        std::string text = fmt::format("with seed {}, after {:.6f} s", seed_,
-                                       seconds_of(now - kStart));
+        std::string text =
+            fmt::format("with seed {}, after {:.6f} s", seed_, seconds_of(now - kStart));
         size_t shown = 0;
         for (const Thread& thread : threads_) {
             if (thread.has_ended || ++shown > kMostShown) continue;
@@ -399,9 +406,8 @@ void Process::await_activity(Time deadline) {
 }
 
 void Process::note_activity() {
-    constexpr Duration kPollingLoop = 500ns;
     if (std::exchange(saw_activity_, true) || !poller_) return;
-    poller_->turn.set(std::min(poller_->turn.due(), now() + up_to(kPollingLoop)));
+    poller_->turn.set(std::min(poller_->turn.due(), now() + scheduler().polling_delay()));
 }
 
 Process& this_process() { return *this_thread().process; }
