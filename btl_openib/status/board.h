@@ -1,5 +1,21 @@
 // How openib_top sees into a process. The process posts, once, where its state lies; the reader
 // fetches that state with process_vm_readv. So the process does no work, and may be stopped.
+//
+// A class declares its own table, in a static member. The containers are in containers.h.
+//
+//     status::Entries Peer::status() {
+//         const auto peer = status::kRow<Peer>;
+//         return status::Entries{
+//                    number("rank", peer / &Peer::name_ / &ProcessName::rank),
+//                    label("phase", peer / &Peer::state_, {"open", "gone"}),
+//                    text("host", peer / &Peer::host_ / &Host::name),  // `/` follows a pointer
+//                    table("links", *each(peer / &Peer::links_)),  // Rows<unique_ptr<Link>>
+//                    count("waiting", each(peer / &Peer::waiting_)),  // an intrusive list
+//                } +
+//                entries_of(peer / &Peer::sender_);  // adds the keys of Sender::status()
+//     }
+//
+// The top is Board(entries_of(place_of(object))).
 #pragma once
 
 #include <optional>
@@ -14,7 +30,7 @@ namespace openib::status {
 // the owner and root.
 inline constexpr const char* kBoardName = "openib-status";
 // Changes when a kind of step or entry changes its meaning.
-inline constexpr int kBoardFormat = 1;
+inline constexpr int kBoardFormat = 2;
 
 // One key of the JSON object that the reader makes of a row. Of several entries with one name,
 // the first that leads to a value counts.
@@ -64,7 +80,7 @@ Entry label(const char* name, const Place<T>& place, std::vector<std::string> la
     return {name, Entry::kLabel, place.steps, sizeof(T), {}, 0, std::move(labels)};
 }
 
-// For an array of characters, a pointer to some, or a std::string, which starts with one.
+// For a Text, an array of characters, or a pointer to characters.
 template <class T>
 Entry text(const char* name, const Place<T>& place) {
     constexpr uint32_t kLongest = 512;
@@ -81,13 +97,29 @@ Entry count(const char* name, const Place<T>& items) {
 }
 
 template <class T>
-Entry object(const char* name, const Place<T>& place, Entries entries) {
+Entry object(const char* name, const Place<T>& place, Entries entries = T::status()) {
     return {name, Entry::kObject, place.steps, 0, {}, 0, {}, std::move(entries)};
 }
 
 template <class T>
-Entry table(const char* name, const Place<T>& rows, Entries entries) {
+Entry table(const char* name, const Place<T>& rows, Entries entries = T::status()) {
     return {name, Entry::kTable, rows.steps, 0, {}, 0, {}, std::move(entries)};
+}
+
+// A part's entries, as keys of the row that holds it. They are null behind a null pointer.
+template <class T>
+Entries entries_of(const Place<T>& part, Entries entries = T::status()) {
+    for (Entry& entry : entries) {
+        entry.steps.insert(entry.steps.begin(), part.steps.begin(), part.steps.end());
+        if (!entry.minus.empty())
+            entry.minus.insert(entry.minus.begin(), part.steps.begin(), part.steps.end());
+    }
+    return entries;
+}
+
+inline Entries operator+(Entries entries, const Entries& more) {
+    entries.insert(entries.end(), more.begin(), more.end());
+    return entries;
 }
 
 // Shows the entries for as long as it lives. If the system refuses, the job runs unseen.

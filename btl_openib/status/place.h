@@ -1,14 +1,18 @@
 // Directions to values in this process's memory, which another process can follow.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <type_traits>
 #include <unordered_map>
 #include <vector>
+
+#include "btl_openib/status/containers.h"
 
 namespace openib::status {
 
@@ -17,9 +21,9 @@ struct Step {
     enum Kind : uint8_t {
         kAdd,     // `a` bytes further on
         kLoad,    // where the pointer here points, unless it is null
-        kList,    // the pointer here, then the one `a` bytes into each item, until null or here
+        kList,    // the pointer here, then the one `a` bytes into each item, until null or `b` away
+        kRows,    // from the pointer here, in strides of `a`; their count follows the pointer
         kVector,  // from the pointer here up to the next one, in strides of `a`
-        kArray,   // `b` items, in strides of `a`
         kMasked,  // from the pointer here, in strides of `a`; the last index is `b` bytes away
         kIndex,   // the item, in strides of `a`, whose 32-bit index lies `b` bytes into the row
         kIf,      // here, unless the `b` bytes that lie `a` further on are 0
@@ -37,6 +41,18 @@ int64_t offset_in(Member Class::*member) {
     return std::bit_cast<ptrdiff_t>(static_cast<Member Object::*>(member));
 }
 
+// Finds where a library's object keeps a pointer, by looking for it in a sample.
+template <class Sample>
+int64_t offset_of_pointer(const Sample& sample, const void* pointer) {
+    std::array<const void*, sizeof sample / sizeof pointer> words{};
+    std::memcpy(words.data(), static_cast<const void*>(&sample), sizeof words);
+    return (std::ranges::find(words, pointer) - words.begin()) * int64_t{sizeof pointer};
+}
+
+inline int64_t bytes_between(const void* from, const void* to) {
+    return reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from);
+}
+
 // Where to find a T, or several, starting from a row of a table.
 template <class T>
 struct Place {
@@ -47,7 +63,7 @@ struct Place {
         return further;
     }
 
-    // Follows a pointer or a unique_ptr.
+    // Follows a pointer, or a unique_ptr that has room for nothing else.
     auto operator*() const {
         static_assert(sizeof(T) == sizeof(void*));
         return then<typename std::pointer_traits<T>::element_type>({Step::kLoad});
@@ -97,6 +113,28 @@ Place<Item> each_linked(const Place<Item*>& first, Next next) {
     return first.template then<Item>({Step::kList, offset_in<Item>(next)});
 }
 
+template <class Item>
+Place<Item> each(const Place<Rows<Item>>& rows) {
+    return (rows / Rows<Item>::view()).template then<Item>({Step::kRows, sizeof(Item)});
+}
+
+// Of a Boost.Intrusive list, with any hook. The offsets are measured on samples, through its
+// traits.
+template <class List, class Item = typename List::value_type,
+          class Nodes = typename List::node_traits>
+Place<Item> each(const Place<List>& list) {
+    typename Nodes::node node{};
+    Nodes::set_next(&node, &node);
+    const int64_t next = offset_of_pointer(node, &node);
+    const List empty;
+    const int64_t root = bytes_between(&empty, empty.end().pointed_node());
+    alignas(Item) std::byte room[sizeof(Item)]{};
+    const auto* hook = List::value_traits::to_node_ptr(*reinterpret_cast<Item*>(room));
+    return list.template then<void*>({Step::kAdd, root + next})
+        .template then<void*>({Step::kList, next, -next})
+        .template then<Item>({Step::kAdd, bytes_between(hook, room)});
+}
+
 // These two know the standard library's layout, which a unit test checks.
 template <class Item>
 Place<Item> each(const Place<std::vector<Item>>& items) {
@@ -111,11 +149,6 @@ Place<Value> each(const Place<std::unordered_map<Key, Value>>& items) {
                .template then<void*>({Step::kList, 0})
                .template then<Pair>({Step::kAdd, sizeof(void*)}) /
            &Pair::second;
-}
-
-template <class Item, size_t Count>
-Place<Item> each(const Place<std::array<Item, Count>>& items) {
-    return items.template then<Item>({Step::kArray, sizeof(Item), Count});
 }
 
 }  // namespace openib::status

@@ -68,9 +68,9 @@ private:
     }
 
     // A list that changes under us can lead in a circle.
-    void add_linked(uint64_t head, uint64_t next, Addresses& to) {
+    void add_linked(uint64_t head, uint64_t next, uint64_t end, Addresses& to) {
         std::unordered_set<uint64_t> seen;
-        for (uint64_t item = pointer_at(head); item != 0 && item != head && --work_ > 0;
+        for (uint64_t item = pointer_at(head); item != 0 && item != end && --work_ > 0;
              item = pointer_at(item + next)) {
             if (seen.size() == kMostItems || !seen.insert(item).second) return;
             to.push_back(item);
@@ -87,13 +87,13 @@ private:
                 if (const uint64_t target = pointer_at(here)) to.push_back(target);
                 return;
             case Step::kList:
-                return add_linked(here, a, to);
+                return add_linked(here, a, here + b, to);
             case Step::kVector: {
                 const uint64_t bytes = pointer_at(here + sizeof(void*)) - pointer_at(here);
                 return add_items(pointer_at(here), a == 0 ? 0 : bytes / a, a, to);
             }
-            case Step::kArray:
-                return add_items(here, b, a, to);
+            case Step::kRows:
+                return add_items(pointer_at(here), pointer_at(here + sizeof(void*)), a, to);
             case Step::kMasked:
                 return add_items(pointer_at(here), pointer_at(here + b) + 1, a, to);
             case Step::kIf:
