@@ -11,6 +11,7 @@ tests_unit_unit_tests_SOURCES =
 include tests/unit/engine.inc
 include tests/unit/fabric.inc
 include tests/unit/match.inc
+include tests/unit/status.inc
 include tests/unit/window.inc
 
 # The same rig on the real libibverbs and libmlx5. The ConnectX model is linked in.
