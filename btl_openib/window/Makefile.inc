@@ -28,7 +28,6 @@ libengine_la_SOURCES += \
 	btl_openib/window/responder.cc \
 	btl_openib/window/responder.h \
 	btl_openib/window/status_tables.cc \
-	btl_openib/window/status_tables.h \
 	btl_openib/window/targets.cc \
 	btl_openib/window/targets.h \
 	btl_openib/window/transfers.cc \

@@ -15,11 +15,12 @@ Dispatcher::~Dispatcher() { engine.remove_layer(kRequestTag); }
 void Dispatcher::add(uint64_t id, Window& window) {
     const std::lock_guard hold(lock_);
     windows_[id] = &window;
+    shown_.push_back(window);
 }
 
 void Dispatcher::remove(uint64_t id) {
     const std::lock_guard hold(lock_);
-    windows_.erase(id);
+    if (const auto removed = windows_.extract(id)) removed.mapped()->unlink();
     recent_ = nullptr;
 }
 

@@ -4,7 +4,6 @@
 #include <functional>
 #include <unordered_map>
 
-#include "btl_openib/window/status_tables.h"
 #include "btl_openib/window/window.h"
 
 namespace openib::window {
@@ -29,14 +28,15 @@ public:
     DeferredLock deferred_lock;
 
 private:
-    friend struct StatusTables;
+    static status::Entries status();
 
     std::function<void(ProcessName)> on_malformed_;
     SpinLock lock_;  // held throughout a delivery, and taken before any lock of a window
     std::unordered_map<uint64_t, Window*> windows_;
+    status::List<Window> shown_;
     uint64_t recent_id_ = 0;
     Window* recent_ = nullptr;
-    status::Board board_{StatusTables::of(*this)};
+    status::Board board_{entries_of(status::place_of(*this), status())};
 };
 
 }  // namespace openib::window

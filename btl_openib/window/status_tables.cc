@@ -1,20 +1,26 @@
-#include "btl_openib/window/status_tables.h"
-
+// What openib_top shows of windows: the locks that this process holds and wants.
 #include "btl_openib/window/dispatcher.h"
 
 namespace openib::window {
 
-status::Entries StatusTables::of(const Dispatcher& dispatcher) {
-    const auto& window = status::kRow<Window>;
-    const auto& target = status::kRow<Target>;
-    const auto targets = *each(window / &Window::targets_ / &Targets::all_);
+using status::kRow;
+
+status::Entries Targets::status() {
     static_assert(static_cast<int>(LockState::kGranted) == 3);
+    const auto all = *each(kRow<Targets> / &Targets::all_);
     return {table(
-        "windows", *each(status::place_of(dispatcher.windows_)),
-        {number("id", window / &Window::setup_ / &Setup::id),
-         table("targets", targets.unless_zero(&Target::lock),
-               {number("target", target / &Target::rank),
-                label("lock", target / &Target::lock, {"none", "deferred", "wanted", "held"})})})};
+        "targets", all.unless_zero(&Target::lock),
+        {number("target", kRow<Target> / &Target::rank),
+         label("lock", kRow<Target> / &Target::lock, {"none", "deferred", "wanted", "held"})})};
+}
+
+status::Entries Window::status() {
+    return status::Entries{number("id", kRow<Window> / &Window::setup_ / &Setup::id)} +
+           entries_of(kRow<Window> / &Window::targets_);
+}
+
+status::Entries Dispatcher::status() {
+    return {table("windows", each(kRow<Dispatcher> / &Dispatcher::shown_))};
 }
 
 }  // namespace openib::window

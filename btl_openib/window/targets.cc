@@ -38,7 +38,7 @@ Target& Targets::add(uint32_t rank) {
     if (needs_peer) reach(*target);
 
     if (!by_rank_[rank]) {
-        by_rank_[rank] = all_.emplace_back(std::move(target)).get();
+        by_rank_[rank] = all_.push_back(std::move(target)).get();
     } else if (target->peer) {
         engine_.release(*target->peer);  // another thread was quicker
     }

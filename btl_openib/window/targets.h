@@ -7,6 +7,7 @@
 
 #include "btl_openib/base/clock.h"
 #include "btl_openib/base/queue.h"
+#include "btl_openib/status/board.h"
 #include "btl_openib/window/exposure.h"
 #include "btl_openib/window/footprint.h"
 #include "btl_openib/window/types.h"
@@ -125,7 +126,7 @@ public:
     Target* find(uint32_t rank) const { return by_rank_[rank]; }
     // May drop the lock for a while. A target that cannot be reached is `lost`.
     Target& get(uint32_t rank) { return by_rank_[rank] ? *by_rank_[rank] : add(rank); }
-    const std::vector<std::unique_ptr<Target>>& all() const { return all_; }
+    const status::Rows<std::unique_ptr<Target>>& all() const { return all_; }
     // Gives a direct target its peer, in the same way.
     void reach(Target& target);
 
@@ -145,9 +146,9 @@ public:
     Queue<Request> finished;
     std::vector<Descriptor> descriptors;  // of all ranks; if empty, each is asked when needed
 
-private:
-    friend struct StatusTables;
+    static status::Entries status();
 
+private:
     Target& add(uint32_t rank);
 
     Engine& engine_;
@@ -156,7 +157,7 @@ private:
     Exposure& own_;
     // From calloc, so that a large window takes memory only for the ranks in use.
     std::unique_ptr<Target*[], decltype(&std::free)> by_rank_;
-    std::vector<std::unique_ptr<Target>> all_;
+    status::Rows<std::unique_ptr<Target>> all_;
     std::vector<std::unique_ptr<Exposure>> neighbours_;
 };
 

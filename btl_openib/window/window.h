@@ -10,7 +10,7 @@ namespace openib::window {
 class Dispatcher;
 
 // Thread safe.
-class Window {
+class Window : public status::Listed {
 public:
     // Registers the memory if it can, and serves other ranks from now on.
     Window(Dispatcher& dispatcher, Runner& runner, Setup setup);
@@ -38,9 +38,9 @@ public:
     // False if the message is malformed.
     bool on_message(Peer& peer, uint8_t tag, const Header& header, ByteView body);
 
-private:
-    friend struct StatusTables;
+    static status::Entries status();
 
+private:
     void note_place_of(const void* memory, uint64_t size);
     void register_memory();
     Status route(Target& target, const Operation& operation);
