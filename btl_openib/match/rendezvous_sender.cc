@@ -254,7 +254,7 @@ size_t RendezvousSender::add_endpoints_in_use(EndpointSet& in_use) const {
 SendId RendezvousSender::add(State state, Endpoint& to, Send& send) {
     if (free_ids_.empty()) {
         free_ids_.push_back(pending_.size());
-        pending_.emplace_back();
+        pending_.push_back({});
     }
     const SendId id = send.id = free_ids_.back();
     free_ids_.pop_back();

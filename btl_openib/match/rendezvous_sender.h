@@ -43,9 +43,9 @@ public:
     // Gives how many entries it has looked at.
     size_t add_endpoints_in_use(EndpointSet& in_use) const;
 
-private:
-    friend struct StatusTables;
+    static status::Entries status();
 
+private:
     enum class State : uint8_t {
         kFree,
         kEagerSynchronous,
@@ -90,7 +90,7 @@ private:
     const Packer& packer_;
     MatchingLock& lock_;
     Queue<Request>& finished_;
-    std::vector<Pending> pending_;  // by id; it may move while the lock is released
+    status::Rows<Pending> pending_;  // by id; it may move while the lock is released
     std::vector<SendId> free_ids_;
     std::map<const Endpoint*, Pushes> pushes_;
     uint64_t last_ticket_ = 0;
