@@ -9,6 +9,7 @@ libengine_la_SOURCES += \
 	btl_openib/match/engine_endpoint.h \
 	btl_openib/match/hash_table.h \
 	btl_openib/match/limits.h \
+	btl_openib/match/list.h \
 	btl_openib/match/loans.cc \
 	btl_openib/match/loans.h \
 	btl_openib/match/matcher.cc \
@@ -27,6 +28,7 @@ libengine_la_SOURCES += \
 	btl_openib/match/requests.h \
 	btl_openib/match/self.cc \
 	btl_openib/match/self.h \
+	btl_openib/match/status_tables.cc \
 	btl_openib/match/unexpected.cc \
 	btl_openib/match/unexpected.h \
 	btl_openib/match/wire.h

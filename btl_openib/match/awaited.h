@@ -16,8 +16,7 @@ public:
         if (started_) return;
         started_ = true;
         for (UnexpectedMessages* list : lists) {
-            for (auto* entry = list->first(); entry; entry = list->after(*entry))
-                add(static_cast<Message&>(*entry));
+            for (UnexpectedEntry& entry : *list) add(static_cast<Message&>(entry));
         }
     }
 

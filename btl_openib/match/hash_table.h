@@ -1,50 +1,27 @@
-// Intrusive lists, and a hash table of them that keeps equal keys in order of insertion.
+// A hash table that keeps equal keys in order of insertion, which Boost.Intrusive's does not.
 #pragma once
 
-#include <cstddef>
-#include <memory>
-
+#include "btl_openib/match/list.h"
 #include "btl_openib/match/wire.h"
+#include "btl_openib/status/board.h"
 
 namespace openib::match {
 
-// A place in a circular list, or the list itself. `next` is null while it is in none.
-struct ListNode {
-    ListNode* next;
-    ListNode* previous;
-
-    bool linked() const { return next != nullptr; }
-    void make_empty_list() { next = previous = this; }
-
-    void append(ListNode& item) {
-        item.next = this;
-        item.previous = previous;
-        previous->next = &item;
-        previous = &item;
-    }
-
-    void unlink() {
-        previous->next = next;
-        next->previous = previous;
-        next = nullptr;
-    }
-};
-
-// `KeyOf` gives the Envelope of a ListNode. The table does not own its items.
-template <class KeyOf>
+// `KeyOf` gives the Envelope of an Item, which is a Hook<>. The table does not own its items.
+template <class Item, class KeyOf>
 class HashTable {
 public:
     explicit HashTable(KeyOf key_of = {}) : key_of_(key_of) { rebuild(kFewestBuckets); }
 
     size_t size() const { return size_; }
 
-    void insert(ListNode& item, const Envelope& key) {
-        bucket_of(key).append(item);
+    void insert(Item& item, const Envelope& key) {
+        bucket_of(key).push_back(item);
         if (++size_ > mask_) [[unlikely]]
             rebuild((mask_ + 1) * 4);
     }
 
-    void erase(ListNode& item) {
+    void erase(Item& item) {
         item.unlink();
         --size_;
     }
@@ -55,23 +32,24 @@ public:
     }
 
     // The earliest with exactly this key, or null.
-    [[gnu::always_inline]] ListNode* find(const Envelope& key) const {
-        const ListNode& bucket = bucket_of(key);
-        for (ListNode* item = bucket.next; item != &bucket; item = item->next) {
-            if (key_of_(*item) == key) [[likely]]
-                return item;
+    [[gnu::always_inline]] Item* find(const Envelope& key) const {
+        for (Item& item : bucket_of(key)) {
+            if (key_of_(item) == key) [[likely]]
+                return &item;
         }
         return nullptr;
     }
 
-private:
-    friend struct StatusTables;
+    static status::Place<Item> items(const status::Place<HashTable>& table) {
+        return each(each(table / &HashTable::buckets_));
+    }
 
+private:
     static constexpr size_t kFewestBuckets = 256;
     static constexpr size_t kMostIdleBuckets = 65536;
 
     // Runs of 16 tags get neighbouring buckets, which spares cache misses in a deep queue.
-    [[gnu::always_inline]] ListNode& bucket_of(const Envelope& key) const {
+    [[gnu::always_inline]] List<Item>& bucket_of(const Envelope& key) const {
         constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
         const auto tag = static_cast<uint32_t>(key.tag);
         const uint64_t sender = uint64_t{static_cast<uint32_t>(key.source)} << 32 | key.context;
@@ -79,23 +57,17 @@ private:
     }
 
     [[gnu::noinline]] void rebuild(size_t count) {
-        const size_t old_count = buckets_ ? mask_ + 1 : 0;
-        const std::unique_ptr<ListNode[]> old = std::move(buckets_);
-        buckets_ = std::make_unique<ListNode[]>(count);
+        std::vector<List<Item>> other(count);
+        buckets_.edit([&](auto& buckets) { buckets.swap(other); });
         mask_ = count - 1;
-        for (size_t at = 0; at < count; ++at) buckets_[at].make_empty_list();
-        for (size_t at = 0; at < old_count; ++at) {
-            while (old[at].next != &old[at]) {
-                ListNode& item = *old[at].next;
-                item.unlink();
-                bucket_of(key_of_(item)).append(item);
-            }
-        }
+        for (List<Item>& old : other)
+            old.clear_and_dispose(
+                [this](Item* item) { bucket_of(key_of_(*item)).push_back(*item); });
     }
 
     size_t size_ = 0;
     size_t mask_ = 0;
-    std::unique_ptr<ListNode[]> buckets_;
+    status::Rows<List<Item>> buckets_;
     [[no_unique_address]] KeyOf key_of_;
 };
 

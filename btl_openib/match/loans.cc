@@ -24,40 +24,30 @@ bool takes_room(Message& message) {
 
 }  // namespace
 
-AnnouncedMessage* Loans::Debtor::oldest_blocked() const {
-    return blocked.next == &blocked ? nullptr : static_cast<AnnouncedMessage*>(blocked.next);
-}
-
-Loans::Loans(UnexpectedBudget& budget) : budget_(budget) {
-    entitled_.make_empty_list();
-    waiting_.make_empty_list();
-}
-
 void Loans::block(AnnouncedMessage& message) {
     const auto [place, is_new] = debtors_.try_emplace(message.endpoint);
     Debtor& debtor = place->second;
     message.number = ++last_number_;
     if (is_new) {
         debtor.endpoint = message.endpoint;
-        debtor.blocked.make_empty_list();
         debtor.first_number = debtor.served_number = message.number;
         debtor.served_at = polled_;
     }
     count(debtor, message);
-    debtor.blocked.append(message);
+    debtor.blocked.push_back(message);
     if (!debtor.linked()) enqueue(debtor);
 }
 
 AnnouncedMessage* Loans::admit() {
     if (!any_blocked()) return nullptr;
-    const bool entitled = entitled_.next != &entitled_;
-    auto& debtor = static_cast<Debtor&>(*(entitled ? entitled_ : waiting_).next);
-    AnnouncedMessage* message = debtor.oldest_blocked();
+    const bool entitled = !entitled_.empty();
+    Debtor& debtor = (entitled ? entitled_ : waiting_).front();
+    AnnouncedMessage* message = &debtor.blocked.front();
     const int64_t cost = cost_of_buffering(*message);
     const bool beyond_budget = cost > budget_.reserve();
     if (beyond_budget && !entitled) return nullptr;
 
-    message->unlink();
+    message->unblock();
     borrow(debtor, cost, beyond_budget);
     if (!debtor.oldest_blocked())
         lend_credit(debtor, UnexpectedBudget::cost_of(message->size), beyond_budget);
@@ -85,7 +75,7 @@ void Loans::on_leaving(Message& message) {
 
     const int64_t cost = UnexpectedBudget::cost_of(message.size);
     if (AnnouncedMessage* announced = as_announced(message)) {
-        if (announced->is_blocked()) announced->unlink();
+        if (announced->is_blocked()) announced->unblock();
         if (announced->buffered) repay(*debtor, cost_of_buffering(message));
         if (!debtor->oldest_blocked()) enqueue(*debtor);
     } else {
@@ -135,7 +125,7 @@ void Loans::count(Debtor& debtor, Message& message) {
 
 void Loans::enqueue(Debtor& debtor) {
     if (debtor.linked()) debtor.unlink();
-    if (debtor.oldest_blocked()) (debtor.leeway > 0 ? entitled_ : waiting_).append(debtor);
+    if (debtor.oldest_blocked()) (debtor.leeway > 0 ? entitled_ : waiting_).push_back(debtor);
 }
 
 // Credit spares the sender a round trip for each message. It gets about as much as it has used.

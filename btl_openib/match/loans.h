@@ -28,13 +28,13 @@ public:
     // Of a longer time between two polls, the rest counts as spent outside MPI.
     static constexpr Duration kLongestPoll = std::chrono::milliseconds(1);
 
-    explicit Loans(UnexpectedBudget& budget);
+    explicit Loans(UnexpectedBudget& budget) : budget_(budget) {}
     Loans(const Loans&) = delete;
     Loans& operator=(const Loans&) = delete;
 
     // Unless this holds, only block() needs to be called.
     [[gnu::always_inline]] bool any() const { return !debtors_.empty(); }
-    bool any_blocked() const { return entitled_.next != &entitled_ || waiting_.next != &waiting_; }
+    bool any_blocked() const { return !entitled_.empty() || !waiting_.empty(); }
 
     // For a message that has been kept and has `may_buffer`, in place of on_kept().
     void block(AnnouncedMessage& message);
@@ -55,9 +55,9 @@ public:
 private:
     // A sender, from its first blocked message until none of its messages since then is left.
     // While it has blocked ones, it is in `entitled_` or `waiting_`.
-    struct Debtor : ListNode {
+    struct Debtor : Hook<> {
         Endpoint* endpoint;
-        ListNode blocked;       // AnnouncedMessages, the oldest first
+        List<AnnouncedMessage, AnnouncedMessage> blocked;  // the oldest first
         uint64_t first_number;  // its messages from this one on count in `held`
         int64_t held;           // what those that are left would cost as eager ones
         int64_t lent;           // credit
@@ -68,7 +68,9 @@ private:
         Duration served_at;
         uint64_t served_number;
 
-        AnnouncedMessage* oldest_blocked() const;
+        const AnnouncedMessage* oldest_blocked() const {
+            return blocked.empty() ? nullptr : &blocked.front();
+        }
         int64_t next_leeway() const { return std::max(overdraft, kFirstOverdraft); }
     };
 
@@ -84,8 +86,8 @@ private:
 
     UnexpectedBudget& budget_;
     std::unordered_map<const Endpoint*, Debtor> debtors_;
-    ListNode entitled_{};  // those with leeway
-    ListNode waiting_{};   // the others, which take turns at the reserve
+    List<Debtor> entitled_;  // those with leeway
+    List<Debtor> waiting_;   // the others, which take turns at the reserve
     int64_t overdrawn_ = 0;
     uint64_t last_number_ = 0;
 

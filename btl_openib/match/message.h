@@ -17,9 +17,10 @@ struct Message : UnexpectedEntry {
     uint64_t number;  // Loans counts arrivals with it, and leaves it 0 while nobody is in debt
 };
 
-struct AnnouncedMessage : Message, ListNode {
+struct AnnouncedMessage : Message, Hook<AnnouncedMessage> {
     // Its send is small and waits for room, among its sender's others in Loans.
-    bool is_blocked() const { return linked(); }
+    bool is_blocked() const { return Hook<AnnouncedMessage>::linked(); }
+    void unblock() { Hook<AnnouncedMessage>::unlink(); }
 
     ByteView head() const { return {reinterpret_cast<const std::byte*>(this + 1), head_size}; }
 

@@ -34,10 +34,9 @@ public:
     [[gnu::always_inline]] Receive* take(const Envelope& message) {
         if (wild_ != 0) [[unlikely]]
             return take_among_wildcards(message);
-        ListNode* found = table_.find(message);
-        if (!found) return nullptr;
-        table_.erase(*found);
-        return &static_cast<Receive&>(*found);
+        Receive* found = table_.find(message);
+        if (found) table_.erase(*found);
+        return found;
     }
 
     // The receive that take() would give.
@@ -45,20 +44,19 @@ public:
         Receive* earliest = nullptr;
         for (Shape shape = 0; shape < kShapes; ++shape) {
             if ((shape == 0 ? table_.size() - wild_ : with_shape_[shape]) == 0) continue;
-            auto* found = static_cast<Receive*>(table_.find(pattern_for(message, shape)));
+            Receive* found = table_.find(pattern_for(message, shape));
             if (found && (!earliest || found->number < earliest->number)) earliest = found;
         }
         return earliest;
     }
 
-private:
-    friend struct StatusTables;
+    static status::Entries status(const status::Entries& callers);
 
+private:
     struct KeyOf {
-        const Envelope& operator()(const ListNode& node) const {
-            return static_cast<const Receive&>(node).envelope;
-        }
+        const Envelope& operator()(const Receive& receive) const { return receive.envelope; }
     };
+    using Table = HashTable<Receive, KeyOf>;
 
     [[gnu::noinline]] Receive* take_among_wildcards(Envelope message) {
         Receive* earliest = peek(message);
@@ -66,7 +64,7 @@ private:
         return earliest;
     }
 
-    HashTable<KeyOf> table_;
+    Table table_;
     uint64_t next_number_ = 0;
     size_t wild_ = 0;
     std::array<size_t, kShapes> with_shape_{};

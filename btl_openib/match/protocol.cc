@@ -36,9 +36,10 @@ Protocol::Protocol(const Limits& limits, Packer packer, const bool& threaded)
 
 Protocol::~Protocol() {
     for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
-        while (UnexpectedEntry* message = messages->first()) {
-            messages->remove(*message);
-            ::operator delete(message);
+        while (!messages->empty()) {
+            UnexpectedEntry& message = *messages->begin();
+            messages->remove(message);
+            ::operator delete(&message);
         }
     }
 }
@@ -173,8 +174,8 @@ EndpointSet Protocol::endpoints_in_use() {
     EndpointSet in_use;
     size_t entries = 0;
     for (UnexpectedMessages* messages : {&unexpected_, &claimed_}) {
-        for (auto* message = messages->first(); message; message = messages->after(*message)) {
-            in_use.insert(static_cast<Message*>(message)->endpoint);
+        for (UnexpectedEntry& message : *messages) {
+            in_use.insert(static_cast<Message&>(message).endpoint);
             ++entries;
         }
     }
@@ -207,7 +208,7 @@ void Protocol::store_head(Endpoint& from, Receive& receive, ByteView head) {
 void Protocol::accept(Message& message, Receive& receive) {
     Endpoint& from = *message.endpoint;
     receive.is_receive = true;
-    receive.ListNode::next = nullptr;
+    receive.mark_unlinked();
     awaited_.remove(message);
     const bool any_debtors = loans_.any();
     if (any_debtors) [[unlikely]]
@@ -397,7 +398,6 @@ void Protocol::keep_announced(Endpoint& from, const ReadyToSend& ready,
                                                   ready.id, ready.size, head.size());
     message.head_size = head.size();
     copy_bytes(head, reinterpret_cast<std::byte*>(&message + 1));
-    message.next = nullptr;
     message.rendezvous = &rendezvous;
     message.may_buffer = ready.flags & ReadyToSend::kMayBuffer;
     message.buffered = false;

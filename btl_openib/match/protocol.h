@@ -124,9 +124,10 @@ public:
     // Add a receive before it is started, and only while is_locked().
     BackgroundReceives background;
 
-private:
-    friend struct StatusTables;
+    // `of_receive` is what the caller can add about a Receive.
+    static status::Entries status(const status::Entries& of_receive);
 
+private:
     [[gnu::always_inline]] void finish_eager(Endpoint& from, Receive& receive,
                                              const Envelope& envelope, ByteView data,
                                              Queue<Request> Finished::*queue = &Finished::plain) {

@@ -45,7 +45,7 @@ struct Finished {
     Queue<Request> locked;
 };
 
-struct Receive : Request, ListNode {
+struct Receive : Request, Hook<> {
     // The caller sets these. At the end they are the message's envelope and the bytes stored.
     Envelope envelope;
     Data data;

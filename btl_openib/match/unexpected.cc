@@ -3,12 +3,8 @@
 namespace openib::match {
 namespace {
 
-UnexpectedEntry* owner_of(const ListNode& node, size_t offset) {
-    return reinterpret_cast<UnexpectedEntry*>(reinterpret_cast<uintptr_t>(&node) - offset);
-}
-
-UnexpectedEntry* owner_in_table(const ListNode& node, Shape shape) {
-    return owner_of(node, offsetof(UnexpectedEntry, by_pattern) + shape * sizeof(ListNode));
+UnexpectedEntry* owner_in_table(Hook<>& hook, Shape shape) {
+    return static_cast<UnexpectedEntry*>(reinterpret_cast<PatternHooks*>(&hook - shape));
 }
 
 constexpr Shape kAllWild = kWildSource | kWildTag;
@@ -22,12 +18,12 @@ Envelope key_for(const Envelope& message, Shape shape) {
 
 }  // namespace
 
-Envelope UnexpectedMessages::KeyOf::operator()(const ListNode& node) const {
-    return key_for(owner_in_table(node, shape)->envelope, shape);
+Envelope UnexpectedMessages::KeyOf::operator()(Hook<>& hook) const {
+    return key_for(owner_in_table(hook, shape)->envelope, shape);
 }
 
 void UnexpectedMessages::remove(UnexpectedEntry& message) {
-    message.in_order.unlink();
+    message.unlink();
     for (Shape shape = 0; shape < kShapes; ++shape) {
         if (!message.by_pattern[shape].linked()) continue;
         tables_[shape].erase(message.by_pattern[shape]);
@@ -35,11 +31,10 @@ void UnexpectedMessages::remove(UnexpectedEntry& message) {
     }
 }
 
-UnexpectedEntry* UnexpectedMessages::find(const Envelope& pattern) {
+UnexpectedEntry* UnexpectedMessages::search(const Envelope& pattern) {
     const Shape shape = shape_of(pattern);
-    UnexpectedEntry* oldest = first();
-    if (!oldest || pattern_for(oldest->envelope, shape) == pattern) return oldest;
-    return look_up(shape, pattern);
+    UnexpectedEntry& oldest = in_order_.front();
+    return pattern_for(oldest.envelope, shape) == pattern ? &oldest : look_up(shape, pattern);
 }
 
 UnexpectedEntry* UnexpectedMessages::find_in(uint32_t context) {
@@ -49,24 +44,17 @@ UnexpectedEntry* UnexpectedMessages::find_in(uint32_t context) {
 
 UnexpectedEntry* UnexpectedMessages::look_up(Shape shape, const Envelope& key) {
     hash_newcomers(shape);
-    const ListNode* found = tables_[shape].find(key);
+    Hook<>* found = tables_[shape].find(key);
     return found ? owner_in_table(*found, shape) : nullptr;
-}
-
-UnexpectedEntry* UnexpectedMessages::at(ListNode* place) {
-    return place == &in_order_ ? nullptr : owner_of(*place, offsetof(UnexpectedEntry, in_order));
 }
 
 // Messages enter a table in order of arrival, so those that it lacks are at the end of the list.
 // This walks back to the last one that it has, and adds the rest.
 void UnexpectedMessages::hash_newcomers(Shape shape) {
-    ListNode* last_hashed = in_order_.previous;
-    while (last_hashed != &in_order_ && !at(last_hashed)->by_pattern[shape].linked()) {
-        last_hashed = last_hashed->previous;
-    }
-    for (UnexpectedEntry* message = at(last_hashed->next); message; message = after(*message)) {
+    auto message = end();
+    while (message != begin() && !std::prev(message)->by_pattern[shape].linked()) --message;
+    for (; message != end(); ++message)
         tables_[shape].insert(message->by_pattern[shape], key_for(message->envelope, shape));
-    }
 }
 
 }  // namespace openib::match

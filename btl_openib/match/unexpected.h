@@ -7,9 +7,11 @@
 
 namespace openib::match {
 
-struct UnexpectedEntry {
-    std::array<ListNode, kShapes> by_pattern{};
-    ListNode in_order{};
+struct PatternHooks {
+    std::array<Hook<>, kShapes> by_pattern;
+};
+
+struct UnexpectedEntry : PatternHooks, Hook<> {
     Envelope envelope{};
 };
 
@@ -17,40 +19,37 @@ struct UnexpectedEntry {
 // table, so messages that are received in the order of their arrival are never hashed.
 class UnexpectedMessages {
 public:
-    UnexpectedMessages() { in_order_.make_empty_list(); }
-    UnexpectedMessages(const UnexpectedMessages&) = delete;
-    UnexpectedMessages& operator=(const UnexpectedMessages&) = delete;
+    // The list's own empty() costs two more instructions, in every receive.
+    bool empty() const { return in_order_.begin() == in_order_.end(); }
 
-    bool empty() const { return in_order_.next == &in_order_; }
-
-    void add(UnexpectedEntry& message) { in_order_.append(message.in_order); }
+    void add(UnexpectedEntry& message) { in_order_.push_back(message); }
     void remove(UnexpectedEntry& message);
 
     // The earliest message that matches, or null.
-    UnexpectedEntry* find(const Envelope& pattern);
+    UnexpectedEntry* find(const Envelope& pattern) { return empty() ? nullptr : search(pattern); }
 
     // One of the context's messages, or null.
     UnexpectedEntry* find_in(uint32_t context);
 
-    // For walking in order of arrival; null at the end.
-    UnexpectedEntry* first() { return at(in_order_.next); }
-    UnexpectedEntry* after(const UnexpectedEntry& message) { return at(message.in_order.next); }
+    // In order of arrival.
+    auto begin() { return in_order_.begin(); }
+    auto end() { return in_order_.end(); }
+
+    static status::Entries status();
 
 private:
-    friend struct StatusTables;
-
     struct KeyOf {
         Shape shape;
-        Envelope operator()(const ListNode& node) const;
+        Envelope operator()(Hook<>& hook) const;
     };
+    using Table = HashTable<Hook<>, KeyOf>;
 
-    UnexpectedEntry* at(ListNode* place);
+    UnexpectedEntry* search(const Envelope& pattern);
     UnexpectedEntry* look_up(Shape shape, const Envelope& key);
     void hash_newcomers(Shape shape);
 
-    ListNode in_order_{};
-    std::array<HashTable<KeyOf>, kShapes> tables_{HashTable<KeyOf>({0}), HashTable<KeyOf>({1}),
-                                                  HashTable<KeyOf>({2}), HashTable<KeyOf>({3})};
+    List<UnexpectedEntry> in_order_;
+    std::array<Table, kShapes> tables_{Table({0}), Table({1}), Table({2}), Table({3})};
 };
 
 }  // namespace openib::match

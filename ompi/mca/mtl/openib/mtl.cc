@@ -69,7 +69,7 @@ void Mtl::add_processes(std::span<ompi_proc_t*> processes) {
     opal_progress_register(progress);
     open(progress);
     shared_memory_.open(processes);
-    board_.emplace(match::StatusTables::of(protocol));
+    board_.emplace(match::status_of(protocol));
     patch_pml();
 }
 

@@ -7,7 +7,6 @@ namespace openib::match {
 namespace {
 
 using status::kRow;
-using status::Place;
 using status::Step;
 
 // Open MPI's collectives use negative tags, each range running downwards.
@@ -64,23 +63,7 @@ status::Entry mpi_state_entry() {
     return label("mpi_state", status::place_of(ompi_mpi_state).then<int32_t>({Step::kAdd}), states);
 }
 
-template <class Row>
-status::Entries envelope_entries() {
-    const auto envelope = kRow<Row> / &Row::envelope;
-    return {number("context", envelope / &Envelope::context),
-            number("source", envelope / &Envelope::source),
-            number("tag", envelope / &Envelope::tag)};
-}
-
-void add_process(status::Entries& entries, const Place<Endpoint*>& endpoint) {
-    const auto named = (*endpoint).as<mtl::NamedEndpoint>(&Endpoint::peer);
-    for (const Place<ProcessName>& process :
-         {endpoint / &Endpoint::peer / &Peer::name, named / &mtl::NamedEndpoint::name}) {
-        entries.push_back(number("job", process / &ProcessName::job));
-        entries.push_back(number("rank", process / &ProcessName::rank));
-    }
-}
-
+// What only Open MPI knows of a receive.
 status::Entries receive_entries() {
     const auto communicator =
         kRow<Receive>.then<mca_mtl_request_t>({Step::kAdd, -int64_t{sizeof(mca_mtl_request_t)}}) /
@@ -93,48 +76,18 @@ status::Entries receive_entries() {
     const auto source = (*members).then<ompi_proc_t*>({Step::kIndex, sizeof(void*), index});
     const auto name = source / &ompi_proc_t::super / &opal_proc_t::proc_name;
 
-    status::Entries entries = envelope_entries<Receive>();
-    entries.push_back(number("bytes", kRow<Receive> / &Receive::data / &Data::size));
-    entries.push_back(number("order", kRow<Receive> / &Receive::number));
-    entries.push_back(text("communicator", comm / &ompi_communicator_t::c_name));
-    entries.push_back(number("job", name / &opal_process_name_t::jobid));
-    entries.push_back(number("rank", name / &opal_process_name_t::vpid));
-    // For a process that it has not dealt with, Open MPI keeps the name in place of a pointer.
-    entries.push_back(number("sentinel", source));
-    return entries;
-}
-
-status::Entries message_entries() {
-    status::Entries entries = envelope_entries<Message>();
-    entries.push_back(number("bytes", kRow<Message> / &Message::size));
-    add_process(entries, kRow<Message> / &Message::endpoint);
-    return entries;
-}
-
-Place<ListNode> each_listed(const Place<ListNode>& list) {
-    return each_linked(list / &ListNode::next, &ListNode::next);
+    return {
+        text("communicator", comm / &ompi_communicator_t::c_name),
+        number("job", name / &opal_process_name_t::jobid),
+        number("rank", name / &opal_process_name_t::vpid),
+        // For a process that it has not dealt with, Open MPI keeps the name in place of a pointer.
+        number("sentinel", source)};
 }
 
 }  // namespace
 
-status::Entries StatusTables::of(const Protocol& protocol) {
-    const auto& hashed = protocol.posted_.table_;
-    const int64_t to_mask =
-        reinterpret_cast<intptr_t>(&hashed.mask_) - reinterpret_cast<intptr_t>(&hashed.buckets_);
-    const auto buckets = status::place_of(hashed.buckets_)
-                             .then<ListNode>({Step::kMasked, sizeof(ListNode), to_mask});
-    const auto arrivals = each_listed(status::place_of(protocol.unexpected_.in_order_));
-    const auto waiting = each(status::place_of(protocol.rendezvous_sender_.pending_));
-    using Pending = RendezvousSender::Pending;
-    status::Entries send{
-        number("bytes", kRow<Pending> / &Pending::send / &Send::data / &Data::size)};
-    send.push_back(number("address", kRow<Pending> / &Pending::send));
-    add_process(send, kRow<Pending> / &Pending::endpoint);
-    return {
-        table("posted", each_listed(buckets).as<Receive>(&ListNode::next), receive_entries()),
-        table("unexpected", arrivals.within<Message>(&UnexpectedEntry::in_order),
-              message_entries()),
-        table("sends", waiting.unless_zero(&Pending::state), send),
+status::Entries status_of(const Protocol& protocol) {
+    const status::Entries of_mpi{
         number("blocking_receive",
                status::place_of(BlockedOn<Receive>::current).then<Receive>({Step::kLoad}) /
                    &Receive::number),
@@ -143,6 +96,7 @@ status::Entries StatusTables::of(const Protocol& protocol) {
         mpi_state_entry(),
         object("collectives", kRow<TagRange>, collective_entries()),
     };
+    return entries_of(status::place_of(protocol), Protocol::status(receive_entries())) + of_mpi;
 }
 
 }  // namespace openib::match

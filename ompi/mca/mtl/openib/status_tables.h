@@ -25,8 +25,6 @@ public:
 };
 
 // What openib_top shows of the MTL: posted receives, unexpected messages and waiting sends.
-struct StatusTables {
-    static status::Entries of(const Protocol& protocol);
-};
+status::Entries status_of(const Protocol& protocol);
 
 }  // namespace openib::match
