@@ -1,13 +1,12 @@
 // Directions to values in this process's memory, which another process can follow.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <stdexcept>
 #include <type_traits>
 #include <unordered_map>
 #include <vector>
@@ -44,9 +43,11 @@ int64_t offset_in(Member Class::*member) {
 // Finds where a library's object keeps a pointer, by looking for it in a sample.
 template <class Sample>
 int64_t offset_of_pointer(const Sample& sample, const void* pointer) {
-    std::array<const void*, sizeof sample / sizeof pointer> words{};
-    std::memcpy(words.data(), static_cast<const void*>(&sample), sizeof words);
-    return (std::ranges::find(words, pointer) - words.begin()) * int64_t{sizeof pointer};
+    const auto* bytes = reinterpret_cast<const std::byte*>(&sample);
+    for (size_t offset = 0; offset < sizeof sample; offset += sizeof pointer) {
+        if (std::memcmp(bytes + offset, &pointer, sizeof pointer) == 0) return offset;
+    }
+    throw std::logic_error("a list's node holds no plain pointer");
 }
 
 inline int64_t bytes_between(const void* from, const void* to) {
