@@ -3,6 +3,7 @@ libengine_la_SOURCES += \
 	btl_openib/connect/connector.h \
 	btl_openib/connect/courier.cc \
 	btl_openib/connect/courier.h \
+	btl_openib/connect/exchange_table.h \
 	btl_openib/connect/handshake.cc \
 	btl_openib/connect/handshake.h \
 	btl_openib/connect/link_owner.h \

@@ -6,11 +6,10 @@ namespace openib {
 namespace {
 
 using Step = Handshake::Step;
+using Stage = Exchange::Stage;
 using AttemptNews = LinkOwner::AttemptNews;
 
 constexpr Duration kFirstResend = std::chrono::milliseconds(20);
-// Enough to keep a port's adapter busy. An attempt that waits here can still merge with a request.
-constexpr unsigned kMostCommands = 2;
 // Requests of ours that are out and recent.
 constexpr unsigned kMostAsking = 16;
 
@@ -45,65 +44,39 @@ void Connector::listen(Port& port) {
 }
 
 void Connector::close() {
-    closed_ = true;
     courier_.close();
-    while (!exchanges_.empty()) drop(ExchangeRef(exchanges_.begin()->second));
+    while (const ExchangeRef exchange = exchanges_.any()) drop(exchange);
     if (rdmacm_) rdmacm_->close();
 }
 
 void Connector::start(ConnectOrder order) {
-    auto exchange = std::make_shared<Exchange>();
-    exchange->peer = order.peer;
-    exchange->secret = order.secret;
-    exchange->terms = {order.path, order.id, true};
-    exchange->attempt_id = order.id;
-    exchange->optional = order.optional;
-    exchange->admitted = true;
-    exchange->slot = std::move(order.slot);
-    context_.control.post([this, exchange = std::move(exchange)] {
-        if (closed_) return;
-        // The peer's request has come first, and its link will serve.
-        const auto serves = [&](const auto& entry) {
-            const Exchange& other = *entry.second;
-            return !other.terms.initiator && other.attempt_id == 0 &&
-                   other.peer == exchange->peer && other.peer != self_ &&
-                   other.stage != Exchange::Stage::kAccepted &&
-                   same_addresses(other.terms.path, exchange->terms.path);
-        };
-        if (const auto found = std::ranges::find_if(exchanges_, serves);
-            found != exchanges_.end()) {
-            Exchange& request = *found->second;
-            request.attempt_id = exchange->attempt_id;
-            if (!request.admitted) request.slot = std::move(exchange->slot);
-            return;
+    context_.control.post([this, order = std::move(order)]() mutable {
+        if (courier_.is_closed()) return;
+        // If the peer's request has come first, its link will serve.
+        ExchangeRef exchange = exchanges_.find_with(order.peer, [&](const Exchange& other) {
+            return !other.terms.initiator && other.attempt_id == 0 && other.peer != self_ &&
+                   other.stage != Stage::kAccepted && same_addresses(other.terms.path, order.path);
+        });
+        if (exchange) {
+            exchanges_.remove(exchange);
+            if (!exchange->admitted) exchange->slot = std::move(order.slot);
+        } else {
+            exchange = std::make_shared<Exchange>(Exchange{.peer = order.peer,
+                                                           .secret = order.secret,
+                                                           .terms = {order.path, order.id, true},
+                                                           .optional = order.optional,
+                                                           .slot = std::move(order.slot),
+                                                           .admitted = true,
+                                                           .queued_at = Clock::now()});
         }
-        exchanges_[{exchange->attempt_id, true}] = queued_.emplace_back(exchange);
+        exchange->attempt_id = order.id;
+        exchanges_.add(exchange);
     });
 }
 
 void Connector::forget(uint64_t id, bool initiator) {
-    context_.control.post([this, key = Key(id, initiator)] {
-        if (const ExchangeRef exchange = find(key)) drop(exchange);
-    });
-}
-
-void Connector::tell(Step step, ProcessName peer, uint64_t secret, const Path& path, uint64_t id) {
-    context_.control.post(
-        [=, this] { courier_.send(courier_.compose(step, peer, secret, path, id), path); });
-}
-
-void Connector::say_goodbye(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
-                            uint32_t received) {
     context_.control.post([=, this] {
-        Handshake goodbye = courier_.compose(Step::kGoodbye, peer, secret, path, id);
-        goodbye.psn = received;
-        courier_.send(goodbye, path);
-    });
-}
-
-void Connector::call_roll(ProcessName peer, uint64_t secret) {
-    context_.control.post([=, this] {
-        if (!closed_) courier_.call_roll(peer, secret);
+        if (const ExchangeRef exchange = exchanges_.find(id, initiator)) drop(exchange);
     });
 }
 
@@ -111,50 +84,35 @@ void Connector::receive(const Handshake& message, CarrierKind carrier) {
     context_.control.post([=, this] { on_message(message, carrier); });
 }
 
+// Requests go before our own attempts, because their senders have paid for a queue pair already.
 Time Connector::tick(Time now) {
-    Time next = courier_.tick(now);
-    start_queued(now);
-    for (const auto& [key, exchange] : exchanges_) {
-        // While our adapter is at work, a repeated request tells the peer that we have not given
-        // up.
-        const bool connecting = key.second && exchange->stage == Exchange::Stage::kConnecting;
-        if ((exchange->stage != Exchange::Stage::kAsking && !connecting) || exchange->cm_id)
-            continue;
-        if (now >= exchange->resend_at) send_request(*exchange, now);
-        next = std::min(next, exchange->resend_at);
+    while (const ExchangeRef stale = expiries_.take_due(now)) fail(stale, {Cause::kNoAnswer});
+    const uint32_t waiting_with_slots = start_requests(ExchangeTable::kRequestsWithSlots);
+    const uint32_t waiting = waiting_with_slots + start_requests(ExchangeTable::kRequests);
+    if (waiting_requests_.exchange(waiting) != waiting) context_.work.bell().ring();
+
+    while (asking_.take_due(now)) continue;
+    while (asking_.size() < kMostAsking) {
+        const ExchangeRef attempt = exchanges_.startable(ExchangeTable::kAttempts).first;
+        if (!attempt) break;
+        create(attempt);
     }
-    return queued_.empty() ? next : std::min(next, now + context_.timeouts.ping);
+    while (const ExchangeRef exchange = resends_.take_due(now)) send_request(exchange, now);
+    // Nothing announces that a link slot has become free.
+    return std::min({courier_.tick(now), resends_.first_time(), expiries_.first_time(),
+                     asking_.first_time(), waiting != 0 ? now + context_.timeouts.ping : kNever});
 }
 
-// Requests go before our own attempts, because their senders have paid for a queue pair already.
-void Connector::start_queued(Time now) {
-    const Timeouts& timeouts = context_.timeouts;
-    const Duration stale =
-        4 * std::max<Duration>(context_.config.carriers.datagram_resend, 4 * timeouts.attempt);
-    size_t asking = std::ranges::count_if(exchanges_, [&](const auto& entry) {
-        const Exchange& exchange = *entry.second;
-        return exchange.terms.initiator && exchange.stage != Exchange::Stage::kQueued &&
-               (exchange.stage != Exchange::Stage::kAsking ||
-                now - std::max(exchange.asked_at, exchange.heard_at) < timeouts.attempt);
-    });
-    uint32_t waiting = 0;
-    for (const bool attempts : {false, true}) {
-        for (const ExchangeRef& exchange : std::vector(queued_.begin(), queued_.end())) {
-            if (exchange->terms.initiator != attempts) continue;
-            if (!attempts && !exchange->cm_id && now - exchange->heard_at > stale) {
-                fail(exchange, {Cause::kNoAnswer});
-            } else if (commands_[exchange->terms.path.local_port] >= kMostCommands) {
-                continue;
-            } else if (attempts) {
-                if (asking++ < kMostAsking) create(exchange);
-            } else if ((waiting == 0 || exchange->slot) && admit(exchange)) {
-                create(exchange);
-            } else {
-                waiting += !exchange->dropped;
-            }
+// Gives how many are left waiting for a link slot.
+uint32_t Connector::start_requests(ExchangeTable::Queue queue) {
+    for (;;) {
+        const auto [oldest, count] = exchanges_.startable(queue);
+        if (oldest && admit(oldest)) {
+            create(oldest);
+        } else if (!oldest || !oldest->dropped) {
+            return count;
         }
     }
-    if (waiting_requests_.exchange(waiting) != waiting) context_.work.bell().ring();
 }
 
 bool Connector::admit(const ExchangeRef& exchange) {
@@ -171,8 +129,10 @@ bool Connector::admit(const ExchangeRef& exchange) {
 }
 
 void Connector::create(const ExchangeRef& exchange) {
-    queued_.remove(exchange);
-    exchange->stage = Exchange::Stage::kCreating;
+    exchanges_.dequeue(exchange);
+    expiries_.erase(exchange);
+    if (exchange->terms.initiator) asking_.set(exchange, kNever);
+    exchange->stage = Stage::kCreating;
     const Port& port = ports_[exchange->terms.path.local_port];
     const auto pkey_index = port.pkey_index(exchange->terms.path.pkey);
     if (!pkey_index && !port.device->iwarp)
@@ -193,30 +153,40 @@ void Connector::create(const ExchangeRef& exchange) {
 
 void Connector::on_created(const ExchangeRef& exchange) {
     if (!exchange->terms.initiator) return connect(exchange);
-    exchange->stage = Exchange::Stage::kAsking;
+    exchange->stage = Stage::kAsking;
     exchange->asked_at = Clock::now();
+    asking_.set(exchange, exchange->asked_at + context_.timeouts.attempt);
     owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAsked);
     if (exchange->terms.path.carrier == CarrierKind::kRdmacm) {
         exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms,
                                                    ports_[exchange->terms.path.local_port]);
     } else {
-        send_request(*exchange, exchange->asked_at);
+        send_request(exchange, exchange->asked_at);
     }
 }
 
-void Connector::send_request(Exchange& exchange, Time now) {
+void Connector::send_request(const ExchangeRef& exchange, Time now) {
     const Duration attempt = context_.timeouts.attempt;
-    courier_.send(compose(Step::kRequest, exchange), exchange.terms.path);
-    exchange.resend_at = now + (exchange.terms.path.carrier == CarrierKind::kDatagram
-                                    ? doubled(kFirstResend, exchange.requests_sent,
-                                              context_.config.carriers.datagram_resend)
-                                    : doubled(attempt / 4, exchange.requests_sent, 4 * attempt));
-    ++exchange.requests_sent;
+    const unsigned sent = exchange->requests_sent++;
+    courier_.send(compose(Step::kRequest, *exchange), exchange->terms.path);
+    resend_at(exchange,
+              now + (exchange->terms.path.carrier == CarrierKind::kDatagram
+                         ? doubled(kFirstResend, sent, context_.config.carriers.datagram_resend)
+                         : doubled(attempt / 4, sent, 4 * attempt)));
+}
+
+// librdmacm cannot be asked to repeat a request.
+void Connector::resend_at(const ExchangeRef& exchange, Time time) {
+    if (!exchange->cm_id) resends_.set(exchange, exchange->resend_at = time);
 }
 
 void Connector::connect(const ExchangeRef& exchange) {
-    exchange->stage = Exchange::Stage::kConnecting;
-    exchange->resend_at = Clock::now() + context_.timeouts.attempt / 2;
+    exchange->stage = Stage::kConnecting;
+    if (exchange->terms.initiator) {
+        asking_.set(exchange, kNever);
+        // While our adapter works, a repeated request tells the peer that we have not given up.
+        resend_at(exchange, Clock::now() + context_.timeouts.attempt / 2);
+    }
     const Path& path = exchange->terms.path;
     const Handshake& heard = exchange->heard;
     const auto queue_pair = exchange->queue_pair;
@@ -246,7 +216,7 @@ void Connector::hand_over(const ExchangeRef& exchange) {
         courier_.answer(exchange->heard, terms.path, Step::kReset);
         return drop(exchange);
     }
-    exchange->stage = Exchange::Stage::kAccepted;
+    exchange->stage = Stage::kAccepted;
     if (terms.initiator) return drop(exchange);
     if (exchange->cm_id) {
         command(
@@ -264,11 +234,11 @@ void Connector::hand_over(const ExchangeRef& exchange) {
 void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
                         std::function<void()> then) {
     const uint8_t port = exchange->terms.path.local_port;
-    ++commands_[port];
+    exchanges_.begin_command(port);
     // Each stage hands on what it holds, so that no queue pair is destroyed on the control thread.
     const auto finish = [this, exchange, port](std::function<void()> next,
                                                const std::optional<Failure>& failure) {
-        --commands_[port];
+        exchanges_.end_command(port);
         if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
         if (failure && failure->cause == Cause::kForbidden) owner_.on_forbidden(exchange->peer);
         if (exchange->dropped) {
@@ -295,7 +265,7 @@ void Connector::guarded(const ExchangeRef& exchange, const std::function<void()>
 }
 
 void Connector::fail(const ExchangeRef& exchange, const Failure& failure) {
-    const bool has_link = exchange->stage == Exchange::Stage::kAccepted;
+    const bool has_link = exchange->stage == Stage::kAccepted;
     if (has_link || exchange->attempt_id != 0)
         owner_.on_failure(exchange->peer, has_link ? exchange->terms.id : exchange->attempt_id,
                           failure);
@@ -307,13 +277,16 @@ void Connector::fail(const ExchangeRef& exchange, const Failure& failure) {
 
 void Connector::drop(const ExchangeRef& exchange) {
     if (std::exchange(exchange->dropped, true)) return;
-    if (exchange->cm_id && !exchange->terms.initiator &&
-        exchange->stage != Exchange::Stage::kAccepted)
+    if (exchange->cm_id && !exchange->terms.initiator && exchange->stage != Stage::kAccepted)
         rdma_reject(exchange->cm_id->get(), nullptr, 0);
-    if (exchange->stage == Exchange::Stage::kQueued) queued_.remove(exchange);
     exchange->slot.reset();
     discard(*exchange);
-    exchanges_.erase({exchange->terms.id, exchange->terms.initiator});
+    unfile(exchange);
+}
+
+void Connector::unfile(const ExchangeRef& exchange) {
+    exchanges_.remove(exchange);
+    for (Agenda* agenda : {&resends_, &expiries_, &asking_}) agenda->erase(exchange);
 }
 
 void Connector::discard(Exchange& exchange) {
@@ -327,43 +300,41 @@ void Connector::discard(Exchange& exchange) {
 void Connector::on_message(const Handshake& message, CarrierKind carrier,
                            std::shared_ptr<CmId> id) {
     const auto way_back = courier_.path_back(message, carrier);
-    if (closed_ || !way_back) {
+    if (courier_.is_closed() || !way_back) {
         if (id) rdma_reject(id->get(), nullptr, 0);
         return;
     }
     const Path& path = *way_back;
     if (message.step == Step::kRequest) return on_request(message, path, std::move(id));
-    if (id) return;
-    if (message.step == Step::kGoodbye) owner_.on_liveness(message, path);
-    if (message.step >= Step::kHeartbeat) return owner_.on_liveness(message, path);
-    if (message.step == Step::kRollCall) return courier_.answer(message, path, Step::kPresent);
-    if (message.step != Step::kPresent) return on_answer(message, path);
-    const bool is_echo = message.from == self_;
-    owner_.on_present(is_echo ? ProcessName::from_key(message.link_id) : message.from, is_echo);
+    if (!id && !courier_.relay(message, path)) on_answer(message, path);
 }
 
 void Connector::on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id) {
     const Time now = Clock::now();
-    ExchangeRef exchange = find({request.link_id, false});
+    const Time stale_at = now + 4 * std::max<Duration>(context_.config.carriers.datagram_resend,
+                                                       4 * context_.timeouts.attempt);
+    ExchangeRef exchange = exchanges_.find(request.link_id, false);
     if (exchange && !id) {  // our answer is late, or was lost
-        exchange->heard_at = now;
-        if (exchange->stage != Exchange::Stage::kAccepted)
-            return courier_.answer(request, path, Step::kBusy);
+        if (exchange->stage == Stage::kQueued && !exchange->cm_id)
+            expiries_.set(exchange, stale_at);
+        if (exchange->stage != Stage::kAccepted) return courier_.answer(request, path, Step::kBusy);
         owner_.on_request_repeated(request.from);
         return courier_.send(exchange->reply, path);
     }
     const Port& port = ports_[request.to_port];
-    ExchangeRef own = crossing_attempt(request.from, path);
+    ExchangeRef own = exchanges_.find_with(request.from, [&](const Exchange& other) {
+        return other.terms.initiator && other.peer != self_ && same_route(other.terms.path, path);
+    });
     // When both ends have asked, the request of the lower name stands. One of ours from before an
     // outage may be far into its back-off; librdmacm's cannot be hurried, so it races the peer's.
-    bool ours_stands = own && own->stage >= Exchange::Stage::kAsking &&
-                       (self_.key() < request.from.key() || own->stage != Exchange::Stage::kAsking);
+    bool ours_stands = own && own->stage >= Stage::kAsking &&
+                       (self_.key() < request.from.key() || own->stage != Stage::kAsking);
     if (ours_stands && id && now - own->asked_at > context_.timeouts.attempt) {
         ours_stands = false;
         own = nullptr;
     }
-    if (ours_stands && !id && own->stage == Exchange::Stage::kAsking) {
-        own->resend_at = std::min(own->resend_at, now + kFirstResend);
+    if (ours_stands && !id && own->stage == Stage::kAsking) {
+        resend_at(own, std::min(own->resend_at, now + kFirstResend));
         owner_.on_attempt_news(own->peer, own->attempt_id, AttemptNews::kBusy);
     }
     const bool repeated = request.from != self_ && owner_.has_link(request.from, request.link_id);
@@ -377,60 +348,56 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
         fail(own, {Cause::kClosed});
         own = nullptr;
     }
-    exchange = own ? own : queue_request(request, id != nullptr);
-    if (own) exchanges_.erase({own->terms.id, true});
-    exchanges_[{request.link_id, false}] = exchange;
+    if (own) unfile(own);
+    exchange = own ? own : new_request(request, id != nullptr);
     exchange->peer = request.from;
     exchange->secret = request.reply_secret;
     exchange->terms = {path, request.link_id, false};
     exchange->heard = request;
-    exchange->heard_at = now;
     exchange->cm_id = std::move(id);
+    exchanges_.add(exchange);
+    if (exchange->stage == Stage::kQueued && !exchange->cm_id) expiries_.set(exchange, stale_at);
     if (path.carrier == CarrierKind::kDatagram) courier_.answer(request, path, Step::kBusy);
     if (!own) return;
     owner_.on_attempt_news(own->peer, own->attempt_id, AttemptNews::kAnswered);
-    if (own->stage == Exchange::Stage::kAsking) guarded(own, [&] { connect(own); });
+    if (own->stage == Stage::kAsking) guarded(own, [&] { connect(own); });
 }
 
 // librdmacm does not repeat a request, so only a peer's next one shows that it has given up
 // waiting. That takes the earlier one's place in the queue.
-Connector::ExchangeRef Connector::queue_request(const Handshake& request, bool through_rdmacm) {
-    const auto earlier = std::ranges::find_if(queued_, [&](const ExchangeRef& other) {
-        return through_rdmacm && other->cm_id && !other->terms.initiator &&
-               other->attempt_id == 0 && other->peer == request.from && !other->heard.optional &&
-               !request.optional;
+ExchangeRef Connector::new_request(const Handshake& request, bool through_rdmacm) {
+    const ExchangeRef earlier = exchanges_.find_with(request.from, [&](const Exchange& other) {
+        return through_rdmacm && other.cm_id && other.stage == Stage::kQueued &&
+               other.attempt_id == 0 && !other.heard.optional && !request.optional;
     });
-    const ExchangeRef exchange = *queued_.insert(earlier, std::make_shared<Exchange>());
-    if (earlier != queued_.end()) drop(ExchangeRef(*earlier));
-    return exchange;
+    if (earlier) drop(earlier);
+    return std::make_shared<Exchange>(
+        Exchange{.queued_at = earlier ? earlier->queued_at : Clock::now()});
 }
 
 void Connector::on_answer(const Handshake& message, const Path& path) {
-    if (message.step == Step::kGoodbye)
-        owner_.on_goodbye(message.from, message.reply_secret, message.psn);
     if (message.step == Step::kReset || message.step == Step::kGoodbye) {
         for (const bool initiator : {false, true}) {
-            if (const ExchangeRef ended = find({message.link_id, initiator}))
+            if (const ExchangeRef ended = exchanges_.find(message.link_id, initiator))
                 fail(ended, {Cause::kPeerClosed});
         }
         return owner_.on_failure(message.from, message.link_id, {Cause::kPeerClosed});
     }
-    const ExchangeRef exchange = find({message.link_id, true});
+    const ExchangeRef exchange = exchanges_.find(message.link_id, true);
     if (!exchange) {
         // The peer has made a queue pair for a request that we have given up.
         if (message.step == Step::kReply && !owner_.has_link(message.from, message.link_id))
             courier_.answer(message, path, Step::kReset);
         return;
     }
-    if (exchange->peer != message.from || exchange->stage != Exchange::Stage::kAsking ||
-        exchange->cm_id)
+    if (exchange->peer != message.from || exchange->stage != Stage::kAsking || exchange->cm_id)
         return;
-    exchange->heard_at = Clock::now();
+    const Time now = Clock::now();
+    asking_.set(exchange, now + context_.timeouts.attempt);
     if (message.step == Step::kNoRoom) return fail(exchange, {Cause::kPeerClosed});
     if (message.step == Step::kLimit) return fail(exchange, {Cause::kPeerLimit});
     if (message.step == Step::kBusy) {
-        exchange->resend_at =
-            std::max(exchange->resend_at, exchange->heard_at + context_.timeouts.ping);
+        resend_at(exchange, std::max(exchange->resend_at, now + context_.timeouts.ping));
         return owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kBusy);
     }
     owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAnswered);
@@ -446,13 +413,13 @@ void Connector::on_cm_event(const RdmacmCarrier::Event& event) {
     using EventKind = RdmacmCarrier::Event::Kind;
     if (event.kind == EventKind::kRequest)
         return on_message(*event.message, CarrierKind::kRdmacm, event.id);
-    const ExchangeRef exchange = find({event.link_id, event.initiator});
+    const ExchangeRef exchange = exchanges_.find(event.link_id, event.initiator);
     if (event.kind == EventKind::kError) {
         const Failure failure{Cause::kBroken, event.error};
         return exchange ? fail(exchange, failure)
                         : owner_.on_failure(event.peer, event.link_id, failure);
     }
-    if (!exchange || exchange->stage != Exchange::Stage::kAsking) return;
+    if (!exchange || exchange->stage != Stage::kAsking) return;
     guarded(exchange, [&] {
         Path& path = exchange->terms.path;
         if (event.kind == EventKind::kAddressResolved)
@@ -475,20 +442,6 @@ void Connector::on_cm_event(const RdmacmCarrier::Event& event) {
         path.mtu = std::min(path.mtu, event.message->mtu);
         connect(exchange);
     });
-}
-
-Connector::ExchangeRef Connector::find(Key key) const {
-    const auto found = exchanges_.find(key);
-    return found == exchanges_.end() ? nullptr : found->second;
-}
-
-Connector::ExchangeRef Connector::crossing_attempt(ProcessName peer, const Path& path) const {
-    if (peer == self_) return nullptr;
-    for (const auto& [key, own] : exchanges_) {
-        if (own->terms.initiator && own->peer == peer && same_route(own->terms.path, path))
-            return own;
-    }
-    return nullptr;
 }
 
 Handshake Connector::compose(Step step, const Exchange& exchange) const {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "btl_openib/connect/courier.h"
-#include "btl_openib/connect/rdmacm_carrier.h"
+#include "btl_openib/connect/exchange_table.h"
 
 namespace openib {
 
@@ -18,14 +18,16 @@ public:
     void start(ConnectOrder order);
     // Ends the handshake with this id, because its link is ready or is no longer wanted.
     void forget(uint64_t id, bool initiator);
-    // Sends a step that needs no queue pair, as far as the path's carrier can.
+    // Courier describes these three.
     void tell(Handshake::Step step, ProcessName peer, uint64_t secret, const Path& path,
-              uint64_t id);
-    // The same for a goodbye, which acknowledges the messages before the number `received`.
+              uint64_t id) {
+        courier_.tell(step, peer, secret, path, id, 0);
+    }
     void say_goodbye(ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
-                     uint32_t received);
-    // Asks through the name service whether the peer runs, and sends ourselves an echo.
-    void call_roll(ProcessName peer, uint64_t secret);
+                     uint32_t received) {
+        courier_.tell(Handshake::Step::kGoodbye, peer, secret, path, id, received);
+    }
+    void call_roll(ProcessName peer, uint64_t secret) { courier_.call_roll(peer, secret); }
     void receive(const Handshake& message, CarrierKind carrier);
     // Requests that wait for a link slot.
     uint32_t waiting_requests() const { return waiting_requests_; }
@@ -35,38 +37,13 @@ public:
     void close();
 
 private:
-    using Key = std::pair<uint64_t, bool>;  // the link's id, and whether we ask
-
-    struct Exchange {
-        enum class Stage : uint8_t { kQueued, kCreating, kAsking, kConnecting, kAccepted };
-
-        Stage stage = Stage::kQueued;
-        ProcessName peer;
-        uint64_t secret = 0;
-        LinkTerms terms;
-        uint64_t attempt_id = 0;  // also after a crossing request has taken our attempt over
-        bool optional = false;
-        bool admitted = false;
-        bool dropped = false;
-        LinkSlot slot;
-        std::shared_ptr<QueuePair> queue_pair;
-        std::shared_ptr<CmId> cm_id;
-        bool cm_is_connecting = false;
-        Handshake heard;  // the peer's request or reply
-        Handshake reply;
-        Time heard_at{};
-        Time asked_at{};
-        Time resend_at{};
-        unsigned requests_sent = 0;
-    };
-    using ExchangeRef = std::shared_ptr<Exchange>;
-
     Time tick(Time now);
-    void start_queued(Time now);
+    uint32_t start_requests(ExchangeTable::Queue queue);
     bool admit(const ExchangeRef& exchange);
     void create(const ExchangeRef& exchange);
     void on_created(const ExchangeRef& exchange);
-    void send_request(Exchange& exchange, Time now);
+    void send_request(const ExchangeRef& exchange, Time now);
+    void resend_at(const ExchangeRef& exchange, Time time);
     void connect(const ExchangeRef& exchange);
     void hand_over(const ExchangeRef& exchange);
     // Runs `call` among the port's commands and then, unless the exchange has ended, `then`.
@@ -75,15 +52,15 @@ private:
     void guarded(const ExchangeRef& exchange, const std::function<void()>& action);
     void fail(const ExchangeRef& exchange, const Failure& failure);
     void drop(const ExchangeRef& exchange);
+    // Takes it out of the table and the agendas.
+    void unfile(const ExchangeRef& exchange);
     void discard(Exchange& exchange);
 
     void on_message(const Handshake& message, CarrierKind carrier, std::shared_ptr<CmId> id = {});
     void on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id);
-    ExchangeRef queue_request(const Handshake& request, bool through_rdmacm);
+    ExchangeRef new_request(const Handshake& request, bool through_rdmacm);
     void on_answer(const Handshake& answer, const Path& path);
     void on_cm_event(const RdmacmCarrier::Event& event);
-    ExchangeRef find(Key key) const;
-    ExchangeRef crossing_attempt(ProcessName peer, const Path& path) const;
 
     Handshake compose(Handshake::Step step, const Exchange& exchange) const;
 
@@ -94,11 +71,11 @@ private:
     LinkOwner& owner_;
     std::optional<RdmacmCarrier> rdmacm_;
     Courier courier_;
-    bool closed_ = false;
 
-    std::map<Key, ExchangeRef> exchanges_;
-    std::list<ExchangeRef> queued_;               // oldest first
-    std::array<unsigned, kMaxPorts> commands_{};  // under way or queued
+    ExchangeTable exchanges_;
+    Agenda resends_;   // of our requests
+    Agenda expiries_;  // of queued requests that their senders no longer repeat
+    Agenda asking_;  // our attempts that have started, each until its peer has been silent too long
     std::atomic<uint32_t> waiting_requests_{0};
 };
 

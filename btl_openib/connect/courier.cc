@@ -40,6 +40,7 @@ Time Courier::tick(Time now) {
 }
 
 void Courier::close() {
+    closed_ = true;
     listen_at_ = kNever;
     if (name_service_) name_service_->close();
 }
@@ -100,10 +101,34 @@ void Courier::answer(const Handshake& message, const Path& path, Step step) {
     send(compose(step, message.from, message.reply_secret, path, message.link_id), path);
 }
 
+void Courier::tell(Step step, ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
+                   uint32_t received) {
+    context_.control.post([=, this] {
+        Handshake message = compose(step, peer, secret, path, id);
+        message.psn = received;
+        send(message, path);
+    });
+}
+
 void Courier::call_roll(ProcessName peer, uint64_t secret) {
-    const Path path = name_service_path();
-    send(compose(Step::kRollCall, peer, secret, path, 0), path);
-    send(compose(Step::kPresent, self_, secret_, path, peer.key()), path);
+    context_.control.post([=, this] {
+        if (closed_) return;
+        const Path path = name_service_path();
+        send(compose(Step::kRollCall, peer, secret, path, 0), path);
+        send(compose(Step::kPresent, self_, secret_, path, peer.key()), path);
+    });
+}
+
+bool Courier::relay(const Handshake& message, const Path& path) {
+    const Step step = message.step;
+    if (step == Step::kGoodbye || step >= Step::kHeartbeat) owner_.on_liveness(message, path);
+    if (step == Step::kGoodbye) owner_.on_goodbye(message.from, message.reply_secret, message.psn);
+    if (step == Step::kRollCall) answer(message, path, Step::kPresent);
+    if (step == Step::kPresent) {
+        const bool is_echo = message.from == self_;
+        owner_.on_present(is_echo ? ProcessName::from_key(message.link_id) : message.from, is_echo);
+    }
+    return step >= Step::kRollCall;
 }
 
 }  // namespace openib

@@ -1,4 +1,5 @@
 tests_unit_unit_tests_SOURCES += \
+	tests/unit/exchange_table.cc \
 	tests/unit/fabric_devices.cc \
 	tests/unit/fabric_parsers.cc \
 	tests/unit/fabric_paths.cc \
