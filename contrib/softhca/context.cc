@@ -68,6 +68,7 @@ Context::Context(Device& device, std::shared_ptr<Fabric> fabric)
     const std::lock_guard fence(node_.inbound);
     node_.guid = limits().node_guid;
     node_.in_order = profile_.in_order;
+    node_.has_promised_order = false;
     node_.atomics_work = profile_.atomics == Feature::kWorks;
     node_.events = events_.get();
     node_.regions = static_cast<Region*>(regions);
@@ -133,13 +134,19 @@ void Context::forget(QueuePair& qp) {
     qps.erase(qp.qp_num);
 }
 
+// A port serves all its contexts in the order of posting. But an adapter would interleave their
+// packets, so none waits longer than it would with an even share of the rate.
 Time Context::arrival(unsigned port, uint64_t bytes) {
     const Port& link = node_.port(port);
     if (link.bytes_per_second == 0 && link.latency == 0ns) return {};
     Time& free = link_free_[port - 1];
     free = std::max(free, Clock::now());
-    if (link.bytes_per_second != 0)
-        free += Duration(bytes * std::nano::den / link.bytes_per_second);
+    if (link.bytes_per_second != 0) {
+        SharedAdapter& adapter = *node_.adapter;
+        const Duration cost(bytes * std::nano::den / link.bytes_per_second);
+        free = std::min(book(adapter.port_busy_until[port - 1], cost),
+                        free + cost * adapter.contexts.load());
+    }
     return free + link.latency;
 }
 

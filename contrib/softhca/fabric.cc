@@ -13,7 +13,7 @@ namespace softhca {
 namespace {
 
 // Change this with the meaning of anything in the segment, so that different builds stay apart.
-constexpr int kLayoutVersion = 5;
+constexpr int kLayoutVersion = 6;
 constexpr size_t kMaxNodes = 4096;
 constexpr size_t kChunks = 131072;
 constexpr uint32_t kDirectorySize = 1U << 20U;
@@ -153,8 +153,10 @@ SharedAdapter& Fabric::adapter_of(uint64_t identity) {
     const std::span adapters(segment_->adapters);
     auto found = std::ranges::find(adapters, identity, &SharedAdapter::identity);
     if (found == adapters.end())
-        found = std::ranges::min_element(adapters, {}, &SharedAdapter::contexts);
+        found =
+            std::ranges::find_if(adapters, [](const auto& other) { return other.contexts == 0; });
     found->identity = identity;
+    if (found->contexts == 0) std::ranges::fill(found->port_busy_until, Time{});
     return *found;
 }
 

@@ -3,9 +3,9 @@
 namespace softhca {
 namespace {
 
-bool places_in_order(Fabric& fabric, uint32_t qp_number) {
+bool forbids_late_packets(Fabric& fabric, uint32_t qp_number, bool adaptive) {
     const Visit target = fabric.visit_qp(qp_number);
-    return target && target.node->in_order;
+    return target && (adaptive ? target.node->has_promised_order.load() : target.node->in_order);
 }
 
 }  // namespace
@@ -19,7 +19,7 @@ std::shared_ptr<LatePacket> LatePacket::take_from(Message& message, const Pieces
     const uint64_t mtu = mtu_bytes(message.mtu);
     const uint64_t packets = (message.length + mtu - 1) / mtu;
     if (packets < (adaptive ? 1 : 2) || !random->chance(0.125) ||
-        (!adaptive && places_in_order(context.fabric(), message.target_qp))) {
+        forbids_late_packets(context.fabric(), message.target_qp, adaptive)) {
         return nullptr;
     }
     const uint64_t begin = random->below(packets) * mtu;

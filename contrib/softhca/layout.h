@@ -125,8 +125,9 @@ struct Holdings {
 struct SharedAdapter {
     uint64_t identity;
     std::atomic<Time> busy_until;  // its firmware
-    // These two are under the fabric's lock.
-    uint32_t contexts;
+    std::array<std::atomic<Time>, kMaxPorts> port_busy_until;
+    // These two change under the fabric's lock.
+    std::atomic<uint32_t> contexts;
     Holdings held;
 };
 
@@ -144,6 +145,9 @@ struct Node {
     Holdings held{};              // under the fabric's lock
     uint64_t guid = 0;
     bool in_order = false;
+    // ibv_query_qp_data_in_order has said yes. Keeping the order of every word is slow, so it is
+    // done only from then on.
+    std::atomic<bool> has_promised_order = false;
     bool atomics_work = false;
     Link<AsyncMailbox> events;
     Link<Region> regions;

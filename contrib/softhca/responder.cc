@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <climits>
 #include <cstring>
 
 #include "contrib/softhca/queues.h"
@@ -31,6 +32,32 @@ int move_bytes(long call, pid_t pid, const Pieces& local, const Pieces& remote, 
     return moved == 0
                ? EFAULT
                : move_bytes(call, pid, slice(local, rest), slice(remote, rest), length - moved);
+}
+
+// The same in increasing order. One copy by the kernel promises none, but it copies each piece
+// by itself, and x86 keeps the order of those. So each word of the destination is a piece.
+int move_in_order(long call, pid_t pid, const Pieces& local, const Pieces& remote,
+                  uint64_t length) {
+    if (length == 0) return 0;
+    const auto start =
+        reinterpret_cast<uintptr_t>((call == SYS_process_vm_readv ? local : remote)[0].iov_base);
+    Pieces words;
+    Extent batch;
+    for (const iovec& piece : local) {
+        for (size_t at = 0; at < piece.iov_len;) {
+            const size_t size = std::min<size_t>(8 - (start + batch.end) % 8, piece.iov_len - at);
+            words.push_back({static_cast<char*>(piece.iov_base) + at, size});
+            at += size;
+            batch.end += size;
+            if (words.size() < IOV_MAX && batch.end < length) continue;
+            const int error =
+                move_bytes(call, pid, words, slice(remote, batch), batch.end - batch.begin);
+            if (error != 0) return error;
+            words.clear();
+            batch.begin = batch.end;
+        }
+    }
+    return 0;
 }
 
 ibv_grh route_header(const Gid& source, const Message& message) {
@@ -161,8 +188,10 @@ private:
     }
 
     [[nodiscard]] int place(const Pieces& remote, Extent extent) const {
-        return move_bytes(SYS_process_vm_writev, node_.pid, slice(local_, extent),
-                          slice(remote, extent), extent.end - extent.begin);
+        const auto move =
+            node_.has_promised_order && !is_relaxed_write() ? move_in_order : move_bytes;
+        return move(SYS_process_vm_writev, node_.pid, slice(local_, extent), slice(remote, extent),
+                    extent.end - extent.begin);
     }
 
     [[nodiscard]] int place(const Pieces& remote) const {
@@ -210,10 +239,12 @@ private:
         const std::optional<Pieces> remote =
             remote_range(atomic ? IBV_ACCESS_REMOTE_ATOMIC : IBV_ACCESS_REMOTE_READ);
         if (!remote) return refuse(IBV_WC_REM_ACCESS_ERR);
+        const auto move = message_.read_in_order ? move_in_order : move_bytes;
         const int error =
             atomic ? update(*remote)
-                   : move_bytes(SYS_process_vm_readv, node_.pid, local_, *remote, message_.length);
-        return error == 0 ? Reply{} : after_failed_move(error);
+                   : move(SYS_process_vm_readv, node_.pid, local_, *remote, message_.length);
+        if (error != 0) return after_failed_move(error);
+        return {.way_back = node_.port(qp_.attr.port_num).latency};
     }
 
     int update(const Pieces& remote) {

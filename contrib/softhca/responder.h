@@ -44,6 +44,7 @@ struct Message {
     uint32_t qkey = 0;
     uint32_t immediate = 0;
     bool solicited = false;
+    bool read_in_order = false;  // the initiator has promised that
     uint64_t remote_address = 0;
     uint32_t remote_key = 0;
     uint64_t compare_or_add = 0;
@@ -71,6 +72,7 @@ struct Reply {
     uint8_t rnr_timer = 0;
     bool relaxed = false;  // it was a write to a region with relaxed ordering
     bool early = false;    // a receive is posted, but the ConnectX model has yet to fetch it
+    Duration way_back{};   // of the data that a read or an atomic brings
 };
 
 // `local` is the payload, or where a read or an atomic leaves its result.

@@ -215,6 +215,7 @@ void SendQueue::attempt(Request& request) {
     if (!local) return fail(IBV_WC_LOC_PROT_ERR);
     message.pkey = source.pkey(qp_.shared().attr.pkey_index);
     message.psn = psn_;
+    message.read_in_order = context_.node().has_promised_order;
     if (datagram) return send_datagram(request, *local);
     pass_late_packets(request);
     if (!request.started) return start(request, *local);
@@ -349,6 +350,8 @@ void SendQueue::handle(Request& request, Reply reply) {
     } else if (reply.status == IBV_WC_SUCCESS) {
         psn_ = request.message.next_psn();
         finish(request);
+        if (reply.way_back != 0ns)
+            request.due = std::max(request.due, Clock::now()) + reply.way_back;
     } else if (reply.status == IBV_WC_RNR_RETRY_EXC_ERR) {
         count(context_.counters(port()), Counter::kRnrs);
         if (attr.rnr_retry != kRetryRnrForever && request.rnr_retries++ >= attr.rnr_retry) {

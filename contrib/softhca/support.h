@@ -1,6 +1,8 @@
 // Time, chance, and the way errors leave the library.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <cstdint>
@@ -77,6 +79,16 @@ std::invoke_result_t<Body> object_or_null(Body body) {
     std::invoke_result_t<Body> object = nullptr;
     zero_or_errno([&] { object = body(); });
     return object;
+}
+
+// Takes the next turn at something that serves one at a time, and gives the end of that turn.
+inline Time book(std::atomic<Time>& busy_until, Duration cost) {
+    Time free = busy_until;
+    Time done;
+    do {
+        done = std::max(free, Clock::now()) + cost;
+    } while (!busy_until.compare_exchange_weak(free, done));
+    return done;
 }
 
 }  // namespace softhca

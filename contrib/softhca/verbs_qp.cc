@@ -87,7 +87,21 @@ int ibv_query_qp_data_in_order(ibv_qp* qp, ibv_wr_opcode /*op*/, uint32_t flags)
     // Later versions of the header name these: a request for a mask, and its two bits.
     constexpr uint32_t kReturnCapabilities = 1;
     constexpr int kWholeMessageAndAligned128 = 3;
-    if (!Context::of(qp->context).profile().in_order) return 0;
+#if defined(__x86_64__) || defined(__i386__)
+    constexpr bool kStoresKeepTheirOrder = true;
+#else
+    constexpr bool kStoresKeepTheirOrder = false;
+#endif
+    Context& context = Context::of(qp->context);
+    const std::lock_guard guard(context.mutex);
+    if (!kStoresKeepTheirOrder || !context.profile().in_order ||
+        context.profile().adaptive_routing || context.hostile() != nullptr ||
+        flags > kReturnCapabilities || qp->qp_type != IBV_QPT_RC ||
+        QueuePair::of(qp).shared().state != IBV_QPS_RTS) {
+        return 0;
+    }
+    const std::lock_guard fence(context.node().inbound);
+    context.node().has_promised_order = true;
     return flags == kReturnCapabilities ? kWholeMessageAndAligned128 : 1;
 }
 

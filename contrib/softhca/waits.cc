@@ -27,13 +27,7 @@ void await_command(Context& context) {
     count(context.device_counters(), Counter::kCommands);
     const Duration cost = context.profile().command_time;
     if (cost == 0ns) return;
-    std::atomic<Time>& busy_until = context.node().adapter->busy_until;
-    Time free = busy_until;
-    Time done;
-    do {
-        done = std::max(free, Clock::now()) + cost;
-    } while (!busy_until.compare_exchange_weak(free, done));
-    sleep_exactly_until(done);
+    sleep_exactly_until(book(context.node().adapter->busy_until, cost));
 }
 
 void await_registration(Context& context, uint64_t pages) {

@@ -29,6 +29,7 @@ tests_verbs_softhca_test_SOURCES = \
     tests/verbs/softhca_cost_test.cc \
     tests/verbs/softhca_fault_test.cc \
     tests/verbs/softhca_large_test.cc \
+    tests/verbs/softhca_order_test.cc \
     tests/verbs/softhca_process_test.cc \
     tests/verbs/softhca_profile_test.cc \
     tests/verbs/softhca_rig.h \

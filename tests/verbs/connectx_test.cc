@@ -17,6 +17,17 @@ TEST_F(Connectx, DevicesComeInTheProfilesOrderWithItsTables) {
     EXPECT_EQ(ibv_get_pkey_index(open_device(1).get(), 2, htobe16(0x8123)), 1);
 }
 
+TEST_F(Connectx, TheProviderLearnsFromTheFirmwareWhetherDataIsInOrder) {
+    EXPECT_FALSE(promises_order(Pair().b));
+    use_device("in_order = yes");
+    Pair pair;
+    EXPECT_EQ(promises_order(pair.b), kCanPromiseOrder);
+    EXPECT_EQ(send_checked(pair, 10000), IBV_WC_SUCCESS);
+    MODEL(softhca_set_hostile)(1);
+    EXPECT_FALSE(promises_order(pair.b));
+    MODEL(softhca_set_hostile)(0);
+}
+
 TEST_F(Connectx, ExtendedVerbsWorkInAThreadDomain) {
     Host a;
     Host b;

@@ -128,6 +128,16 @@ struct Pair {
 // Gives up on a silent peer after some tens of milliseconds.
 inline constexpr Options kImpatient{.timeout = 11, .retries = 1};
 
+// libibverbs promises an order only on x86.
+#if defined(__x86_64__) || defined(__i386__)
+inline constexpr bool kCanPromiseOrder = true;
+#else
+inline constexpr bool kCanPromiseOrder = false;
+#endif
+inline bool promises_order(const Host& host) {
+    return ibv_query_qp_data_in_order(host.qp.get(), IBV_WR_RDMA_WRITE, 0) == 1;
+}
+
 // Sends one checked message from `a` to `b`, and gives the sender's status.
 ibv_wc_status send_checked(Pair& pair, size_t size = 64);
 

@@ -238,5 +238,39 @@ TEST_F(Costs, AQueuePairsRateCanBeCapped) {
     EXPECT_GE(time_of([&] { EXPECT_EQ(send_checked(pair, 30000), IBV_WC_SUCCESS); }), 30ms);
 }
 
+TEST_F(Costs, ProcessesShareTheirPortsRate) {
+    use_device("[port 1]\nbytes_per_second = 1000000");
+    const auto work = [](Child& other) {
+        Pair pair;
+        const auto start = std::chrono::steady_clock::now();
+        const auto first = std::min(start, other.exchange(start));
+        must(send_checked(pair, 40000) == IBV_WC_SUCCESS, "the send");
+        other.exchange(true);
+        return std::chrono::steady_clock::now() - first;
+    };
+    Child child(work);
+    EXPECT_GE(work(child), 2 * 40ms);
+}
+
+// The backlog would take minutes.
+TEST_F(Costs, ABacklogStarvesNoOtherContext) {
+    use_device("[port 1]\nbytes_per_second = 1000");
+    Pair pair;
+    ASSERT_EQ(pair.a.post(IBV_WR_RDMA_WRITE, {pair.a.range(0, 200000)}, pair.b.remote()), 0);
+    EXPECT_EQ(pair.b.run(IBV_WR_RDMA_WRITE, {pair.b.range(0, 8)}, pair.a.remote()), IBV_WC_SUCCESS);
+    EXPECT_FALSE(pair.a.poll(0ms));
+}
+
+TEST_F(Costs, AReadOrAnAtomicPaysTheLatencyOfBothPorts) {
+    use_device("[port 1]\nlatency_us = 10000\n[device far]\n[port 1]\nlatency_us = 30000");
+    Pair pair({}, {.device = 1});
+    for (const ibv_wr_opcode opcode : {IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD}) {
+        const auto fetch = [&] {
+            EXPECT_EQ(pair.a.run(opcode, {pair.a.range(0, 8)}, pair.b.remote()), IBV_WC_SUCCESS);
+        };
+        EXPECT_GE(time_of(fetch), 40ms);
+    }
+}
+
 }  // namespace
 }  // namespace verbs_test

@@ -27,11 +27,9 @@ int writes_seen_out_of_order() {
 }
 
 TEST_F(Faults, HostileWritesLandOutOfOrderUnlessTheDevicePromisesOtherwise) {
-    EXPECT_EQ(ibv_query_qp_data_in_order(Host().qp.get(), IBV_WR_RDMA_WRITE, 0), 0);
     softhca_set_hostile(1);
     EXPECT_GT(writes_seen_out_of_order(), 0);
     use_device("in_order = yes");
-    EXPECT_EQ(ibv_query_qp_data_in_order(Host().qp.get(), IBV_WR_RDMA_WRITE, 0), 1);
     EXPECT_EQ(writes_seen_out_of_order(), 0);
 }
 

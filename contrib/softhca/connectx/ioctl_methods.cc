@@ -19,7 +19,7 @@ public:
     [[nodiscard]] Value in(uint16_t id) const {
         const ib_uverbs_attr& attribute = find(id);
         Value value{};
-        std::memcpy(&value,
+        std::memcpy(static_cast<void*>(&value),
                     attribute.len <= sizeof attribute.data ? &attribute.data
                                                            : at_address<const void>(attribute.data),
                     std::min<size_t>(attribute.len, sizeof value));
@@ -158,6 +158,43 @@ void register_dmabuf(Session& session, const Attributes& attributes) {
     attributes.out(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, mr->rkey);
 }
 
+// The start of a firmware command or of its reply. Bits are counted from the top of the first byte.
+struct FirmwareMessage {
+    [[nodiscard]] unsigned half_word(size_t bit) const {
+        return bytes[bit / 8] << 8U | bytes[bit / 8 + 1];
+    }
+    void set(size_t bit, bool value) { bytes[bit / 8] |= value ? 0x80U >> bit % 8 : 0; }
+
+    std::array<uint8_t, 64> bytes{};
+};
+
+// ibv_query_qp_data_in_order rests on these two: whether the firmware can tell, and what it tells.
+void query_capabilities(Session& session, const Attributes& attributes) {
+    constexpr unsigned kQueryCapabilities = 0x100;
+    constexpr size_t kModifierBit = 48;
+    constexpr unsigned kCurrentGeneralOnes = 1;
+    constexpr size_t kTellsOrderBit = 226;
+    const auto command = attributes.in<FirmwareMessage>(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN);
+    require(session.context().profile().in_order && command.half_word(0) == kQueryCapabilities &&
+                command.half_word(kModifierBit) == kCurrentGeneralOnes,
+            EPROTONOSUPPORT);
+    FirmwareMessage reply;
+    reply.set(kTellsOrderBit, true);
+    attributes.out(MLX5_IB_ATTR_DEVX_OTHER_CMD_OUT, reply);
+}
+
+void query_qp_context(Session& session, const Attributes& attributes) {
+    constexpr unsigned kQueryQp = 0x50b;
+    constexpr size_t kInOrderBit = 282;
+    require(
+        attributes.in<FirmwareMessage>(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN).half_word(0) == kQueryQp,
+        EPROTONOSUPPORT);
+    const Qp& qp = look_up(session.qps, attributes.find(MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE).data);
+    FirmwareMessage reply;
+    reply.set(kInOrderBit, ibv_query_qp_data_in_order(qp.verbs, IBV_WR_RDMA_WRITE, 0) != 0);
+    attributes.out(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT, reply);
+}
+
 struct Method {
     unsigned object;
     unsigned method;
@@ -171,6 +208,8 @@ constexpr auto kMethods = std::to_array<Method>({
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, query_gid_table},
     {UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, make_async_file},
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, register_dmabuf},
+    {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER, query_capabilities},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, query_qp_context},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, make_doorbell_page},
     // The pages go with the device file.
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, [](Session&, const Attributes&) {}},
