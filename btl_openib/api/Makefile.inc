@@ -7,7 +7,5 @@ libengine_la_SOURCES += \
 	btl_openib/api/presence.h \
 	btl_openib/api/progress_thread.cc \
 	btl_openib/api/progress_thread.h \
-	btl_openib/api/status_tables.cc \
-	btl_openib/api/status_tables.h \
 	btl_openib/api/transfer_in_extents.cc \
 	btl_openib/api/transfer_in_extents.h

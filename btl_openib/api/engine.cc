@@ -19,6 +19,7 @@ Engine::Engine(const Config& config, Fabric fabric, Host host)
       worker_(process_, process_.name, process_.card.secret, process_.host.counters,
               [this] { manager_->handle_events(Clock::now()); }),
       manager_(std::make_unique<PeerManager>(worker_)) {
+    for (const Port& port : process_.fabric.ports) shown_ports_.push_back(&port);
     process_.host.directory.publish_card(encode_card(process_.card));
     try {
         process_.control.start();
@@ -202,6 +203,12 @@ Counters Engine::counters() {
         copy.*field.member =
             std::atomic_ref(process_.host.counters.*field.member).load(std::memory_order_relaxed);
     return copy;
+}
+
+status::Entries Engine::status() const {
+    return status::Entries{number("max_rails", status::place_of(process_.config.max_rails)),
+                           table("ports", *each(status::place_of(shown_ports_)))} +
+           entries_of(status::place_of(worker_));
 }
 
 }  // namespace openib

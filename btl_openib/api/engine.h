@@ -198,13 +198,15 @@ public:
     // Every other process that it knows, in no order.
     std::vector<PeerSummary> peer_summaries();
 
-private:
-    friend struct EngineTables;
+    // What openib_top shows of it.
+    status::Entries status() const;
 
+private:
     void check_reachable(const Peer& peer);
     void shut_down();
 
     Process process_;
+    status::Rows<const Port*> shown_ports_;
     Worker worker_;
     Detours detours_{worker_};
     const std::unique_ptr<PeerManager> manager_;

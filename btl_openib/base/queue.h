@@ -39,9 +39,10 @@ public:
         return item;
     }
 
-private:
-    friend struct EngineTables;
+    // For openib_top, which follows the links from another process.
+    static constexpr auto head() { return &Queue::head_; }
 
+private:
     Item* head_ = nullptr;
     Item* tail_ = nullptr;
 };

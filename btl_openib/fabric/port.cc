@@ -155,6 +155,7 @@ uint8_t queue_pairs_to_fill(const CardPort& port, size_t processes_per_port) {
 void Port::refresh(const FabricConfig& config) {
     DataLock::forbid("ibv_query_port");
     card.name = fmt::format("{}:{}", printable(device->name), number);
+    shown_name = {card.name};
     ibv_port_attr now{};
     active = false;
     if (ibv_query_port(device->context.get(), number, &now) != 0) return;
@@ -193,6 +194,14 @@ std::optional<uint16_t> Port::pkey_index(uint16_t pkey) const {
     for (size_t i = 0; i < card.pkeys.size(); ++i)
         if (partition_of(card.pkeys[i]) == partition_of(pkey)) return pkey_indices[i];
     return std::nullopt;
+}
+
+status::Entries Port::status() {
+    const auto row = status::kRow<Port>;
+    return {text("name", row / &Port::shown_name), number("active", row / &Port::active),
+            label("link_layer", row / &Port::card / &CardPort::link_layer,
+                  {"InfiniBand", "RoCE", "iWARP"}),
+            number("megabits", row / &Port::card / &CardPort::megabits)};
 }
 
 }  // namespace openib

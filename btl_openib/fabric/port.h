@@ -6,6 +6,7 @@
 
 #include "btl_openib/base/config.h"
 #include "btl_openib/fabric/card.h"
+#include "btl_openib/status/board.h"
 #include "btl_openib/verbs/device.h"
 
 namespace openib {
@@ -22,6 +23,8 @@ struct Port {
     std::optional<uint8_t> gid_index(const Gid& gid, AddressKind kind) const;
     std::optional<uint16_t> pkey_index(uint16_t pkey) const;
 
+    static status::Entries status();
+
     Device* device = nullptr;
     uint8_t number = 0;
     uint8_t index = 0;  // in the card
@@ -31,6 +34,7 @@ struct Port {
     uint8_t traffic_class = 0;   // the site's
     uint8_t queue_pairs_per_rail = 1;
     CardPort card;
+    status::Name shown_name;
     std::vector<uint8_t> gid_indices;    // parallel to card.addresses
     std::vector<uint32_t> interfaces;    // parallel to card.addresses: netdev index, or 0
     std::vector<uint16_t> pkey_indices;  // parallel to card.pkeys

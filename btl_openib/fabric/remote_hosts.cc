@@ -29,6 +29,13 @@ Card Contact::card() const {
     return card;
 }
 
+status::Entries Contact::status() {
+    const auto host = status::kRow<Contact> / &Contact::host_;
+    return {text("host", host / &RemoteHost::name),
+            table("ports", each(host / &RemoteHost::port_names),
+                  {text("name", status::kRow<const char*>)})};
+}
+
 void RemoteHosts::set_own_card(Card card) {
     own_card_ = std::move(card);
     ++version_;
@@ -48,8 +55,11 @@ void RemoteHosts::learn(Contact& contact, Card card) {
     contact.numbers_ = std::make_unique<uint32_t[]>(numbers.size());
     std::ranges::copy(numbers, contact.numbers_.get());
     const auto [place, is_new] = hosts_.try_emplace(encode_card(card));
-    if (is_new) place->second.card = std::move(card);
-    contact.host_ = &place->second;
+    RemoteHost& host = *(contact.host_ = &place->second);
+    if (!is_new) return;
+    host.card = std::move(card);
+    host.name = host.card.host.c_str();
+    for (const CardPort& port : host.card.ports) host.port_names.push_back(port.name.c_str());
 }
 
 const std::vector<Candidate>& RemoteHosts::candidates(const Contact& contact) {

@@ -8,6 +8,7 @@
 #include <tuple>
 #include "btl_openib/base/clock.h"
 #include "btl_openib/fabric/paths.h"
+#include "btl_openib/status/board.h"
 
 namespace openib {
 
@@ -50,6 +51,9 @@ struct RemoteHost {
     std::vector<Candidate> candidates;
     uint32_t planned_for = 0;  // the version of our own card
     bool reachable = false;
+    // For openib_top. They point into `card`, which never changes.
+    const char* name = nullptr;
+    status::Rows<const char*> port_names;
 };
 
 // One process's card, in short.
@@ -61,11 +65,12 @@ public:
     Card card() const;
     uint32_t datagram_qpn(uint8_t port) const { return numbers_[port]; }
 
+    static status::Entries status();
+
     uint64_t secret = 0;  // 0 until it is known
 
 private:
     friend class RemoteHosts;
-    friend struct EngineTables;
 
     RemoteHost* host_ = nullptr;
     std::unique_ptr<uint32_t[]> numbers_;  // each port's UD queue pair, then the listening ports

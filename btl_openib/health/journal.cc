@@ -35,13 +35,6 @@ bool can_append_to(const std::filesystem::path& path) {
     return errno == ENOENT && access(path.parent_path().c_str(), W_OK) == 0;
 }
 
-template <size_t Size>
-std::array<char, Size> fixed_text(const std::string& text) {
-    std::array<char, Size> letters{};
-    text.copy(letters.data(), Size - 1);
-    return letters;
-}
-
 }  // namespace
 
 Journal::Journal(const JournalConfig& config, const std::string& host,
@@ -82,13 +75,13 @@ bool Journal::is_closed() {
 
 void Journal::show(const Event& event) {
     ++counts_.at(static_cast<size_t>(event.kind));
-    if (recent_.size() == kMostRecent) recent_.erase(recent_.begin());
-    recent_.push_back({event.time.time_since_epoch() / std::chrono::milliseconds(1),
-                       fixed_text<sizeof(Recent::text)>(describe(event))});
+    if (recent_.size() == kMostRecent) recent_.edit([](auto& all) { all.erase(all.begin()); });
+    recent_.push_back(
+        {event.time.time_since_epoch() / std::chrono::milliseconds(1), {describe(event)}});
     if (event.kind != Kind::kOutage) return;
-    const auto port = fixed_text<sizeof(PortOutages::port)>(event.local.port);
-    const auto known = std::ranges::find(outages_, port, &PortOutages::port);
-    ++(known != outages_.end() ? *known : outages_.emplace_back(PortOutages{port, 0})).count;
+    const status::Name port(event.local.port);
+    auto* known = std::ranges::find(outages_, port, &PortOutages::port);
+    ++(known != outages_.end() ? *known : outages_.push_back({port, 0})).count;
 }
 
 void Journal::serve() {

@@ -36,10 +36,10 @@ public:
 private:
     struct Recent {
         int64_t unix_ms;
-        std::array<char, 376> text;
+        status::Text<376> text;
     };
     struct PortOutages {
-        std::array<char, 72> port;
+        status::Name port;
         uint64_t count;
     };
 
@@ -65,8 +65,8 @@ private:
     std::thread thread_;
 
     std::array<uint64_t, kKindNames.size()> counts_{};
-    std::vector<Recent> recent_;
-    std::vector<PortOutages> outages_;
+    status::Rows<Recent> recent_;
+    status::Rows<PortOutages> outages_;
 };
 
 }  // namespace openib::health

@@ -308,4 +308,14 @@ void Link::detach() {
     while (Buffer* buffer = held_.pop()) release(buffer);
 }
 
+status::Entries Link::status() {
+    const auto row = status::kRow<Link>;
+    const auto path = row / &Link::terms_ / &LinkTerms::path;
+    return {label("state", row / &Link::state_,
+                  {"greeting", "ready", "parking", "failed", "flushing", "destroying", "fencing"}),
+            number("port", path / &Path::local_port),
+            number("remote_port", path / &Path::remote_port),
+            difference("requests_in_flight", row / &Link::posted_, row / &Link::confirmed_)};
+}
+
 }  // namespace openib

@@ -7,6 +7,7 @@
 #include "btl_openib/link/credits.h"
 #include "btl_openib/link/failure.h"
 #include "btl_openib/link/queue_pair.h"
+#include "btl_openib/status/board.h"
 #include "btl_openib/verbs/send_queue.h"
 
 namespace openib {
@@ -214,9 +215,9 @@ public:
     bool take_fence_answer() { return fenced_here() && std::exchange(owes_fence_answer_, false); }
     bool in_delivery() const { return buffers_lent_ != 0; }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     template <class Post>
     bool post(uint64_t kind, bool signal, unsigned flags, Post post);
     bool post_read_in_order(Segment bytes, RemoteAddress from);
@@ -277,7 +278,7 @@ private:
 };
 
 // The links to one peer, oldest first.
-using Links = std::vector<std::unique_ptr<Link>>;
+using Links = status::Rows<std::unique_ptr<Link>>;
 
 template <class Post>
 [[gnu::always_inline]] inline bool Link::post(uint64_t kind, bool signal, unsigned flags,

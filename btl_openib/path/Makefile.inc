@@ -37,6 +37,7 @@ libengine_la_SOURCES += \
 	btl_openib/path/sender.h \
 	btl_openib/path/software_atomics.cc \
 	btl_openib/path/software_atomics.h \
+	btl_openib/path/status_tables.cc \
 	btl_openib/path/transfer.h \
 	btl_openib/path/transfer_context.h \
 	btl_openib/path/transfer_queue.cc \

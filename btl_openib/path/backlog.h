@@ -6,6 +6,7 @@
 #include "btl_openib/base/limits.h"
 #include "btl_openib/base/queue.h"
 #include "btl_openib/memory/buffer_pool.h"
+#include "btl_openib/status/board.h"
 
 namespace openib {
 
@@ -76,9 +77,9 @@ public:
         return (background ? background_ : foreground_).segmented;
     }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     // Every peer has one, so the counts fill the lines' padding.
     [[no_unique_address]] Line foreground_;
     uint32_t count_ = 0;

@@ -241,10 +241,11 @@ void Channel::remove_link(const Link& link) {
     notices_.forget(link);
     if (transfers_) transfers_->withdraw(link);
     evictions_ += open() && link.was_ready() && link.failure().cause == Cause::kEvicted;
-    links_.erase(std::ranges::find(links_, &link, &std::unique_ptr<Link>::get));
-    if (!links_.empty()) return;
-    links_.shrink_to_fit();
-    traffic_when_judged_ = traffic();
+    links_.edit([&](auto& links) {
+        links.erase(std::ranges::find(links, &link, &std::unique_ptr<Link>::get));
+        if (links.empty()) links.shrink_to_fit();
+    });
+    if (links_.empty()) traffic_when_judged_ = traffic();
 }
 
 // Copying can block, so it starts from the mailbox, with an empty message.

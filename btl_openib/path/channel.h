@@ -95,7 +95,9 @@ public:
     void reject(Link* link, const char* what);
     bool waits_in_a_line() const { return work_.is_listed() || waits_for_port_; }
     // At shutdown, without the lock.
-    void destroy_links() { links_.clear(); }
+    void destroy_links() {
+        links_.edit([](auto& links) { links.clear(); });
+    }
 
     Contact& contact() override { return contact_; }
     const Links& links() const override { return links_; }
@@ -153,9 +155,9 @@ public:
     void close(bool heard_goodbye) override;
     bool restart(uint64_t secret) override;
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     uint32_t pieces_finished() const { return transfers_ ? transfers_->pieces_finished() : 0; }
     void post_datagrams();
     void on_way_changed();

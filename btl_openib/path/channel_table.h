@@ -20,7 +20,7 @@ public:
         if (Channel* known = find(name)) return *known;
         if (free_indices_.empty()) {
             free_indices_.push_back(by_index_.size());
-            by_index_.emplace_back();
+            by_index_.push_back(nullptr);
         }
         const uint32_t index = free_indices_.back();
         free_indices_.pop_back();
@@ -62,9 +62,9 @@ public:
         peers_.erase(key);
     }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     struct Tombstone {
         uint64_t secret;
         uint32_t next_sent;
@@ -73,7 +73,7 @@ private:
 
     ChannelSet& set_;
     std::unordered_map<uint64_t, Peer> peers_;
-    std::vector<Channel*> by_index_;
+    status::Rows<Channel*> by_index_;
     std::vector<uint32_t> free_indices_;
     std::unordered_map<uint64_t, Tombstone> tombstones_;
 };

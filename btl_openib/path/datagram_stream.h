@@ -51,9 +51,9 @@ public:
     unsigned silences() const { return silences_; }
     uint32_t retransmissions() const { return retransmissions_; }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     enum class Ack : uint8_t { kNone, kLater, kNow, kGap };
     static constexpr uint8_t kFirstWindow = 4;
     static constexpr uint8_t kLargestWindow = 64;

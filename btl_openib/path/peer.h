@@ -16,7 +16,6 @@ public:
 
 private:
     friend class ChannelTable;
-    friend struct EngineTables;
 
     Channel channel_;
 

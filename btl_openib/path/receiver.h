@@ -115,9 +115,9 @@ public:
 
     bool pausing = false;  // the peer is asked to hold its messages
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     struct Assembly {
         Buffer* message = nullptr;
         uint32_t filled = 0;

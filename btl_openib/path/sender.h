@@ -167,9 +167,9 @@ public:
     // So much is unacknowledged that an acknowledgement may well be lying unread.
     bool far_ahead() const { return next_ - acknowledged_ >= kWindow / 8; }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     // Up to this much is taken from the application without holding it back.
     static constexpr size_t kMostQuietBacklog = size_t{256} << 10;
 

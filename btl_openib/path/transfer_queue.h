@@ -56,9 +56,9 @@ public:
     SoftwareAtomics software;
     bool lacks_rails = false;  // a large transfer has found fewer than there might be
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     bool is_striped(size_t size) const {
         const auto takes_several = [](const auto& link) { return link->remote().queue_pairs > 1; };
         return size >= context_.config.stripe_threshold &&

@@ -208,9 +208,9 @@ public:
         inbound_.retire_adapter(adapter, cause);
     }
 
-private:
-    friend struct EngineTables;
+    static status::Entries status();
 
+private:
     struct Deliverer {
         void* context;
         void (*call)(void*, Peer&, uint8_t, ByteView);

@@ -83,8 +83,9 @@ Entry label(const char* name, const Place<T>& place, std::vector<std::string> la
 // For a Text, an array of characters, or a pointer to characters.
 template <class T>
 Entry text(const char* name, const Place<T>& place) {
+    static_assert(std::is_trivially_copyable_v<T>, "a std::string cannot be read");
     constexpr uint32_t kLongest = 512;
-    if constexpr (std::is_pointer_v<T> || std::is_same_v<T, std::string>) {
+    if constexpr (std::is_pointer_v<T>) {
         return {name, Entry::kText, place.template then<char>({Step::kLoad}).steps, kLongest};
     } else {
         return {name, Entry::kText, place.steps, sizeof(T)};

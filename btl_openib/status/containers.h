@@ -1,20 +1,12 @@
 // Containers that another process can read. The standard library's will not do, because their
-// layouts are its own affair.
+// layouts are its own affair. A Queue or a Boost.Intrusive list can be read too.
 #pragma once
 
 #include <array>
-#include <boost/intrusive/list.hpp>
 #include <string_view>
 #include <vector>
 
 namespace openib::status {
-
-// Items derive from Listed, and leave their List when they are destroyed. Other Boost.Intrusive
-// lists can be read too.
-using Listed =
-    boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::auto_unlink>>;
-template <class Item>
-using List = boost::intrusive::list<Item, boost::intrusive::constant_time_size<false>>;
 
 // A vector that keeps a pointer to its items, and their count.
 template <class Item>

@@ -8,24 +8,22 @@
 #include <memory>
 #include <stdexcept>
 #include <type_traits>
-#include <unordered_map>
 #include <vector>
 
+#include "btl_openib/base/queue.h"
 #include "btl_openib/status/containers.h"
 
 namespace openib::status {
 
-// Leads from an address to any number of others. The numbers of `Kind` are read by other releases.
+// Leads from an address to any number of others. A change to `Kind` needs a new kBoardFormat.
 struct Step {
     enum Kind : uint8_t {
-        kAdd,     // `a` bytes further on
-        kLoad,    // where the pointer here points, unless it is null
-        kList,    // the pointer here, then the one `a` bytes into each item, until null or `b` away
-        kRows,    // from the pointer here, in strides of `a`; their count follows the pointer
-        kVector,  // from the pointer here up to the next one, in strides of `a`
-        kMasked,  // from the pointer here, in strides of `a`; the last index is `b` bytes away
-        kIndex,   // the item, in strides of `a`, whose 32-bit index lies `b` bytes into the row
-        kIf,      // here, unless the `b` bytes that lie `a` further on are 0
+        kAdd,    // `a` bytes further on
+        kLoad,   // where the pointer here points, unless it is null
+        kList,   // the pointer here, then the one `a` bytes into each item, until null or `b` away
+        kRows,   // from the pointer here, in strides of `a`; their count follows the pointer
+        kIndex,  // the item, in strides of `a`, whose 32-bit index lies `b` bytes into the row
+        kIf,     // here, unless the `b` bytes that lie `a` further on are 0
     };
 
     Kind kind;
@@ -109,9 +107,10 @@ Place<T> place_of(const T& object) {
     return {{{Step::kAdd, reinterpret_cast<intptr_t>(&object)}}};
 }
 
-template <class Item, class Next>
-Place<Item> each_linked(const Place<Item*>& first, Next next) {
-    return first.template then<Item>({Step::kList, offset_in<Item>(next)});
+template <class Item>
+Place<Item> each(const Place<Queue<Item>>& queue) {
+    return (queue / Queue<Item>::head())
+        .template then<Item>({Step::kList, offset_in<Item>(&Item::next)});
 }
 
 template <class Item>
@@ -134,22 +133,6 @@ Place<Item> each(const Place<List>& list) {
     return list.template then<void*>({Step::kAdd, root + next})
         .template then<void*>({Step::kList, next, -next})
         .template then<Item>({Step::kAdd, bytes_between(hook, room)});
-}
-
-// These two know the standard library's layout, which a unit test checks.
-template <class Item>
-Place<Item> each(const Place<std::vector<Item>>& items) {
-    return items.template then<Item>({Step::kVector, sizeof(Item)});
-}
-
-template <class Key, class Value>
-Place<Value> each(const Place<std::unordered_map<Key, Value>>& items) {
-    using Pair = std::pair<const Key, Value>;
-    static_assert(alignof(Pair) <= sizeof(void*));
-    return items.template then<void*>({Step::kAdd, 2 * sizeof(void*)})
-               .template then<void*>({Step::kList, 0})
-               .template then<Pair>({Step::kAdd, sizeof(void*)}) /
-           &Pair::second;
 }
 
 }  // namespace openib::status

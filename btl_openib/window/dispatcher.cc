@@ -15,12 +15,13 @@ Dispatcher::~Dispatcher() { engine.remove_layer(kRequestTag); }
 void Dispatcher::add(uint64_t id, Window& window) {
     const std::lock_guard hold(lock_);
     windows_[id] = &window;
-    shown_.push_back(window);
+    shown_.push_back(&window);
 }
 
 void Dispatcher::remove(uint64_t id) {
     const std::lock_guard hold(lock_);
-    if (const auto removed = windows_.extract(id)) removed.mapped()->unlink();
+    if (const auto removed = windows_.extract(id))
+        shown_.edit([&](auto& all) { std::erase(all, removed.mapped()); });
     recent_ = nullptr;
 }
 

@@ -33,7 +33,7 @@ private:
     std::function<void(ProcessName)> on_malformed_;
     SpinLock lock_;  // held throughout a delivery, and taken before any lock of a window
     std::unordered_map<uint64_t, Window*> windows_;
-    status::List<Window> shown_;
+    status::Rows<Window*> shown_;
     uint64_t recent_id_ = 0;
     Window* recent_ = nullptr;
     status::Board board_{entries_of(status::place_of(*this), status())};

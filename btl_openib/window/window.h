@@ -10,7 +10,7 @@ namespace openib::window {
 class Dispatcher;
 
 // Thread safe.
-class Window : public status::Listed {
+class Window {
 public:
     // Registers the memory if it can, and serves other ranks from now on.
     Window(Dispatcher& dispatcher, Runner& runner, Setup setup);

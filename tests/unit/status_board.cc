@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <boost/intrusive/list.hpp>
 #include <filesystem>
 #include <fstream>
 
@@ -29,20 +30,21 @@ struct Padding {
     int64_t unused = 0;
 };
 
-struct Wagon : Padding, Listed {
+namespace intrusive = boost::intrusive;
+
+struct Wagon : Padding, intrusive::list_base_hook<intrusive::link_mode<intrusive::auto_unlink>> {
     explicit Wagon(int load) : load(load) {}
     static Entries status() { return {number("load", kRow<Wagon> / &Wagon::load)}; }
 
     int load;
-    boost::intrusive::list_member_hook<> coupling;
+    intrusive::list_member_hook<> coupling;
 };
 
 TEST(StatusBoard, ListsAreReadInOrderWhateverTheirHooks) {
-    using Coupling =
-        boost::intrusive::member_hook<Wagon, decltype(Wagon::coupling), &Wagon::coupling>;
+    using Coupling = intrusive::member_hook<Wagon, decltype(Wagon::coupling), &Wagon::coupling>;
     Wagon first(1), second(-2);
-    List<Wagon> by_base, empty;
-    boost::intrusive::list<Wagon, Coupling> by_member;
+    intrusive::list<Wagon, intrusive::constant_time_size<false>> by_base, empty;
+    intrusive::list<Wagon, Coupling> by_member;
     const auto shown =
         read_after({table("base", each(place_of(by_base))), count("none", each(place_of(empty))),
                     table("member", each(place_of(by_member)))},

@@ -88,14 +88,8 @@ private:
                 return;
             case Step::kList:
                 return add_linked(here, a, here + b, to);
-            case Step::kVector: {
-                const uint64_t bytes = pointer_at(here + sizeof(void*)) - pointer_at(here);
-                return add_items(pointer_at(here), a == 0 ? 0 : bytes / a, a, to);
-            }
             case Step::kRows:
                 return add_items(pointer_at(here), pointer_at(here + sizeof(void*)), a, to);
-            case Step::kMasked:
-                return add_items(pointer_at(here), pointer_at(here + b) + 1, a, to);
             case Step::kIf:
                 if (memory_.number(here + a, b).value_or(0) != 0) to.push_back(here);
                 return;

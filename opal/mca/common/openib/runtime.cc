@@ -163,8 +163,8 @@ bool Runtime::start() {
             if (settings.summary != Summary::kNone)
                 job_total_.emplace(*engine_, directory_, settings.engine.close_timeout);
             transport_.emplace(settings.mtl.shared_memory);
-            monitor_.emplace(log.host(), directory_, counters, *engine_, *journal_,
-                             transport_->last_seen());
+            monitor_.emplace(log.host(), directory_, counters,
+                             transport_->status() + engine_->status() + journal_->status_entries());
             gpu_.emplace(*engine_, accelerator_.get(), settings.gpu, counters, log);
             report_missing_carrier(engine_->card(), directory_, log);
             return true;

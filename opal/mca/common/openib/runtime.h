@@ -3,6 +3,7 @@
 
 #include "btl_openib/api/engine.h"
 #include "btl_openib/gpu/gpu_memory.h"
+#include "btl_openib/health/journal.h"
 #include "opal/mca/common/openib/compat.h"
 #include "opal/mca/common/openib/host_log.h"
 #include "opal/mca/common/openib/job_total.h"

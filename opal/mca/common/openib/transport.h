@@ -8,7 +8,6 @@
 
 namespace openib {
 
-// All text, so that openib_top can read it as it is.
 struct Transport {
     bool is_openib() const { return layer != "other"; }
 

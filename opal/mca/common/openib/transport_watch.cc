@@ -43,6 +43,7 @@ TransportWatch::TransportWatch(bool mtl_uses_shared_memory)
     : chosen_{.shared_memory_btl = std::string(kSharedMemoryBtl),
               .mtl_uses_shared_memory = mtl_uses_shared_memory,
               .has_neighbours = opal_process_info.num_local_peers != 0} {
+    show();
     opal_progress_register(look_once);
 }
 
@@ -64,7 +65,21 @@ Transport TransportWatch::look() {
     chosen_.shared_memory_btl_runs = patches::SharedMemoryBtl::is_running();
     for (const ProcessName peer : std::exchange(new_peers_, {}))
         add_btls_of(peer, chosen_.btls_with_peers);
-    return transport_ = name_transport(chosen_);
+    transport_ = name_transport(chosen_);
+    show();
+    return transport_;
+}
+
+void TransportWatch::show() {
+    for (size_t at = 0; at < shown_.size(); ++at)
+        shown_[at] = {transport_.*kTransportFields[at].second};
+}
+
+status::Entries TransportWatch::status() const {
+    status::Entries fields;
+    for (size_t at = 0; at < shown_.size(); ++at)
+        fields.push_back(text(kTransportFields[at].first, status::place_of(shown_[at])));
+    return {object("transport", status::kRow<TransportWatch>, fields)};
 }
 
 int TransportWatch::look_once() noexcept {

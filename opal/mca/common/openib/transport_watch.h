@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "btl_openib/base/host.h"
+#include "btl_openib/status/board.h"
 #include "opal/mca/common/openib/transport.h"
 
 namespace openib {
@@ -32,16 +33,19 @@ public:
     void expect_choice(ProcessName peer);
     // Not once MPI_Finalize has begun to close the components.
     Transport look();
-    // Changes with each look. For openib_top, and for when no other thread is left in MPI.
+    // Changes with each look. For when no other thread is left in MPI.
     const Transport& last_seen() const { return transport_; }
+    status::Entries status() const;
 
 private:
     static int look_once() noexcept;
+    void show();
 
     std::mutex mutex_;
     std::vector<ProcessName> new_peers_;
     ChosenComponents chosen_;
     Transport transport_;
+    std::array<status::Text<512>, kTransportFields.size()> shown_;
 };
 
 }  // namespace openib
