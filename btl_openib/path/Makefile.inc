@@ -38,6 +38,7 @@ libengine_la_SOURCES += \
 	btl_openib/path/short_slots.h \
 	btl_openib/path/software_atomics.cc \
 	btl_openib/path/software_atomics.h \
+	btl_openib/path/status_tables.cc \
 	btl_openib/path/transfer.h \
 	btl_openib/path/transfer_context.h \
 	btl_openib/path/transfer_queue.cc \

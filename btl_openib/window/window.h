@@ -38,9 +38,9 @@ public:
     // False if the message is malformed.
     bool on_message(Peer& peer, uint8_t tag, const Header& header, ByteView body);
 
-private:
-    friend struct StatusTables;
+    static status::Entries status();
 
+private:
     void note_place_of(const void* memory, uint64_t size);
     void register_memory();
     Status route(Target& target, const Operation& operation);
