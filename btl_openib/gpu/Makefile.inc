@@ -3,8 +3,8 @@ libengine_la_SOURCES += \
 	btl_openib/gpu/block_copies.cc \
 	btl_openib/gpu/block_copies.h \
 	btl_openib/gpu/config.h \
-	btl_openib/gpu/direct_cache.cc \
-	btl_openib/gpu/direct_cache.h \
+	btl_openib/gpu/direct_memory.cc \
+	btl_openib/gpu/direct_memory.h \
 	btl_openib/gpu/direct_paths.cc \
 	btl_openib/gpu/direct_paths.h \
 	btl_openib/gpu/gpu_memory.cc \

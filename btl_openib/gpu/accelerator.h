@@ -19,13 +19,6 @@ public:
 
     static constexpr int kCurrentGpu = -1;  // the calling thread's
 
-    struct Allocation {
-        uintptr_t begin = 0;
-        uintptr_t end = 0;
-        uint64_t id = 0;  // differs from that of any earlier allocation at this address
-        int gpu = 0;
-    };
-
     // Gets the start of an allocation that is about to be freed, on the thread that frees it. It
     // must not call the accelerator, or wait for a thread that does.
     using FreeListener = std::function<void(uintptr_t begin)>;

@@ -3,7 +3,7 @@
 namespace openib::gpu {
 namespace {
 
-using Fallback = DirectCache::Fallback;
+using Fallback = DirectMemory::Fallback;
 
 // Half of the staging memory is lent to peers, and half serves our own transfers.
 size_t chunk_size_of(const Config& config) {

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "btl_openib/gpu/direct_cache.h"
+#include "btl_openib/gpu/direct_memory.h"
 #include "btl_openib/gpu/lender.h"
 #include "btl_openib/gpu/pipeline.h"
 
@@ -53,7 +53,7 @@ private:
     std::atomic<bool> busy_{false};
     std::mutex mutex_;
     Region unregistered_{.remote = {.on_gpu = true}};
-    std::optional<DirectCache> direct_;
+    std::optional<DirectMemory> direct_;
     std::optional<Lender> lender_;
     Pipeline pipeline_;
 };

@@ -39,6 +39,16 @@ struct Dmabuf {
     uint64_t offset;  // of the range in it
 };
 
+// A block of a GPU's memory, as its driver gave it out.
+struct Allocation {
+    size_t size() const { return end - begin; }
+
+    uintptr_t begin = 0;
+    uintptr_t end = 0;
+    uint64_t id = 0;  // differs from that of any earlier allocation at this address
+    int gpu = 0;
+};
+
 using KeyPerDevice = std::array<uint32_t, kMaxDevices>;
 // In place of the key of an adapter that the memory is not registered with.
 inline constexpr uint32_t kNoKey = UINT32_MAX;

@@ -1,6 +1,8 @@
 #include "btl_openib/memory/registration_cache.h"
 
 #include <algorithm>
+#include <boost/container/flat_set.hpp>
+#include <boost/icl/interval_map.hpp>
 #include <utility>
 
 #include "btl_openib/base/bytes.h"
@@ -8,9 +10,6 @@
 namespace openib {
 namespace {
 
-constexpr size_t kMaxIdleEntries = 4096;
-// Entries may overlap. Giving up the search early costs no more than a registration.
-constexpr unsigned kMaxEntriesSearched = 32;
 // Registering and deregistering take tens of microseconds, in which this much can be copied.
 constexpr size_t kLeastWorthOneUse = size_t{128} << 10;
 
@@ -21,6 +20,45 @@ AddressRange pages_of(uintptr_t address, size_t size) {
 
 }  // namespace
 
+// Entries may overlap, so each stretch of addresses has the set of those that cover it.
+struct RegistrationCache::Index {
+    using Set = boost::container::flat_set<Entry*>;
+    using Stretch = boost::icl::right_open_interval<uintptr_t>;
+
+    static auto segment_of(Entry& entry) {
+        return std::pair(Stretch(entry.pages.begin, entry.pages.end), Set{&entry});
+    }
+    void add(Entry& entry) { map.add(segment_of(entry)); }
+    void remove(Entry& entry) { map.subtract(segment_of(entry)); }
+
+    Entry* find(const Terms& wanted) const {
+        const auto found = map.find(wanted.pages.begin);
+        if (found == map.end()) return nullptr;
+        for (Entry* entry : found->second) {
+            if (entry->registration && entry->covers(wanted)) return entry;
+        }
+        return nullptr;
+    }
+
+    Set overlapping(AddressRange range) const {
+        Set all;
+        if (range.begin >= range.end) return all;
+        for (auto [at, end] = map.equal_range({range.begin, range.end}); at != end; ++at)
+            all.insert(at->second.begin(), at->second.end());
+        return all;
+    }
+
+    boost::icl::interval_map<uintptr_t, Set, boost::icl::partial_absorber, std::less,
+                             boost::icl::inplace_plus, boost::icl::inter_section, Stretch>
+        map;
+};
+
+void RegistrationCache::Entry::complete(std::unique_ptr<Registration> made) {
+    remote.keys = made->remote_keys;
+    local_keys = &made->local_keys;
+    registration = std::move(made);
+}
+
 // With libibverbs' fork protection on, a child lacks every page that is still registered. Without
 // it, an old kernel moves the parent to new pages at its next write.
 RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
@@ -29,6 +67,7 @@ RegistrationCache::RegistrationCache(Registrar& registrar, MemoryEvents& events,
       events_(events),
       limits_(limits),
       counters_(counters),
+      index_(std::make_unique<Index>()),
       fork_notice_([this] {
           forget_all();
           drop_released();
@@ -41,16 +80,16 @@ RegistrationCache::~RegistrationCache() { events_.stop(); }
 Region* RegistrationCache::acquire(const void* address, size_t size, Rights rights,
                                    DeviceSet devices, Need need) {
     DataLock::forbid("registration");
-    const Wanted wanted{pages_of(reinterpret_cast<uintptr_t>(address), size), rights,
-                        static_cast<DeviceSet>(devices & registrar_.in_use())};
-    Entry* entry = reuse(wanted);
-    add_atomically(entry ? counters_.cache_hits : counters_.cache_misses, 1);
-    if (!entry) entry = add(wanted, need);
-    if (entry && entry->remote.atomic_token != 0) {
+    const Terms wanted{pages_of(reinterpret_cast<uintptr_t>(address), size), rights,
+                       static_cast<DeviceSet>(devices & registrar_.in_use())};
+    Region* region = reuse(wanted);
+    add_atomically(region ? counters_.cache_hits : counters_.cache_misses, 1);
+    if (!region) region = add(wanted, need);
+    if (region && region->remote.atomic_token != 0) {
         const std::lock_guard hold_tokens(tokens_lock_);
-        by_token_[entry->remote.atomic_token] = entry;
+        by_token_[region->remote.atomic_token] = static_cast<Entry*>(region);
     }
-    return entry;
+    return region;
 }
 
 void RegistrationCache::release(Region* region) {
@@ -62,20 +101,20 @@ void RegistrationCache::release(Region* region) {
         by_token_.erase(entry.remote.atomic_token);
     }
     idle_.splice(idle_.end(), busy_, entry.place);
-    idle_bytes_ += entry.pages.size();
-    if (!entry.indexed) retire(entry);
-    while (idle_bytes_ > limits_.idle_bytes || idle_.size() > kMaxIdleEntries) evict_oldest();
+    idle_bytes_ += charge_of(entry, true);
+    if (!entry.indexed || entry.charge == Charge::kNotKept) retire(entry);
+    while (idle_bytes_ > limits_.idle_bytes || idle_.size() > limits_.idle_regions) evict_oldest();
     unlock_and_sweep(hold);
 }
 
-RegistrationCache::Entry* RegistrationCache::reuse(const Wanted& wanted) {
+Region* RegistrationCache::reuse(const Terms& wanted) {
     Lock hold(mutex_);
     apply_releases();
-    Entry* entry = find(wanted);
+    Entry* entry = index_->find(wanted);
     if (!entry) return nullptr;
     if (entry->users++ == 0) {
         busy_.splice(busy_.end(), idle_, entry->place);
-        idle_bytes_ -= entry->pages.size();
+        idle_bytes_ -= charge_of(*entry, false);
     }
     const auto parts = entry->own ? std::span<AddressRange>() : entry->watched;
     hold.unlock();
@@ -89,7 +128,7 @@ RegistrationCache::Entry* RegistrationCache::reuse(const Wanted& wanted) {
     return nullptr;
 }
 
-RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need) {
+Region* RegistrationCache::add(const Terms& wanted, Need need) {
     // Our own memory is watched too where that is possible, in case the program discards it.
     std::vector<AddressRange> watched;
     if (limits_.keep_idle) watched = events_.watch(wanted.pages);
@@ -119,14 +158,41 @@ RegistrationCache::Entry* RegistrationCache::add(const Wanted& wanted, Need need
         release(entry);
         return nullptr;
     }
-    entry->remote.keys = registration->remote_keys;
-    entry->local_keys = &registration->local_keys;
-    entry->registration = std::move(registration);
+    entry->complete(std::move(registration));
     return entry;
 }
 
+Region* RegistrationCache::adopt(const Terms& terms, std::unique_ptr<Registration> registration,
+                                 RemoteKey key, const Allocation& allocation, Charge charge) {
+    const std::lock_guard hold(mutex_);
+    Entry& entry = insert(terms, true);
+    entry.remote = key;
+    entry.allocation = allocation;
+    entry.charge = charge;
+    entry.complete(std::move(registration));
+    return &entry;
+}
+
+std::map<uint64_t, Allocation> RegistrationCache::charged_allocations() {
+    std::map<uint64_t, Allocation> all;
+    const std::lock_guard hold(mutex_);
+    for (const Entry* entry : index_->overlapping({0, UINTPTR_MAX})) {
+        if (entry->charge == Charge::kAllocation)
+            all.emplace(entry->allocation.id, entry->allocation);
+    }
+    return all;
+}
+
+void RegistrationCache::forget_allocations(const std::function<bool(const Allocation&)>& is_freed) {
+    Lock hold(mutex_);
+    for (Entry* entry : index_->overlapping({0, UINTPTR_MAX})) {
+        if (is_freed(entry->allocation)) forget(*entry);
+    }
+    unlock_and_sweep(hold);
+}
+
 // The entry is in the index before its pages are pinned, so that no release can pass it by.
-RegistrationCache::Entry* RegistrationCache::reserve(const Wanted& wanted,
+RegistrationCache::Entry* RegistrationCache::reserve(const Terms& wanted,
                                                      std::vector<AddressRange> watched) {
     const uint64_t token = wanted.rights & kRemoteAtomic ? random_word() | 1 : 0;
     const size_t size = wanted.pages.size();
@@ -136,17 +202,11 @@ RegistrationCache::Entry* RegistrationCache::reserve(const Wanted& wanted,
     while (size > limits_.total_bytes - total_bytes_) evict_oldest();
     if (busy_.size() + idle_.size() >= limits_.regions && !evict_oldest()) return nullptr;
 
-    Entry& entry = busy_.emplace_back();
-    static_cast<Wanted&>(entry) = wanted;
-    entry.place = std::prev(busy_.end());
-    entry.own = is_own(wanted.pages);
+    const bool own = is_own(wanted.pages);
+    Entry& entry = insert(wanted, own || !watched.empty());
+    entry.own = own;
     entry.watched = std::move(watched);
     entry.remote.atomic_token = token;
-    if (entry.own || !entry.watched.empty()) {
-        entry.indexed = index_.emplace(wanted.pages.begin, &entry);
-        longest_ = std::max(longest_, size);
-    }
-    total_bytes_ += size;
     unlock_and_sweep(hold);
     return &entry;
 }
@@ -162,10 +222,10 @@ void RegistrationCache::disown(const void* address) {
     Lock hold(mutex_);
     const auto block = own_.extract(reinterpret_cast<uintptr_t>(address));
     if (!block) return;
-    for_each_overlap(pages_of(block.key(), block.mapped() - block.key()), [this](Entry& entry) {
-        entry.own = false;
-        if (entry.watched.empty()) forget(entry);
-    });
+    for (Entry* entry : index_->overlapping(pages_of(block.key(), block.mapped() - block.key()))) {
+        entry->own = false;
+        if (entry->watched.empty()) forget(*entry);
+    }
     unlock_and_sweep(hold);
 }
 
@@ -224,34 +284,34 @@ void RegistrationCache::drop_released() {
 }
 
 void RegistrationCache::unlock_and_sweep(Lock& hold) {
+    if (retired_.empty()) return hold.unlock();
     const Entries swept = std::exchange(retired_, {});
     hold.unlock();
 }
 
-RegistrationCache::Entry* RegistrationCache::find(const Wanted& wanted) {
-    auto at = index_.upper_bound(wanted.pages.begin);
-    for (unsigned searched = 0; at != index_.begin() && searched < kMaxEntriesSearched;
-         ++searched) {
-        Entry* entry = (--at)->second;
-        if (entry->registration && entry->pages.contains(wanted.pages) &&
-            (wanted.rights & ~entry->rights) == 0 && (wanted.devices & ~entry->devices) == 0)
-            return entry;
-    }
-    return nullptr;
+RegistrationCache::Entry& RegistrationCache::insert(const Terms& terms, bool reusable) {
+    Entry& entry = busy_.emplace_back();
+    static_cast<Terms&>(entry) = terms;
+    entry.place = std::prev(busy_.end());
+    entry.indexed = reusable;
+    if (reusable) index_->add(entry);
+    total_bytes_ += terms.pages.size();
+    return entry;
 }
 
-template <class Visit>
-void RegistrationCache::for_each_overlap(AddressRange pages, Visit visit) {
-    auto at = index_.lower_bound(pages.begin - std::min(pages.begin, longest_));
-    while (at != index_.end() && at->first < pages.end) {
-        Entry& entry = *(at++)->second;
-        if (entry.pages.end > pages.begin) visit(entry);
-    }
+// An allocation is charged when the first of its entries becomes idle, until the last no longer is.
+size_t RegistrationCache::charge_of(const Entry& entry, bool becomes_idle) {
+    if (entry.charge != Charge::kAllocation) [[likely]]
+        return entry.pages.size();
+    unsigned& siblings = idle_siblings_[entry.allocation_id];
+    if ((becomes_idle ? siblings++ : --siblings) != 0) return 0;
+    if (!becomes_idle) idle_siblings_.erase(entry.allocation_id);
+    return entry.allocation.size();
 }
 
 void RegistrationCache::apply_releases() {
     releases_.drain([this](uintptr_t begin, uintptr_t end) {
-        for_each_overlap({begin, end}, [this](Entry& entry) { forget(entry); });
+        for (Entry* entry : index_->overlapping({begin, end})) forget(*entry);
     });
 }
 
@@ -261,10 +321,7 @@ void RegistrationCache::forget(Entry& entry) {
 }
 
 void RegistrationCache::unindex(Entry& entry) {
-    if (!entry.indexed) return;
-    index_.erase(*entry.indexed);
-    entry.indexed.reset();
-    if (index_.empty()) longest_ = 0;
+    if (std::exchange(entry.indexed, false)) index_->remove(entry);
 }
 
 bool RegistrationCache::evict_oldest() {
@@ -276,7 +333,7 @@ bool RegistrationCache::evict_oldest() {
 
 void RegistrationCache::retire(Entry& idle) {
     unindex(idle);
-    idle_bytes_ -= idle.pages.size();
+    idle_bytes_ -= charge_of(idle, false);
     total_bytes_ -= idle.pages.size();
     retired_.splice(retired_.end(), idle_, idle.place);
 }

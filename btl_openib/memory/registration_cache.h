@@ -1,7 +1,9 @@
-// Registrations of the application's buffers. One is kept for reuse only while MemoryEvents vouches
-// for its pages, or while they are our own.
+// Registrations of the application's buffers. One of host memory is kept for reuse only while
+// MemoryEvents vouches for its pages, or while they are our own. GPU memory has an instance of its
+// own, whose user registers the pages and vouches for them.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
@@ -46,6 +48,27 @@ public:
         size_t idle_bytes = 0;
         size_t total_bytes = 0;
         size_t regions = SIZE_MAX;  // the rest of the adapter's are for the engine's buffers
+        size_t idle_regions = 4096;
+    };
+
+    // What a registration allows, or is wanted for.
+    struct Terms {
+        bool covers(const Terms& wanted) const {
+            return pages.contains(wanted.pages) && (wanted.rights & ~rights) == 0 &&
+                   (wanted.devices & ~devices) == 0 && allocation_id == wanted.allocation_id;
+        }
+
+        AddressRange pages;
+        Rights rights = 0;
+        DeviceSet devices = 0;
+        uint64_t allocation_id = 0;  // of GPU memory
+    };
+
+    // What an idle registration counts against Limits::idle_bytes.
+    enum class Charge : uint8_t {
+        kPages,
+        kAllocation,  // all of it, once for all its registrations
+        kNotKept,     // it is dropped at its last release
     };
 
     RegistrationCache(Registrar& registrar, MemoryEvents& events, Limits limits,
@@ -58,6 +81,16 @@ public:
     Region* acquire(const void* address, size_t size, Rights rights,
                     DeviceSet devices = kAllDevices, Need need = Need::kAlways);
     void release(Region* region);
+
+    // In place of acquire(), for GPU memory: a registration that is cached, or null; and after
+    // that, one that the caller has made.
+    Region* reuse(const Terms& wanted);
+    Region* adopt(const Terms& terms, std::unique_ptr<Registration> registration, RemoteKey key,
+                  const Allocation& allocation, Charge charge);
+    // Those with Charge::kAllocation that have a registration, by id.
+    std::map<uint64_t, Allocation> charged_allocations();
+    // A registration that is in use goes when it is released. `is_freed` runs under the lock.
+    void forget_allocations(const std::function<bool(const Allocation&)>& is_freed);
 
     // The caller has allocated this memory, and will disown() it before giving it back.
     void own(const void* address, size_t size);
@@ -81,28 +114,25 @@ public:
 
 private:
     struct Entry;
+    struct Index;  // finds entries by address
     using Entries = std::list<Entry>;
-    using Index = std::multimap<uintptr_t, Entry*>;
     using Lock = std::unique_lock<std::mutex>;
 
-    struct Wanted {
-        AddressRange pages;
-        Rights rights = 0;
-        DeviceSet devices = 0;
-    };
+    struct Entry : Region, Terms {
+        void complete(std::unique_ptr<Registration> made);
 
-    struct Entry : Region, Wanted {
         unsigned users = 1;
-        bool own = false;  // then `watched` needs no check
+        bool indexed = false;  // otherwise it is never reused
+        bool own = false;      // then `watched` needs no check
+        Charge charge = Charge::kPages;
         std::vector<AddressRange> watched;
+        Allocation allocation;
         std::unique_ptr<Registration> registration;  // null while it is being made
         Entries::iterator place;                     // in busy_ or idle_
-        std::optional<Index::iterator> indexed;      // unset: never to be reused
     };
 
-    Entry* reuse(const Wanted& wanted);
-    Entry* add(const Wanted& wanted, Need need);
-    Entry* reserve(const Wanted& wanted, std::vector<AddressRange> watched);
+    Region* add(const Terms& wanted, Need need);
+    Entry* reserve(const Terms& wanted, std::vector<AddressRange> watched);
     template <class Pin>
     std::unique_ptr<Registration> evict_until(Pin pin);
     bool evict(size_t most);
@@ -111,9 +141,8 @@ private:
 
     // These need the lock.
     bool is_own(AddressRange pages) const;
-    Entry* find(const Wanted& wanted);
-    template <class Visit>
-    void for_each_overlap(AddressRange pages, Visit visit);
+    Entry& insert(const Terms& terms, bool reusable);
+    size_t charge_of(const Entry& entry, bool becomes_idle);
     void apply_releases();
     void forget(Entry& entry);
     void unindex(Entry& entry);
@@ -128,11 +157,11 @@ private:
     Entries busy_;
     Entries idle_;     // least recently used first
     Entries retired_;  // no longer counted, and yet to be deregistered
-    Index index_;
+    const std::unique_ptr<Index> index_;
+    std::map<uint64_t, unsigned> idle_siblings_;     // with Charge::kAllocation, by its id
     std::map<uintptr_t, uintptr_t> own_;             // the end of each block, by its address
     SpinLock tokens_lock_;                           // never held across a verb
     std::unordered_map<uint64_t, Entry*> by_token_;  // the entries in use that allow atomics
-    size_t longest_ = 0;
     size_t idle_bytes_ = 0;
     size_t total_bytes_ = 0;
     ReleaseLog releases_;

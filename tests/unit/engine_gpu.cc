@@ -53,7 +53,7 @@ struct SilentGpuLog : Log {
 // Rank 1 has the GPU, and two adapters.
 class GpuDirect : public testing::Test {
 protected:
-    using Fallback = gpu::DirectCache::Fallback;
+    using Fallback = gpu::DirectMemory::Fallback;
 
     void TearDown() override { std::filesystem::remove_all(sysfs_); }
 
@@ -108,7 +108,7 @@ protected:
     PeerMemoryGpu gpu_;
     SilentGpuLog log_;
     Counters counters_;
-    std::optional<gpu::DirectCache> cache_;
+    std::optional<gpu::DirectMemory> cache_;
 };
 
 TEST_F(GpuDirect, PeerMemoryIsRegisteredOnceForEachAllocation) {

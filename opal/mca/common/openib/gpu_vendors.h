@@ -10,8 +10,6 @@ namespace openib {
 // Thread safe. Those functions that gpu::Accelerator has too are described there.
 class GpuVendors {
 public:
-    using Allocation = gpu::Accelerator::Allocation;
-
     // `component` is the name of Open MPI's accelerator.
     GpuVendors(std::string_view component, const std::string& kernel_config);
 
