@@ -18,11 +18,6 @@ constexpr size_t kMostKept = 256;  // registrations, and refusals
 // A refusal is slow, and is usually for good.
 constexpr auto kRefusalLasts = std::chrono::seconds(10);
 
-uintptr_t round_down(uintptr_t address, uintptr_t step) { return address & ~(step - 1); }
-uintptr_t round_up(uintptr_t address, uintptr_t step) {
-    return round_down(address + step - 1, step);
-}
-
 }  // namespace
 
 DirectMemory::DirectMemory(Engine& engine, Accelerator& accelerator, const Config& config,
@@ -97,15 +92,11 @@ Region* DirectMemory::add(const Terms& wanted, const Allocation& allocation, Fal
 
 // Widens `terms` to what it has registered, or to all that was refused.
 std::unique_ptr<Registration> DirectMemory::pin_around(Terms& terms, const Allocation& allocation) {
-    const auto widened = [&](uintptr_t step) {
-        const uintptr_t begin = std::max(round_down(terms.pages.begin, step), allocation.begin);
-        const uintptr_t end = std::min(round_up(terms.pages.end, step), allocation.end);
-        Terms wider = terms;
-        wider.pages = {round_down(begin, page_size()), round_up(end, page_size())};
-        return wider;
-    };
-    const Terms narrow = widened(page_size());
-    terms = widened(kRegistrationStep);
+    Terms narrow = terms;
+    narrow.pages = terms.pages.widened(page_size());
+    terms.pages = terms.pages.widened(kRegistrationStep)
+                      .within({allocation.begin, allocation.end})
+                      .widened(page_size());
     if (auto registration = pin(terms)) return registration;
 
     // The GPU's window on the bus may be full.

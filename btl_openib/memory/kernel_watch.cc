@@ -20,8 +20,7 @@ std::vector<AddressRange> KernelWatch::watch(AddressRange pages) {
 
     std::vector<AddressRange> parts;
     for (const Mapping& mapping : private_memory_.mappings_of(pages)) {
-        parts.push_back(
-            {std::max(pages.begin, mapping.range.begin), std::min(pages.end, mapping.range.end)});
+        parts.push_back(pages.within(mapping.range));
         if (!has_reader() || !watch_part(mapping, parts.back())) return {};
     }
     return parts;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -13,6 +14,13 @@ struct AddressRange {
         return begin <= other.begin && other.end <= end;
     }
     size_t size() const { return end - begin; }
+    // Out to multiples of `step`, a power of two.
+    AddressRange widened(uintptr_t step) const {
+        return {begin & ~(step - 1), (end + step - 1) & ~(step - 1)};
+    }
+    AddressRange within(const AddressRange& bounds) const {
+        return {std::max(begin, bounds.begin), std::min(end, bounds.end)};
+    }
 
     uintptr_t begin = 0;
     uintptr_t end = 0;

@@ -14,8 +14,7 @@ namespace {
 constexpr size_t kLeastWorthOneUse = size_t{128} << 10;
 
 AddressRange pages_of(uintptr_t address, size_t size) {
-    const uintptr_t mask = page_size() - 1;
-    return {address & ~mask, (address + std::max<size_t>(size, 1) + mask) & ~mask};
+    return AddressRange{address, address + std::max<size_t>(size, 1)}.widened(page_size());
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 
 #include <map>
+#include <random>
 #include <thread>
 
 #include "btl_openib/base/report_list.h"
@@ -72,6 +73,44 @@ class WatchedCache : public CacheTest {
         start(std::make_unique<KernelWatch>(log));
     }
 };
+
+// Vouches for all pages, and the test marks those that go.
+struct ScriptedEvents : MemoryEvents {
+    void start(ReleaseLog& log) override { releases = &log; }
+    std::vector<AddressRange> watch(AddressRange pages) override { return {pages}; }
+
+    ReleaseLog* releases = nullptr;
+};
+
+TEST_F(CacheTest, HitsExactlyWhatAnUnreleasedRegistrationCovers) {
+    constexpr size_t kPages = 512;
+    const Pages pages(kPages * page_size());
+    start(std::make_unique<ScriptedEvents>());
+    std::vector<AddressRange> kept;
+    std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): every run is the same
+    const auto pick = [&](size_t most_pages) {
+        const size_t count = 1 + random() % most_pages;
+        const uintptr_t begin =
+            reinterpret_cast<uintptr_t>(pages.data()) + random() % (kPages - count) * page_size();
+        return AddressRange{begin, begin + count * page_size()};
+    };
+    const int64_t regions = device_counter("live_mrs");
+    for (int step = 0; step < 2000; ++step) {
+        const AddressRange range = pick(step % 250 == 249 ? kPages - 1 : 3);
+        if (step % 100 == 50) {
+            static_cast<ScriptedEvents&>(*events).releases->mark(range.begin, range.size());
+            std::erase_if(kept, [&](const AddressRange& each) {
+                return each.begin < range.end && range.begin < each.end;
+            });
+            continue;
+        }
+        const bool covered =
+            std::ranges::any_of(kept, [&](const auto& each) { return each.contains(range); });
+        ASSERT_EQ(hits(reinterpret_cast<void*>(range.begin), range.size()), covered) << step;
+        if (!covered) kept.push_back(range);
+    }
+    EXPECT_EQ(device_counter("live_mrs") - regions, std::ssize(kept));
+}
 
 TEST_F(UnwatchedCache, KeepsOnlyItsOwnMemory) {
     char* pages = map();
