@@ -4,7 +4,6 @@
 #include <infiniband/verbs.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "btl_openib/base/error.h"
 #include "btl_openib/base/text.h"
@@ -18,59 +17,70 @@ constexpr uint32_t kMagic = 0x4342494f;  // "OIBC"
 constexpr uint8_t kNoDevice = 0xff;
 constexpr uint32_t kLargestQpn = 0xffffff;
 
-class Writer {
-public:
+// Writer and Reader have the same calls, so that code_port() and code_card() list each field once.
+// Only the reader checks.
+struct Writer {
     template <class Number>
-    void put(Number value) {
+    void number(Number value, const char* /*field*/, uint64_t /*least*/ = 0,
+                uint64_t /*most*/ = 0) {
         for (size_t i = 0; i < sizeof(Number); ++i)
             bytes.push_back(static_cast<std::byte>(static_cast<uint64_t>(value) >> (8 * i)));
     }
-
-    void put_text(std::string_view text) {
-        text = text.substr(0, UINT8_MAX);
-        put(static_cast<uint8_t>(text.size()));
-        for (const char letter : text) put(letter);
+    void count(const auto& list, const char* field, uint64_t /*most*/) {
+        number(static_cast<uint8_t>(list.size()), field);
     }
+    void text(std::string_view text, const char* field) {
+        text = text.substr(0, UINT8_MAX);
+        count(text, field, UINT8_MAX);
+        for (const char letter : text) number(letter, field);
+    }
+    void device(std::optional<uint8_t> index, const char* field) {
+        number(index.value_or(kNoDevice), field);
+    }
+    static void require(bool /*holds*/, std::string_view /*why*/) {}
 
     Bytes bytes;
 };
 
-class Reader {
-public:
-    explicit Reader(ByteView bytes) : rest_(bytes) {}
-
+struct Reader {
     template <class Number>
-    Number take(const char* field, uint64_t least = 0,
-                uint64_t most = std::numeric_limits<uint64_t>::max()) {
-        if (rest_.size() < sizeof(Number)) refuse(fmt::format("it ends before its {}", field));
+    void number(Number& to, const char* field, uint64_t least = 0, uint64_t most = UINT64_MAX) {
+        if (rest.size() < sizeof(Number))
+            require(false, fmt::format("it ends before its {}", field));
         uint64_t value = 0;
         for (size_t i = 0; i < sizeof(Number); ++i)
-            value |= std::to_integer<uint64_t>(rest_[i]) << (8 * i);
-        rest_ = rest_.subspan(sizeof(Number));
-        if (value < least || value > most) refuse(fmt::format("its {} is {}", field, value));
-        return static_cast<Number>(value);
+            value |= std::to_integer<uint64_t>(rest[i]) << (8 * i);
+        rest = rest.subspan(sizeof(Number));
+        if (value < least || value > most)
+            require(false, fmt::format("its {} is {}", field, value));
+        to = static_cast<Number>(value);
     }
-
+    void count(auto& list, const char* field, uint64_t most) {
+        uint8_t size = 0;
+        number(size, field, 0, most);
+        list.resize(size);
+    }
     // These names end up in messages.
-    std::string take_text(const char* field) {
-        std::string text(take<uint8_t>(field), '\0');
-        for (char& letter : text) letter = static_cast<char>(take<uint8_t>(field));
+    void text(std::string& text, const char* field) {
+        count(text, field, UINT8_MAX);
+        for (char& letter : text) number(letter, field);
         // Spelling out may lengthen it, and the cut may split a character.
         for (text = printable(text); text.size() > UINT8_MAX || text != printable(text);)
             text.pop_back();
-        return text;
     }
-
+    void device(std::optional<uint8_t>& index, const char* field) {
+        const bool none = !rest.empty() && rest.front() == std::byte{kNoDevice};
+        number(index.emplace(), field, 0, none ? kNoDevice : kMaxDevices - 1);
+        if (none) index.reset();
+    }
     void expect_end() const {
-        if (!rest_.empty()) refuse(fmt::format("{} bytes follow its end", rest_.size()));
+        if (!rest.empty()) require(false, fmt::format("{} bytes follow its end", rest.size()));
+    }
+    static void require(bool holds, std::string_view why) {
+        if (!holds) throw Error(fmt::format("a peer's address card is malformed: {}", why));
     }
 
-    [[noreturn]] static void refuse(std::string_view why) {
-        throw Error(fmt::format("a peer's address card is malformed: {}", why));
-    }
-
-private:
-    ByteView rest_;
+    ByteView rest;
 };
 
 bool belongs_to(AddressKind kind, LinkLayer link_layer) {
@@ -79,48 +89,47 @@ bool belongs_to(AddressKind kind, LinkLayer link_layer) {
     return link_layer == LinkLayer::kRoce;
 }
 
-void write_port(Writer& out, const CardPort& port) {
-    out.put_text(port.name);
-    out.put(port.device);
-    out.put(port.link_layer);
-    out.put(port.lid);
-    out.put(port.mtu);
-    out.put(port.needs_grh);
-    out.put(port.megabits);
-    out.put(port.datagram_qpn);
-    out.put(static_cast<uint8_t>(port.addresses.size()));
-    for (const PortAddress& address : port.addresses) {
-        for (const uint8_t byte : address.gid) out.put(byte);
-        out.put(address.kind);
-        out.put(address.prefix_bits);
-        out.put(address.listening_port);
+void code_port(auto& coder, auto& port) {
+    coder.text(port.name, "port name");
+    coder.number(port.device, "device index", 0, kMaxDevices - 1);
+    coder.number(port.link_layer, "link layer", 0, static_cast<int>(LinkLayer::kIwarp));
+    coder.number(port.lid, "LID");
+    coder.number(port.mtu, "MTU code", IBV_MTU_256, IBV_MTU_4096);
+    coder.number(port.needs_grh, "routing header flag", 0, 1);
+    coder.number(port.megabits, "speed", 1);
+    coder.number(port.datagram_qpn, "datagram queue pair number", 0, kLargestQpn);
+    coder.count(port.addresses, "address count", kMaxAddressesPerPort);
+    for (auto& address : port.addresses) {
+        for (auto& byte : address.gid) coder.number(byte, "GID");
+        coder.number(address.kind, "GID type", 0, static_cast<int>(AddressKind::kIwarp));
+        coder.require(belongs_to(address.kind, port.link_layer),
+                      "a GID type does not fit its port's link layer");
+        coder.number(address.prefix_bits, "prefix length", 0, 128);
+        coder.number(address.listening_port, "listening port");
     }
-    out.put(static_cast<uint8_t>(port.pkeys.size()));
-    for (const uint16_t pkey : port.pkeys) out.put(pkey);
+    coder.count(port.pkeys, "pkey count", kMaxPkeysPerPort);
+    for (auto& pkey : port.pkeys) coder.number(pkey, "pkey");
 }
 
-CardPort read_port(Reader& in) {
-    CardPort port;
-    port.name = in.take_text("port name");
-    port.device = in.take<uint8_t>("device index", 0, kMaxDevices - 1);
-    port.link_layer = in.take<LinkLayer>("link layer", 0, static_cast<int>(LinkLayer::kIwarp));
-    port.lid = in.take<uint16_t>("LID");
-    port.mtu = in.take<uint8_t>("MTU code", IBV_MTU_256, IBV_MTU_4096);
-    port.needs_grh = in.take<bool>("routing header flag", 0, 1);
-    port.megabits = in.take<uint32_t>("speed", 1);
-    port.datagram_qpn = in.take<uint32_t>("datagram queue pair number", 0, kLargestQpn);
-    port.addresses.resize(in.take<uint8_t>("address count", 0, kMaxAddressesPerPort));
-    for (PortAddress& address : port.addresses) {
-        for (uint8_t& byte : address.gid) byte = in.take<uint8_t>("GID");
-        address.kind = in.take<AddressKind>("GID type", 0, static_cast<int>(AddressKind::kIwarp));
-        if (!belongs_to(address.kind, port.link_layer))
-            Reader::refuse("a GID type does not fit its port's link layer");
-        address.prefix_bits = in.take<uint8_t>("prefix length", 0, 128);
-        address.listening_port = in.take<uint16_t>("listening port");
-    }
-    port.pkeys.resize(in.take<uint8_t>("pkey count", 0, kMaxPkeysPerPort));
-    for (uint16_t& pkey : port.pkeys) pkey = in.take<uint16_t>("pkey");
-    return port;
+void code_card(auto& coder, auto& card) {
+    uint32_t magic = kMagic;
+    uint16_t version = kWireVersion;
+    coder.number(magic, "magic number", kMagic, kMagic);
+    coder.number(version, "wire version");
+    coder.text(card.host, "host name");
+    if (version != kWireVersion)
+        throw Error(fmt::format(
+            "the openib on host {} speaks wire version {}, and this one speaks version {}. "
+            "Install the same release of openib on every host.",
+            quote(card.host), version, kWireVersion));
+    coder.number(card.secret, "secret");
+    coder.number(card.datagram_priority, "udcm priority");
+    coder.number(card.rdmacm_priority, "rdmacm priority");
+    coder.number(card.name_service_priority, "name service priority");
+    coder.number(card.datagram_mtu, "datagram MTU code", 0, IBV_MTU_4096);
+    coder.device(card.atomic_device, "atomic device");
+    coder.count(card.ports, "port count", kMaxPorts);
+    for (auto& port : card.ports) code_port(coder, port);
 }
 
 }  // namespace
@@ -142,56 +151,28 @@ const char* name_of(CarrierKind carrier) {
 
 Bytes encode_card(const Card& card) {
     Writer out;
-    out.put(kMagic);
-    out.put(kWireVersion);
-    out.put_text(card.host);
-    out.put(card.secret);
-    out.put(card.datagram_priority);
-    out.put(card.rdmacm_priority);
-    out.put(card.name_service_priority);
-    out.put(card.datagram_mtu);
-    out.put(card.atomic_device.value_or(kNoDevice));
-    out.put(static_cast<uint8_t>(card.ports.size()));
-    for (const CardPort& port : card.ports) write_port(out, port);
+    code_card(out, card);
     return std::move(out.bytes);
 }
 
 Bytes encode_port(const CardPort& port) {
     Writer out;
-    write_port(out, port);
+    code_port(out, port);
     return std::move(out.bytes);
 }
 
 CardPort decode_port(ByteView bytes) {
-    Reader in(bytes);
-    CardPort port = read_port(in);
+    Reader in{bytes};
+    CardPort port;
+    code_port(in, port);
     in.expect_end();
     return port;
 }
 
 Card decode_card(ByteView bytes) {
-    Reader in(bytes);
-    in.take<uint32_t>("magic number", kMagic, kMagic);
-    const auto version = in.take<uint16_t>("wire version");
+    Reader in{bytes};
     Card card;
-    card.host = in.take_text("host name");
-    if (version != kWireVersion)
-        throw Error(fmt::format(
-            "the openib on host {} speaks wire version {}, and this one speaks version {}. "
-            "Install the same release of openib on every host.",
-            quote(card.host), version, kWireVersion));
-
-    card.secret = in.take<uint64_t>("secret");
-    card.datagram_priority = in.take<uint8_t>("udcm priority");
-    card.rdmacm_priority = in.take<uint8_t>("rdmacm priority");
-    card.name_service_priority = in.take<uint8_t>("name service priority");
-    card.datagram_mtu = in.take<uint8_t>("datagram MTU code", 0, IBV_MTU_4096);
-    if (const auto device = in.take<uint8_t>("atomic device"); device != kNoDevice) {
-        if (device >= kMaxDevices) Reader::refuse(fmt::format("its atomic device is {}", device));
-        card.atomic_device = device;
-    }
-    card.ports.resize(in.take<uint8_t>("port count", 0, kMaxPorts));
-    for (CardPort& port : card.ports) port = read_port(in);
+    code_card(in, card);
     in.expect_end();
     return card;
 }

@@ -261,7 +261,7 @@ private:
                                     "port's addresses and partitions.",
                                     fmt::join(unmet_, " ")));
         if (!wanted_.warn_nonexistent_if) return;
-        const auto report = [this](const auto& filter, std::string_view what) {
+        const auto report = [this](const FilterList& filter, std::string_view what) {
             std::vector<std::string> entries = filter.unmatched();
             if (entries.empty()) return;
             for (std::string& entry : entries) entry = quote(entry);

@@ -11,30 +11,6 @@
 namespace openib {
 namespace {
 
-struct Selection {
-    std::vector<std::string> entries;
-    bool including = false;
-};
-
-Selection one_list_of(std::string_view stem, std::string_view include, std::string_view exclude) {
-    auto included = split_list(include);
-    auto excluded = split_list(exclude);
-    if (!included.empty() && !excluded.empty())
-        throw Error(fmt::format(
-            "btl_openib_{0}_include ({1}) and btl_openib_{0}_exclude ({2}) are both set. "
-            "Keep one of them.",
-            stem, quote(include), quote(exclude)));
-    if (included.empty()) return {std::move(excluded), false};
-    return {std::move(included), true};
-}
-
-std::vector<std::string> unmatched_texts(const auto& entries) {
-    std::vector<std::string> texts;
-    for (const auto& entry : entries)
-        if (!entry.matched) texts.push_back(entry.text);
-    return texts;
-}
-
 // Lower is better: what can be routed, then what stays on the link.
 int rank_of(const LocalAddress& local) {
     const PortAddress& address = local.address;
@@ -46,17 +22,39 @@ int rank_of(const LocalAddress& local) {
 
 }  // namespace
 
-PortFilter::PortFilter(const FabricConfig& config) {
-    const Selection selection = one_list_of("if", config.if_include, config.if_exclude);
-    including_ = selection.including;
-    for (const std::string& text : selection.entries) {
-        const auto fields = split_fields(text, ':');
+FilterList::FilterList(const char* stem, std::string_view include, std::string_view exclude)
+    : stem_(stem), including_(!split_list(include).empty()) {
+    if (including_ && !split_list(exclude).empty())
+        throw Error(fmt::format(
+            "btl_openib_{0}_include ({1}) and btl_openib_{0}_exclude ({2}) are both set. "
+            "Keep one of them.",
+            stem, quote(include), quote(exclude)));
+    for (const std::string& text : split_list(including_ ? include : exclude))
+        entries_.push_back({text});
+}
+
+std::string FilterList::parameter() const {
+    return fmt::format("btl_openib_{}_{}", stem_, including_ ? "include" : "exclude");
+}
+
+std::vector<std::string> FilterList::unmatched() const {
+    std::vector<std::string> texts;
+    for (const Entry& entry : entries_)
+        if (!entry.matched) texts.push_back(entry.text);
+    return texts;
+}
+
+PortFilter::PortFilter(const FabricConfig& config)
+    : FilterList("if", config.if_include, config.if_exclude) {
+    for (Entry& entry : entries_) {
+        const auto fields = split_fields(entry.text, ':');
         const uint64_t port = fields.size() == 2 ? parse_decimal(fields[1]).value_or(0) : 0;
         if (fields[0].empty() || (fields.size() > 1 && (port == 0 || port > UINT8_MAX)))
             throw Error(fmt::format(
                 "{}: {} is not DEVICE or DEVICE:PORT, such as mlx5_0:1. Ports count from 1.",
-                parameter(), quote(text)));
-        entries_.push_back({text, std::string(fields[0]), static_cast<uint8_t>(port)});
+                parameter(), quote(entry.text)));
+        entry.device = fields[0];
+        entry.port = static_cast<uint8_t>(port);
     }
 }
 
@@ -84,21 +82,14 @@ void PortFilter::assume_ports_exist(std::string_view device) {
         if (equal_ignoring_case(entry.device, device)) entry.matched = true;
 }
 
-const char* PortFilter::parameter() const {
-    return including_ ? "btl_openib_if_include" : "btl_openib_if_exclude";
-}
-
-std::vector<std::string> PortFilter::unmatched() const { return unmatched_texts(entries_); }
-
-AddressFilter::AddressFilter(const FabricConfig& config) {
-    const Selection selection = one_list_of("ipaddr", config.ipaddr_include, config.ipaddr_exclude);
-    including_ = selection.including;
-    for (const std::string& text : selection.entries) {
-        const auto network = parse_network(text);
+AddressFilter::AddressFilter(const FabricConfig& config)
+    : FilterList("ipaddr", config.ipaddr_include, config.ipaddr_exclude) {
+    for (Entry& entry : entries_) {
+        const auto network = parse_network(entry.text);
         if (!network)
             throw Error(fmt::format("{}: {} is not a network such as 10.1.0.0/16 or fd00::/64.",
-                                    parameter(), quote(text)));
-        entries_.push_back({text, *network});
+                                    parameter(), quote(entry.text)));
+        entry.network = *network;
     }
 
     const std::string_view gid = bare_value(config.gid);
@@ -150,11 +141,5 @@ bool AddressFilter::fits_gid_setting(const LocalAddress& local) const {
     if (gid_network_) return gid_network_->contains(local.address.gid);
     return gid_interface_.empty() || equal_ignoring_case(local.interface_name, gid_interface_);
 }
-
-const char* AddressFilter::parameter() const {
-    return including_ ? "btl_openib_ipaddr_include" : "btl_openib_ipaddr_exclude";
-}
-
-std::vector<std::string> AddressFilter::unmatched() const { return unmatched_texts(entries_); }
 
 }  // namespace openib

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <fstream>
 
 #include "btl_openib/base/text.h"
@@ -16,25 +17,14 @@ namespace {
 constexpr uint16_t kDefaultPkey = 0xffff;
 constexpr uint16_t kHolesThatEndPkeys = 2;
 
-uint32_t lane_megabits(uint32_t speed_code) {
-    switch (speed_code) {
-        case 1:
-            return 2'500;
-        case 2:
-            return 5'000;
-        case 16:
-            return 14'000;
-        case 32:
-            return 25'000;
-        case 64:
-            return 50'000;
-        case 128:
-            return 100'000;
-        case 256:
-            return 200'000;
-        default:
-            return 10'000;  // codes 4 and 8, and a fair weight for one that is not known
-    }
+// Verbs gives a lane's speed and the number of lanes as one bit each, in these orders.
+constexpr std::array<uint32_t, 9> kLaneMegabits{2'500,  5'000,  10'000,  10'000, 14'000,
+                                                25'000, 50'000, 100'000, 200'000};
+constexpr std::array<uint32_t, 5> kLaneCounts{1, 4, 8, 12, 2};
+
+uint32_t value_of_bit(uint32_t code, std::span<const uint32_t> values, uint32_t if_unknown) {
+    const size_t bit = std::countr_zero(code);
+    return std::has_single_bit(code) && bit < values.size() ? values[bit] : if_unknown;
 }
 
 // XDR's code needs a wider field, which libibverbs has had since release 49.
@@ -44,21 +34,6 @@ uint32_t speed_code_of(const Attributes& port) {
         if (port.active_speed_ex != 0) return port.active_speed_ex;
     }
     return port.active_speed;
-}
-
-uint32_t lane_count(uint8_t width_code) {
-    switch (width_code) {
-        case 2:
-            return 4;
-        case 4:
-            return 8;
-        case 8:
-            return 12;
-        case 16:
-            return 2;
-        default:
-            return 1;
-    }
 }
 
 uint8_t capped_mtu(ibv_mtu active, uint32_t cap_bytes) {
@@ -73,14 +48,12 @@ void refresh_addresses(Port& port, const FabricConfig& config) {
                        port.attributes.gid_tbl_len));
     std::vector<PortAddress> addresses;
     port.gid_indices.clear();
-    port.interfaces.clear();
     for (const LocalAddress& local : chosen) {
         PortAddress& address = addresses.emplace_back(local.address);
         for (const PortAddress& before : port.card.addresses)
             if (before.gid == address.gid && before.kind == address.kind)
                 address.listening_port = before.listening_port;
         port.gid_indices.push_back(local.gid_index);
-        port.interfaces.push_back(local.interface);
     }
     port.card.addresses = std::move(addresses);
 }
@@ -173,7 +146,8 @@ void Port::refresh(const FabricConfig& config) {
     card.lid = infiniband ? now.lid : 0;
     card.mtu = capped_mtu(now.active_mtu, mtu_cap_bytes);
     card.needs_grh = !infiniband || (now.flags & IBV_QPF_GRH_REQUIRED);
-    card.megabits = lane_megabits(speed_code_of(now)) * lane_count(now.active_width);
+    card.megabits = value_of_bit(speed_code_of(now), kLaneMegabits, 10'000) *
+                    value_of_bit(now.active_width, kLaneCounts, 1);
     if (!active) return;
     if (card.link_layer == LinkLayer::kRoce) {
         traffic_class = site_traffic_class(device->context->device->ibdev_path,

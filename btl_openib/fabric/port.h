@@ -32,7 +32,6 @@ struct Port {
     uint8_t queue_pairs_per_rail = 1;
     CardPort card;
     std::vector<uint8_t> gid_indices;    // parallel to card.addresses
-    std::vector<uint32_t> interfaces;    // parallel to card.addresses: netdev index, or 0
     std::vector<uint16_t> pkey_indices;  // parallel to card.pkeys
     ibv_port_attr attributes{};
 };
