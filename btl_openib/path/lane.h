@@ -13,12 +13,28 @@
 namespace openib {
 
 struct Piece {
-    // Takes its bytes off the transfer, and ends the transfer with the last.
-    void account(bool failed, Mailbox& mailbox) const {
-        transfer->failed = transfer->failed || failed;
-        transfer->unfinished -= size;
-        if (transfer->unfinished == 0) finish(*transfer, transfer->failed, mailbox);
+    // Starts the transfer's count.
+    static Piece all_of(Transfer& transfer) {
+        transfer.failed = false;
+        transfer.unfinished = transfer.size;
+        return {&transfer, 0, transfer.size};
     }
+    // Takes up to `most` bytes off its start.
+    Piece cut(size_t most) {
+        const Piece first{transfer, offset, std::min(size, most)};
+        offset += first.size;
+        size -= first.size;
+        return first;
+    }
+    // Takes its bytes off the transfer's count. True if they were the last.
+    bool count(bool failed) const {
+        transfer->failed = transfer->failed || failed;
+        return (transfer->unfinished -= size) == 0;
+    }
+    void account(bool failed, Mailbox& mailbox) const {
+        if (count(failed)) finish(*transfer, transfer->failed, mailbox);
+    }
+    std::byte* local() const { return static_cast<std::byte*>(transfer->local) + offset; }
 
     Transfer* transfer;
     size_t offset;
