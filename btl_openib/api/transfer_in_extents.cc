@@ -1,48 +1,42 @@
 #include "btl_openib/api/transfer_in_extents.h"
 
-#include <atomic>
 #include <memory>
+#include <mutex>
+
+#include "btl_openib/path/part.h"
 
 namespace openib {
 namespace {
 
-struct ExtentTransfer : Transfer {
-    Engine* engine = nullptr;
-    Transfer* whole = nullptr;
-    Region* registered = nullptr;
+struct Extent : Part {
+    Engine& engine;
+    Region* registered;
 };
 
-// Extents can end on several threads at once.
 void on_extent_end(Completion& completion) {
-    const std::unique_ptr<ExtentTransfer> extent(&static_cast<ExtentTransfer&>(completion));
-    Transfer& whole = *extent->whole;
-    if (extent->registered) extent->engine->deregister_memory(extent->registered);
-    if (extent->failed) std::atomic_ref(whole.failed) = true;
-    if ((std::atomic_ref(whole.unfinished) -= extent->size) == 0) whole.run(whole);
+    static std::mutex counting;  // extents can end on several threads at once
+    const std::unique_ptr<Extent> extent(&static_cast<Extent&>(completion));
+    if (extent->registered) extent->engine.deregister_memory(extent->registered);
+    std::unique_lock hold(counting);
+    if (!extent->piece.count(extent->failed)) return;
+    hold.unlock();
+    extent->piece.transfer->run(*extent->piece.transfer);
 }
 
 }  // namespace
 
+// `whole` may be gone once its last extent has started.
 void transfer_in_extents(Engine& engine, Transfer& whole, DeviceSet devices,
                          const std::function<void(Transfer&)>& start) {
-    const size_t total = whole.size;  // `whole` may be gone once its last extent has started
-    whole.unfinished = total;
-    whole.failed = false;
-    for (size_t done = 0; done < total;) {
-        auto* extent = new ExtentTransfer;
+    const Rights rights = whole.op == Transfer::Op::kGet ? kGetDestination : 0;
+    for (Piece rest = Piece::all_of(whole); rest.size != 0;) {
+        const Piece piece = rest.cut(Extents().after(rest.offset, whole.size));
+        auto* extent =
+            new Extent{Part(piece), engine,
+                       engine.register_memory(piece.local(), piece.size, rights, devices)};
         extent->run = on_extent_end;
         extent->background = whole.background;
-        extent->engine = &engine;
-        extent->whole = &whole;
-        extent->op = whole.op;
-        extent->key = whole.key;
-        extent->local = static_cast<std::byte*>(whole.local) + done;
-        extent->remote_address = whole.remote_address + done;
-        extent->size = Extents().after(done, total);
-        extent->region = extent->registered =
-            engine.register_memory(extent->local, extent->size,
-                                   whole.op == Transfer::Op::kGet ? kGetDestination : 0, devices);
-        done += extent->size;
+        extent->region = extent->registered;
         start(*extent);
     }
 }

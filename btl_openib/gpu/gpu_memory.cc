@@ -22,7 +22,8 @@ GpuMemory::GpuMemory(Engine& engine, Accelerator* accelerator, const Config& con
                      Counters& counters, Log& log)
     : engine_(engine),
       accelerator_(accelerator),
-      pipeline_(engine, accelerator, chunk_size_of(config), counters, on_piece, this) {
+      pipeline_(engine, accelerator, chunk_size_of(config), counters,
+                [this](auto& part) { on_part(part); }) {
     if (accelerator) {
         direct_.emplace(engine, *accelerator, config, counters, log);
         lender_.emplace(engine, *accelerator, chunk_size_of(config), counters);
@@ -71,7 +72,7 @@ void GpuMemory::start(Peer& peer, Transfer& transfer) {
     const bool stages_here = on_gpu && (!region || !region->local_keys);
     const bool engine_can = peer.is_self ? !on_gpu && !transfer.key.on_gpu
                                          : !stages_here && transfer.key.staging_ticket == 0;
-    if (engine_can) return engine_.start(peer, transfer);
+    if (engine_can || transfer.size == 0) return engine_.start(peer, transfer);
 
     if (peer.is_self) copy_within_process(*accelerator_, transfer);
     const std::lock_guard hold(mutex_);
@@ -87,40 +88,31 @@ void GpuMemory::start(Peer& peer, Transfer& transfer) {
 void GpuMemory::on_message(Peer& peer, ByteView bytes) {
     const auto message = read_plain<Message>(bytes);
     if (!message) return;
-    {
-        const std::lock_guard hold(mutex_);
-        if (message->kind == Message::Kind::kLoan || message->kind == Message::Kind::kRefusal) {
-            pipeline_.on_answer(peer, *message);
-        } else if (lender_ && message->kind == Message::Kind::kRequest) {
-            lender_->on_request(peer, *message);
-        } else if (lender_ && message->kind == Message::Kind::kReturn) {
-            lender_->on_return(peer, message->ticket);
-        }
+    Lock hold(mutex_);
+    if (message->kind == Message::Kind::kGrant) {
+        pipeline_.on_grant(peer, message->number, message->grant);
+    } else if (lender_ && message->kind == Message::Kind::kRequest) {
+        lender_->on_request(peer, message->number, message->request);
+    } else if (lender_ && message->kind == Message::Kind::kReturn) {
+        lender_->on_return(peer, message->number);
     }
-    advance();
+    advance(std::move(hold));
 }
 
 void GpuMemory::on_peer_lost(const Peer& peer) {
-    {
-        const std::lock_guard hold(mutex_);
-        pipeline_.on_peer_lost(peer);
-        if (lender_) lender_->on_peer_lost(peer);
-    }
-    advance();
+    Lock hold(mutex_);
+    pipeline_.on_peer_lost(peer);
+    if (lender_) lender_->on_peer_lost(peer);
+    advance(std::move(hold));
 }
 
-void GpuMemory::on_piece(Completion& completion) {
-    auto& piece = static_cast<Pipeline::Piece&>(completion);
-    auto& self = *static_cast<GpuMemory*>(piece.pipeline->owner);
-    {
-        const std::lock_guard hold(self.mutex_);
-        self.pipeline_.on_transferred(piece);
-    }
-    self.advance();
+void GpuMemory::on_part(Pipeline::StagedPart& part) {
+    Lock hold(mutex_);
+    pipeline_.on_transferred(part);
+    advance(std::move(hold));
 }
 
-int GpuMemory::advance() {
-    std::unique_lock hold(mutex_);
+int GpuMemory::advance(Lock hold) {
     int events = pipeline_.advance() + (lender_ ? lender_->advance() : 0);
     busy_.store(pipeline_.busy() || (lender_ && lender_->busy()), std::memory_order_relaxed);
     Queue<Completion> finished = std::exchange(pipeline_.finished, {});

@@ -41,12 +41,15 @@ public:
     void on_peer_lost(const Peer& peer);
 
     // Looks for copies that have ended. Needed only with an accelerator.
-    int progress() { return busy_.load(std::memory_order_relaxed) ? advance() : 0; }
+    int progress() { return busy_.load(std::memory_order_relaxed) ? advance(Lock(mutex_)) : 0; }
 
 private:
+    using Lock = std::unique_lock<std::mutex>;
+
     void on_message(Peer& peer, ByteView bytes);
-    static void on_piece(Completion& completion);
-    int advance();
+    void on_part(Pipeline::StagedPart& part);
+    // Unlocks, and then runs the completions of the transfers that have ended.
+    int advance(Lock hold);
 
     Engine& engine_;
     Accelerator* const accelerator_;

@@ -1,58 +1,41 @@
 #include "btl_openib/gpu/lender.h"
 
-#include <unordered_set>
-
 namespace openib::gpu {
 namespace {
 
 constexpr Duration kLongestStall = std::chrono::milliseconds(20);
 
-// Never 0, which stands for no ticket.
-template <class Table>
-uint32_t unused_ticket(uint32_t& last, const Table& table) {
-    while (++last == 0 || table.contains(last)) continue;
-    return last;
-}
-
 }  // namespace
-
-Lender::Lender(Engine& engine, Accelerator& accelerator, size_t chunk_size, Counters& counters)
-    : engine_(engine),
-      accelerator_(accelerator),
-      counters_(counters),
-      chunk_size_(chunk_size),
-      pool_(engine, accelerator, chunk_size, kRemoteRead) {}
 
 Region* Lender::expose(const void* address, size_t size) {
     if (!pool_.usable(address)) return nullptr;
-    const uint32_t ticket = unused_ticket(last_ticket_, exposed_);
-    Exposure& exposure = exposed_[ticket];
-    exposure.begin = reinterpret_cast<uintptr_t>(address);
-    exposure.size = size;
+    while (++last_ticket_ == 0 || exposed_.contains(last_ticket_)) continue;  // 0 stands for none
+    Exposure& exposure = exposed_[last_ticket_];
+    const auto begin = reinterpret_cast<uintptr_t>(address);
+    exposure.bytes = {begin, begin + size};
     exposure.remote.on_gpu = true;
-    exposure.remote.staging_ticket = ticket;
+    exposure.remote.staging_ticket = last_ticket_;
     exposure.remote.staging_kib = chunk_size_ >> 10;
     return &exposure;
 }
 
-void Lender::on_request(Peer& peer, const Message& request) {
+void Lender::on_request(Peer& peer, uint64_t number, const LoanRequest& request) {
     engine_.retain(peer);
-    waiting_.push_back({&peer, request});
+    waiting_.push_back({request, &peer, number});
 }
 
-void Lender::on_return(const Peer& peer, uint32_t loan) {
-    const auto found = lent_.find(loan);
-    if (found == lent_.end() || found->second.peer != &peer) return;
-    end(found->second);
-    lent_.erase(found);
+void Lender::on_return(Peer& peer, uint64_t loan) {
+    const auto lent = loans_.take_back(peer, loan);
+    if (!lent) return;
+    pool_.give_back(lent->chunk);
+    engine_.release(peer);
 }
 
 // Its adapter may still be reading what it was lent, and must not find another peer's data there.
 // A lost peer is never freed, so it needs no release.
 void Lender::on_peer_lost(const Peer& peer) {
-    std::erase_if(waiting_, [&](const Loan& loan) { return loan.peer == &peer; });
-    pool_.write_off(
-        std::erase_if(lent_, [&](const auto& one) { return one.second.peer == &peer; }));
+    std::erase_if(waiting_, [&](const Asked& asked) { return asked.peer == &peer; });
+    pool_.write_off(loans_.write_off(peer).size());
 }
 
 int Lender::advance() {
@@ -61,50 +44,31 @@ int Lender::advance() {
         if (!chunk) break;
         fill(waiting_.front(), *chunk);
     }
-    if (!waiting_.empty() && copying_.empty()) relieve_stall();
-
-    int announced = 0;
-    for (; !copying_.empty(); copying_.pop_front(), ++announced) {
-        const Loan& loan = copying_.front();
-        if (loan.copy && !accelerator_.finished(loan.copy)) break;
-        announce(loan);
-    }
-    return announced;
+    if (!waiting_.empty() && !pool_.is_copying()) relieve_stall();
+    return pool_.advance();
 }
 
-bool Lender::is_exposed(const Message& request) const {
+bool Lender::is_exposed(const LoanRequest& request) const {
     const auto found = exposed_.find(request.ticket);
-    if (found == exposed_.end() || request.size == 0 || request.size > chunk_size_) return false;
-    const uint64_t offset = request.address - found->second.begin;
-    return offset <= found->second.size && request.size <= found->second.size - offset;
+    const AddressRange wanted{request.address, request.address + request.size};
+    return found != exposed_.end() && wanted.begin < wanted.end && request.size <= chunk_size_ &&
+           request.rights == kRemoteRead && found->second.bytes.contains(wanted);
 }
 
-void Lender::fill(Loan loan, StagingPool::Chunk& chunk) {
-    const Message& request = loan.request;
-    loan.chunk = &chunk;
-    if (!is_exposed(request)) {
-        send(engine_, *loan.peer, {.kind = Message::Kind::kRefusal, .piece = request.piece});
-        return end(loan);
-    }
-    loan.copy = accelerator_.start_copy(chunk.bytes(), loan.source(), request.size,
-                                        Accelerator::Direction::kToHost);
-    copying_.push_back(loan);
-    counters_.gpu_staged_bytes += request.size;
+void Lender::fill(const Asked& asked, StagingPool::Chunk& chunk) {
+    // A loan that is refused, or whose grant cannot be sent, ends at once.
+    const auto answer = [this, asked, &chunk](uint64_t size) {
+        const uint32_t loan = loans_.open(*asked.peer, {&chunk});
+        const Grant grant{{loan, reinterpret_cast<uintptr_t>(chunk.bytes()), size},
+                          size != 0 ? chunk.region->remote : RemoteKey{}};
+        if (!send(engine_, *asked.peer, {Message::Kind::kGrant, asked.number, {}, grant}) ||
+            size == 0)
+            on_return(*asked.peer, loan);
+    };
+    if (!is_exposed(asked)) return answer(0);
+    pool_.copy(chunk, asked.source(), asked.size, Accelerator::Direction::kToHost,
+               [answer, size = asked.size] { answer(size); });
     last_filled_ = Clock::now();
-}
-
-void Lender::announce(const Loan& loan) {
-    const uint32_t ticket = unused_ticket(last_ticket_, lent_);
-    const Message offer{Message::Kind::kLoan, ticket,
-                        loan.request.piece,   reinterpret_cast<uintptr_t>(loan.chunk->bytes()),
-                        loan.request.size,    loan.chunk->region()->remote.keys};
-    if (!send(engine_, *loan.peer, offer)) return end(loan);
-    lent_.emplace(ticket, loan);
-}
-
-void Lender::end(const Loan& loan) {
-    pool_.give_back(loan.chunk);
-    engine_.release(*loan.peer);
 }
 
 // A reader that has left MPI keeps its loans. That must not stop the other readers for good, so one
@@ -112,12 +76,12 @@ void Lender::end(const Loan& loan) {
 void Lender::relieve_stall() {
     if (Clock::now() - last_filled_ < kLongestStall) return;
     last_filled_ = Clock::now();
-    std::unordered_set<const Peer*> borrowers;
-    for (const auto& [ticket, loan] : lent_) borrowers.insert(loan.peer);
-    const auto starved = std::ranges::find_if(
-        waiting_, [&](const Loan& loan) { return !borrowers.contains(loan.peer); });
+    const auto starved = std::ranges::find_if(waiting_, [&](const Asked& asked) {
+        return std::ranges::none_of(loans_.entries(),
+                                    [&](const auto& loan) { return loan.borrower == asked.peer; });
+    });
     if (starved == waiting_.end()) return;
-    if (StagingPool::Chunk* chunk = pool_.take_extra(starved->source())) {
+    if (StagingPool::Chunk* chunk = pool_.make(starved->source())) {
         fill(*starved, *chunk);
         waiting_.erase(starved);
     }

@@ -13,51 +13,50 @@ namespace openib::gpu {
 
 class Lender {
 public:
-    Lender(Engine& engine, Accelerator& accelerator, size_t chunk_size, Counters& counters);
+    Lender(Engine& engine, Accelerator& accelerator, size_t chunk_size, Counters& counters)
+        : engine_(engine),
+          chunk_size_(chunk_size),
+          pool_(engine, accelerator, chunk_size, kRemoteRead, counters) {}
 
     // Lets peers ask for these bytes. Null if no host buffer can be registered.
     Region* expose(const void* address, size_t size);
     void withdraw(const Region& region) { exposed_.erase(region.remote.staging_ticket); }
 
-    void on_request(Peer& peer, const Message& request);
-    void on_return(const Peer& peer, uint32_t loan);
+    void on_request(Peer& peer, uint64_t number, const LoanRequest& request);
+    void on_return(Peer& peer, uint64_t loan);
     void on_peer_lost(const Peer& peer);
 
-    // Gives how many loans it has announced.
+    // Gives how many loans it has granted.
     int advance();
-    bool busy() const { return !waiting_.empty() || !copying_.empty(); }
+    bool busy() const { return !waiting_.empty() || pool_.is_copying(); }
 
 private:
     struct Exposure : Region {
-        uintptr_t begin = 0;
-        size_t size = 0;
+        AddressRange bytes;
     };
 
-    struct Loan {
-        Peer* peer;  // retained, or one of another job could be freed
-        Message request;
+    struct Asked : LoanRequest {
+        void* source() const { return reinterpret_cast<void*>(address); }
+
+        Peer* peer;  // retained until the loan ends, or one of another job could be freed
+        uint64_t number;
+    };
+
+    struct Lent {
         StagingPool::Chunk* chunk = nullptr;
-        Accelerator::Event* copy = nullptr;
-
-        const void* source() const { return reinterpret_cast<const void*>(request.address); }
     };
 
-    bool is_exposed(const Message& request) const;
-    void fill(Loan loan, StagingPool::Chunk& chunk);
-    void announce(const Loan& loan);
-    void end(const Loan& loan);
+    bool is_exposed(const LoanRequest& request) const;
+    void fill(const Asked& asked, StagingPool::Chunk& chunk);
     void relieve_stall();
 
     Engine& engine_;
-    Accelerator& accelerator_;
-    Counters& counters_;
     const size_t chunk_size_;
     StagingPool pool_;
     uint32_t last_ticket_ = 0;
     std::unordered_map<uint32_t, Exposure> exposed_;
-    std::deque<Loan> waiting_;  // for a chunk
-    std::deque<Loan> copying_;
-    std::unordered_map<uint32_t, Loan> lent_;
+    std::deque<Asked> waiting_;  // for a chunk
+    LoanTable<Peer, Lent> loans_;
     Time last_filled_;
 };
 

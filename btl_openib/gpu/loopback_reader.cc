@@ -7,30 +7,23 @@
 
 #include "btl_openib/base/clock.h"
 #include "btl_openib/base/error.h"
-#include "btl_openib/memory/registration.h"
 
 namespace openib::gpu {
 namespace {
 
 constexpr auto kReadPatience = std::chrono::seconds(2);
 
-std::byte* allocate_page() {
-    return created(static_cast<std::byte*>(std::aligned_alloc(page_size(), page_size())),
-                   "aligned_alloc");
-}
-
 }  // namespace
 
 LoopbackReader::LoopbackReader(Device& device, const LoopbackRoute& route)
-    : page_(allocate_page()),
-      region_(created(ibv_reg_mr(device.domain.get(), page_.get(), page_size(),
+    : region_(created(ibv_reg_mr(device.domain.get(), page_.data(), page_.size(),
                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ),
                       "ibv_reg_mr")),
       driver_(device, Backend::kClassic, lock_),
       completions_(driver_, CqHandle(created(driver_.create_cq(2 * Loopback::kDepth, nullptr, 0),
                                              "ibv_create_cq"))),
       loopback_(driver_, completions_, nullptr, IBV_QPT_RC, route) {
-    const std::span source(page_.get() + kMostBytes, kMostBytes);
+    const std::span source(page_.data() + kMostBytes, kMostBytes);
     std::ranges::fill(source, std::byte{1});
     if (const auto fault =
             check({reinterpret_cast<uintptr_t>(source.data()), region_->rkey}, source))
@@ -38,7 +31,7 @@ LoopbackReader::LoopbackReader(Device& device, const LoopbackRoute& route)
 }
 
 std::optional<std::string> LoopbackReader::check(RemoteAddress source, ByteView expected) {
-    const std::span target(page_.get(), expected.size());
+    const std::span target(page_.data(), expected.size());
     std::ranges::transform(expected, target.begin(), std::bit_not());
     const Segment sink{target.data(), static_cast<uint32_t>(target.size()), region_->lkey};
     if (loopback_.sends.read(sink, source, {1, IBV_SEND_SIGNALED}) != 0) return "was refused";

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "btl_openib/base/host.h"
+#include "btl_openib/memory/pages.h"
 #include "btl_openib/verbs/loopback.h"
 
 namespace openib::gpu {
@@ -20,7 +21,7 @@ public:
 
 private:
     // In a page of its own, which registering may withhold from a child process.
-    const Handle<std::byte, free> page_;
+    const Pages page_{1};
     const RegionHandle region_;
     DataLock lock_;
     Driver driver_;

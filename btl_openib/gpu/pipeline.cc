@@ -14,139 +14,97 @@ size_t piece_size_for(size_t size, size_t chunk_size) {
 }  // namespace
 
 Pipeline::Pipeline(Engine& engine, Accelerator* accelerator, size_t chunk_size, Counters& counters,
-                   void (*on_piece)(Completion&), void* owner)
-    : owner(owner),
-      engine_(engine),
-      accelerator_(accelerator),
-      counters_(counters),
-      chunk_size_(chunk_size),
-      on_piece_(on_piece) {
-    if (accelerator) pool_.emplace(engine, *accelerator, chunk_size, kGetDestination);
+                   std::function<void(StagedPart&)> on_part)
+    : engine_(engine), chunk_size_(chunk_size), on_part_(std::move(on_part)) {
+    if (accelerator) pool_.emplace(engine, *accelerator, chunk_size, kGetDestination, counters);
 }
 
 void Pipeline::start(Peer& peer, Transfer& transfer, bool stages_here) {
     size_t largest = chunk_size_;
     if (transfer.key.staging_ticket != 0)
         largest = std::min(largest, std::max<size_t>(transfer.key.staging_kib, 1) << 10);
-    transfer.failed = false;
-    const Job job{&peer, &transfer, stages_here, piece_size_for(transfer.size, largest)};
-    issue(jobs_.emplace(&transfer, job).first->second);
+    const auto job = std::make_shared<Job>(
+        Job{peer, Piece::all_of(transfer), piece_size_for(transfer.size, largest), stages_here});
+    for (size_t count = 0; count < kPipelineDepth; ++count) issue_next(job);
 }
 
-void Pipeline::issue(Job& job) {
-    Transfer& whole = *job.transfer;
-    while (job.pieces < kPipelineDepth && job.issued < whole.size && !whole.failed) {
-        Piece& piece = pieces_[++last_name_];
-        piece.run = on_piece_;
-        piece.pipeline = this;
-        piece.job = &job;
-        piece.name = last_name_;
-        piece.op = whole.op;
-        piece.local = piece.own_bytes = static_cast<std::byte*>(whole.local) + job.issued;
-        piece.region = whole.region;
-        piece.size = std::min(job.piece_size, whole.size - job.issued);
-        piece.remote_address = whole.remote_address + job.issued;
-        piece.key = whole.key;
-        piece.awaits_loan = whole.key.staging_ticket != 0;
-        job.issued += piece.size;
-        ++job.pieces;
-        if (!piece.awaits_loan) {
-            make_ready(piece);
-        } else if (!send(engine_, *job.peer,
-                         {Message::Kind::kRequest, whole.key.staging_ticket, piece.name,
-                          piece.remote_address, piece.size})) {
-            whole.failed = true;
-            --job.pieces;
-            pieces_.erase(last_name_);
-        }
-    }
-    if (job.pieces != 0) return;
-    jobs_.erase(&whole);
-    finished.push(&whole);
+// After a failure, all that is left fails as one piece.
+void Pipeline::issue_next(const std::shared_ptr<Job>& job) {
+    if (job->rest.size == 0) return;
+    const bool failed = job->rest.transfer->failed;
+    const Piece piece = job->rest.cut(failed ? SIZE_MAX : job->piece_size);
+    StagedPart& part = parts_.try_emplace(++last_number_, piece).first->second;
+    part.run = [](Completion& completion) {
+        auto& ended = static_cast<StagedPart&>(completion);
+        ended.pipeline->on_part_(ended);
+    };
+    part.pipeline = this;
+    part.job = job;
+    part.number = last_number_;
+    if (failed) return retire(part, true);
+    if (part.key.staging_ticket == 0) return make_ready(part);
+    part.awaits_loan = true;
+    const LoanRequest request{part.remote_address, part.size, kRemoteRead, part.key.staging_ticket};
+    if (!send(engine_, job->peer, {Message::Kind::kRequest, part.number, request}))
+        retire(part, true);
 }
 
-void Pipeline::on_answer(const Peer& peer, const Message& answer) {
-    const auto found = pieces_.find(answer.piece);
-    if (found == pieces_.end()) return;
-    Piece& piece = found->second;
-    if (piece.job->peer != &peer || !std::exchange(piece.awaits_loan, false)) return;
-    if (answer.kind != Message::Kind::kLoan || answer.size != piece.size) return give_up(piece);
-    piece.loan = answer.ticket;
-    piece.remote_address = answer.address;
-    piece.key = {.keys = answer.keys};
-    make_ready(piece);
+void Pipeline::on_grant(const Peer& peer, uint64_t number, const Grant& grant) {
+    const auto found = parts_.find(number);
+    if (found == parts_.end()) return;
+    StagedPart& part = found->second;
+    if (&part.job->peer != &peer || !std::exchange(part.awaits_loan, false)) return;
+    if (grant.loan.size != part.size) return retire(part, true);
+    part.loan = grant.loan.number;
+    part.remote_address = grant.loan.address;
+    part.key = {.keys = grant.key.keys};
+    make_ready(part);
 }
 
-// The engine fails the pieces that it has.
+// The engine fails the parts that it has.
 void Pipeline::on_peer_lost(const Peer& peer) {
-    std::vector<Piece*> unanswered;
-    for (auto& [name, piece] : pieces_) {
-        if (piece.awaits_loan && piece.job->peer == &peer) unanswered.push_back(&piece);
+    std::vector<StagedPart*> unanswered;
+    for (auto& [number, part] : parts_) {
+        if (part.awaits_loan && &part.job->peer == &peer) unanswered.push_back(&part);
     }
-    for (Piece* piece : unanswered) give_up(*piece);
-}
-
-void Pipeline::give_up(Piece& piece) {
-    piece.failed = true;
-    retire(piece);
+    for (StagedPart* part : unanswered) retire(*part, true);
 }
 
 // A chunk is taken only once nothing more is needed of the peer's processor, so none is held for as
 // long as a peer computes.
-void Pipeline::make_ready(Piece& piece) {
-    if (!piece.job->stages_here) return engine_.start(*piece.job->peer, piece);
-    StagingPool::Chunk* chunk = waiting_.empty() ? pool_->take(piece.own_bytes) : nullptr;
-    chunk ? begin(piece, *chunk) : waiting_.push_back(&piece);
+void Pipeline::make_ready(StagedPart& part) {
+    if (!part.job->stages_here) return engine_.start(part.job->peer, part);
+    StagingPool::Chunk* chunk = waiting_.empty() ? pool_->take(part.piece.local()) : nullptr;
+    chunk ? begin(part, *chunk) : waiting_.push_back(&part);
 }
 
-void Pipeline::begin(Piece& piece, StagingPool::Chunk& chunk) {
-    piece.chunk = &chunk;
-    piece.local = chunk.bytes();
-    piece.region = chunk.region();
-    if (piece.op == Transfer::Op::kGet) return engine_.start(*piece.job->peer, piece);
-    copy(piece, chunk.bytes(), piece.own_bytes, Accelerator::Direction::kToHost);
+void Pipeline::begin(StagedPart& part, StagingPool::Chunk& chunk) {
+    part.chunk = &chunk;
+    part.local = chunk.bytes();
+    part.region = chunk.region;
+    if (part.op == Transfer::Op::kGet) return engine_.start(part.job->peer, part);
+    pool_->copy(chunk, part.piece.local(), part.size, Accelerator::Direction::kToHost,
+                [this, &part] { engine_.start(part.job->peer, part); });
 }
 
-void Pipeline::on_transferred(Piece& piece) {
-    if (piece.loan != 0) send(engine_, *piece.job->peer, {Message::Kind::kReturn, piece.loan});
-    if (piece.failed || !piece.chunk || piece.op == Transfer::Op::kPut) return retire(piece);
-    copy(piece, piece.own_bytes, piece.chunk->bytes(), Accelerator::Direction::kToGpu);
+void Pipeline::on_transferred(StagedPart& part) {
+    if (part.loan) send(engine_, part.job->peer, {Message::Kind::kReturn, *part.loan});
+    if (part.failed || !part.chunk || part.op == Transfer::Op::kPut)
+        return retire(part, part.failed);
+    pool_->copy(*part.chunk, part.piece.local(), part.size, Accelerator::Direction::kToGpu,
+                [this, &part] { retire(part, false); });
 }
 
-void Pipeline::copy(Piece& piece, void* to, const void* from, Accelerator::Direction direction) {
-    piece.copy = accelerator_->start_copy(to, from, piece.size, direction);
-    copying_.push_back(&piece);
-    counters_.gpu_staged_bytes += piece.size;
-}
-
-int Pipeline::advance() {
-    int ended = 0;
-    for (size_t index = 0; index < copying_.size();) {
-        Piece& piece = *copying_[index];
-        if (piece.copy && !accelerator_->finished(piece.copy)) {
-            ++index;
-            continue;
-        }
-        copying_.erase(copying_.begin() + static_cast<ptrdiff_t>(index));
-        piece.op == Transfer::Op::kPut ? engine_.start(*piece.job->peer, piece) : retire(piece);
-        ++ended;
-    }
-    return ended;
-}
-
-void Pipeline::retire(Piece& piece) {
-    Job& job = *piece.job;
-    StagingPool::Chunk* chunk = piece.chunk;
-    job.transfer->failed = job.transfer->failed || piece.failed;
-    --job.pieces;
-    pieces_.erase(uint64_t{piece.name});
-    if (chunk && waiting_.empty()) {
-        pool_->give_back(chunk);
-    } else if (chunk) {
-        begin(*waiting_.front(), *chunk);
+void Pipeline::retire(StagedPart& part, bool failed) {
+    const auto keeps_part = parts_.extract(part.number);
+    if (part.piece.count(failed)) finished.push(part.piece.transfer);
+    if (part.chunk && waiting_.empty()) {
+        pool_->give_back(part.chunk);
+    } else if (part.chunk) {
+        begin(*waiting_.front(), *part.chunk);
         waiting_.pop_front();
     }
-    issue(job);
+    issue_next(part.job);
 }
 
 }  // namespace openib::gpu

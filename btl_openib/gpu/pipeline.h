@@ -12,70 +12,61 @@
 
 #include "btl_openib/gpu/staging_pool.h"
 #include "btl_openib/gpu/wire.h"
+#include "btl_openib/path/part.h"
 
 namespace openib::gpu {
 
 class Pipeline {
 public:
-    struct Job;
-
-    struct Piece : Transfer {
-        Pipeline* pipeline = nullptr;
-        Job* job = nullptr;
-        uint64_t name = 0;
-        std::byte* own_bytes = nullptr;  // in the application's buffer
-        bool awaits_loan = false;
-        uint32_t loan = 0;
-        StagingPool::Chunk* chunk = nullptr;
-        Accelerator::Event* copy = nullptr;
-    };
-
+    // What the pieces of one transfer share.
     struct Job {
-        Peer* peer;
-        Transfer* transfer;
-        bool stages_here;
+        Peer& peer;
+        Piece rest;  // not yet cut
         size_t piece_size;
-        size_t issued = 0;  // bytes
-        size_t pieces = 0;  // under way
+        bool stages_here;
     };
 
-    // Without an accelerator it serves only host memory here. `on_piece` is the completion of each
-    // piece's transfer, and must call on_transferred.
-    Pipeline(Engine& engine, Accelerator* accelerator, size_t chunk_size, Counters& counters,
-             void (*on_piece)(Completion&), void* owner);
+    struct StagedPart : Part {
+        using Part::Part;
 
+        Pipeline* pipeline = nullptr;
+        std::shared_ptr<Job> job;
+        uint64_t number = 0;
+        bool awaits_loan = false;
+        std::optional<uint64_t> loan;
+        StagingPool::Chunk* chunk = nullptr;
+    };
+
+    // Without an accelerator it serves only host memory here. `on_part` runs when the engine has
+    // ended a part, and must call on_transferred.
+    Pipeline(Engine& engine, Accelerator* accelerator, size_t chunk_size, Counters& counters,
+             std::function<void(StagedPart&)> on_part);
+
+    // The transfer must not be empty.
     void start(Peer& peer, Transfer& transfer, bool stages_here);
-    // For kLoan and kRefusal.
-    void on_answer(const Peer& peer, const Message& answer);
+    void on_grant(const Peer& peer, uint64_t number, const Grant& grant);
     void on_peer_lost(const Peer& peer);
-    void on_transferred(Piece& piece);
+    void on_transferred(StagedPart& part);
 
     // Gives how many copies have ended.
-    int advance();
-    bool busy() const { return !copying_.empty(); }
+    int advance() { return pool_ ? pool_->advance() : 0; }
+    bool busy() const { return pool_ && pool_->is_copying(); }
 
     Queue<Completion> finished;  // the caller runs them
-    void* const owner;
 
 private:
-    void issue(Job& job);
-    void give_up(Piece& piece);
-    void make_ready(Piece& piece);
-    void begin(Piece& piece, StagingPool::Chunk& chunk);
-    void copy(Piece& piece, void* to, const void* from, Accelerator::Direction direction);
-    void retire(Piece& piece);
+    void issue_next(const std::shared_ptr<Job>& job);
+    void make_ready(StagedPart& part);
+    void begin(StagedPart& part, StagingPool::Chunk& chunk);
+    void retire(StagedPart& part, bool failed);
 
     Engine& engine_;
-    Accelerator* accelerator_;
-    Counters& counters_;
     const size_t chunk_size_;
-    void (*const on_piece_)(Completion&);
+    const std::function<void(StagedPart&)> on_part_;
     std::optional<StagingPool> pool_;
-    uint64_t last_name_ = 0;
-    std::unordered_map<Transfer*, Job> jobs_;
-    std::unordered_map<uint64_t, Piece> pieces_;
-    std::deque<Piece*> waiting_;  // for a chunk
-    std::vector<Piece*> copying_;
+    uint64_t last_number_ = 0;
+    std::unordered_map<uint64_t, StagedPart> parts_;
+    std::deque<StagedPart*> waiting_;  // for a chunk
 };
 
 }  // namespace openib::gpu

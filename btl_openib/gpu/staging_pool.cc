@@ -1,39 +1,16 @@
 #include "btl_openib/gpu/staging_pool.h"
 
-#include <cstdlib>
 #include <tuple>
-#include <utility>
 
 namespace openib::gpu {
-namespace {
-
-std::byte* allocate_pages(size_t size) {
-    void* pages = nullptr;
-    if (posix_memalign(&pages, page_size(), size) != 0) throw std::bad_alloc();
-    return static_cast<std::byte*>(pages);
-}
-
-}  // namespace
-
-StagingPool::Chunk::Chunk(Engine& engine, Accelerator& accelerator, size_t size, Rights rights)
-    : engine_(engine),
-      accelerator_(accelerator),
-      bytes_(allocate_pages(size), free),
-      region_(engine.register_memory(bytes(), size, rights)),
-      pinned_(accelerator.pin(bytes(), size)) {}
-
-StagingPool::Chunk::~Chunk() {
-    if (pinned_) accelerator_.unpin(bytes());
-    if (region_) engine_.deregister_memory(region_);
-}
-
-void StagingPool::Chunk::abandon_if_pinned() {
-    if (std::exchange(pinned_, false)) std::ignore = bytes_.release();
-}
 
 // The program may have reset its GPU by now, and the driver would then complain of the unpinning.
+// So pinned pages stay.
 StagingPool::~StagingPool() {
-    for (Chunk& chunk : chunks_) chunk.abandon_if_pinned();
+    for (Chunk& chunk : chunks_) {
+        if (chunk.region) engine_.deregister_memory(chunk.region);
+        if (chunk.pinned) std::ignore = chunk.pages.release();
+    }
 }
 
 StagingPool::Chunk* StagingPool::take(const void* gpu_bytes) {
@@ -48,10 +25,10 @@ StagingPool::Chunk* StagingPool::take(const void* gpu_bytes) {
     return chunk;
 }
 
-StagingPool::Chunk* StagingPool::take_extra(const void* gpu_bytes) { return make(gpu_bytes); }
-
 void StagingPool::give_back(Chunk* chunk) {
     if (chunks_.size() <= most_) return free_.push_back(chunk);
+    if (chunk->pinned) accelerator_.unpin(chunk->bytes());
+    if (chunk->region) engine_.deregister_memory(chunk->region);
     chunks_.remove_if([&](const Chunk& one) { return &one == chunk; });
 }
 
@@ -64,10 +41,35 @@ bool StagingPool::usable(const void* gpu_bytes) {
 
 StagingPool::Chunk* StagingPool::make(const void* gpu_bytes) {
     accelerator_.holds(gpu_bytes);  // prepares this thread for the pinning
-    Chunk& chunk = chunks_.emplace_back(engine_, accelerator_, chunk_size_, rights_);
-    if (chunk.region() || !(rights_ & kRemoteRead)) return &chunk;
-    chunks_.pop_back();
-    return nullptr;
+    auto pages = std::make_unique<Pages>(chunk_size_);
+    Region* region = engine_.register_memory(pages->data(), chunk_size_, rights_);
+    if (!region && (rights_ & kRemoteRead)) return nullptr;
+    const bool pinned = accelerator_.pin(pages->data(), chunk_size_);
+    chunks_.push_back({std::move(pages), region, pinned});
+    return &chunks_.back();
+}
+
+void StagingPool::copy(const Chunk& chunk, void* gpu_bytes, size_t size,
+                       Accelerator::Direction direction, std::function<void()> then) {
+    copies_.push_back({direction == Accelerator::Direction::kToGpu
+                           ? accelerator_.start_copy(gpu_bytes, chunk.bytes(), size, direction)
+                           : accelerator_.start_copy(chunk.bytes(), gpu_bytes, size, direction),
+                       std::move(then)});
+    counters_.gpu_staged_bytes += size;
+}
+
+int StagingPool::advance() {
+    int ended = 0;
+    for (auto copy = copies_.begin(); copy != copies_.end();) {
+        if (copy->event && !accelerator_.finished(copy->event)) {
+            ++copy;
+            continue;
+        }
+        copy->then();  // which may add copies
+        copy = copies_.erase(copy);
+        ++ended;
+    }
+    return ended;
 }
 
 }  // namespace openib::gpu

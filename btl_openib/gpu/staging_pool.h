@@ -1,4 +1,5 @@
-// Host buffers between a GPU and the adapters, pinned for both. They are made at first use.
+// Host buffers between a GPU and the adapters, pinned for both, and the copies between them and the
+// GPU. They are made at first use.
 #pragma once
 
 #include <list>
@@ -6,6 +7,7 @@
 
 #include "btl_openib/api/engine.h"
 #include "btl_openib/gpu/accelerator.h"
+#include "btl_openib/memory/pages.h"
 
 namespace openib::gpu {
 
@@ -14,30 +16,22 @@ inline constexpr size_t kPipelineDepth = 8;
 
 class StagingPool {
 public:
-    class Chunk {
-    public:
-        Chunk(Engine& engine, Accelerator& accelerator, size_t size, Rights rights);
-        Chunk(const Chunk&) = delete;
-        Chunk& operator=(const Chunk&) = delete;
-        ~Chunk();
+    struct Chunk {
+        std::byte* bytes() const { return pages->data(); }
 
-        std::byte* bytes() const { return bytes_.get(); }
-        // Null if the adapters refused it.
-        const Region* region() const { return region_; }
-        // Its pages then outlive it, and stay pinned for the GPU.
-        void abandon_if_pinned();
-
-    private:
-        Engine& engine_;
-        Accelerator& accelerator_;
-        std::unique_ptr<std::byte, void (*)(void*)> bytes_;
-        Region* const region_;
-        bool pinned_;
+        std::unique_ptr<Pages> pages;
+        Region* region;  // null if the adapters refused it
+        bool pinned;     // for the GPU
     };
 
     // With kRemoteRead among the rights, every chunk that it gives has a region.
-    StagingPool(Engine& engine, Accelerator& accelerator, size_t chunk_size, Rights rights)
-        : engine_(engine), accelerator_(accelerator), chunk_size_(chunk_size), rights_(rights) {}
+    StagingPool(Engine& engine, Accelerator& accelerator, size_t chunk_size, Rights rights,
+                Counters& counters)
+        : engine_(engine),
+          accelerator_(accelerator),
+          chunk_size_(chunk_size),
+          rights_(rights),
+          counters_(counters) {}
     StagingPool(const StagingPool&) = delete;
     StagingPool& operator=(const StagingPool&) = delete;
     ~StagingPool();
@@ -46,23 +40,34 @@ public:
     // buffer that it is for.
     Chunk* take(const void* gpu_bytes);
     // One more than that, which goes when it is given back. Null if it cannot be registered.
-    Chunk* take_extra(const void* gpu_bytes);
+    Chunk* make(const void* gpu_bytes);
     void give_back(Chunk* chunk);
     // So many will never be given back, and others may be made in their place.
     void write_off(size_t chunks) { most_ += chunks; }
     // False if there is no chunk and none can be made.
     bool usable(const void* gpu_bytes);
 
+    // Starts a copy. `then` runs from advance(), which gives how many copies have ended.
+    void copy(const Chunk& chunk, void* gpu_bytes, size_t size, Accelerator::Direction direction,
+              std::function<void()> then);
+    int advance();
+    bool is_copying() const { return !copies_.empty(); }
+
 private:
-    Chunk* make(const void* gpu_bytes);
+    struct Copy {
+        Accelerator::Event* event;
+        std::function<void()> then;
+    };
 
     Engine& engine_;
     Accelerator& accelerator_;
     const size_t chunk_size_;
     const Rights rights_;
+    Counters& counters_;
     size_t most_ = kPipelineDepth;
     std::list<Chunk> chunks_;
     std::vector<Chunk*> free_;
+    std::list<Copy> copies_;
 };
 
 }  // namespace openib::gpu

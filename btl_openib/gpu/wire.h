@@ -1,9 +1,10 @@
-// The messages by which a process reads GPU memory that its peer's adapter cannot reach.
-// docs/gpu.md is the specification.
+// The messages by which a process borrows a copy of GPU memory that its peer's adapter cannot
+// reach. docs/wire.md is the specification.
 #pragma once
 
 #include "btl_openib/api/engine.h"
 #include "btl_openib/base/bytes.h"
+#include "btl_openib/memory/loans.h"
 
 namespace openib::gpu {
 
@@ -11,19 +12,12 @@ inline constexpr uint8_t kStagingTag = 0xef;
 
 // The order in which these are delivered does not matter.
 struct Message {
-    enum class Kind : uint32_t {
-        kRequest,  // copy `size` bytes at `address`, of the region `ticket`, to a host buffer
-        kLoan,     // they can be read at `address` with `keys`; `ticket` names the loan
-        kRefusal,  // the region does not hold them
-        kReturn,   // the loan `ticket` has been read
-    };
+    enum class Kind : uint64_t { kRequest, kGrant, kReturn };
 
     Kind kind;
-    uint32_t ticket = 0;
-    uint64_t piece = 0;  // the reader's name for its request
-    uint64_t address = 0;
-    uint64_t size = 0;
-    KeyPerDevice keys{};
+    uint64_t number;  // the borrower's for its request, or in kReturn the loan's
+    LoanRequest request{};
+    Grant grant{};
 };
 
 // False if the peer is lost.

@@ -10,6 +10,7 @@ libengine_la_SOURCES += \
 	btl_openib/memory/fork_notice.h \
 	btl_openib/memory/kernel_watch.cc \
 	btl_openib/memory/kernel_watch.h \
+	btl_openib/memory/loans.h \
 	btl_openib/memory/mappings.cc \
 	btl_openib/memory/mappings.h \
 	btl_openib/memory/memory_events.h \

@@ -225,6 +225,19 @@ TEST_F(GpuDirect, WholeAllocationsCountAgainstTheCap) {
     EXPECT_EQ(counters_.gpu_registrations, 3U);
 }
 
+TEST_F(GpuDirect, AnAllocationCountsOnceForAllItsRegistrations) {
+    const ByteView buffer = allocate(3 * kGpuMiB);
+    open({.cached_bytes = buffer.size()});
+    for (int round = 0; round < 3; ++round) {
+        cache_->release(acquire(buffer.first(100)));
+        cache_->release(acquire(buffer.last(100)));
+    }
+    EXPECT_EQ(counters_.gpu_registrations, 2U);
+    cache_->release(acquire());  // another allocation, which displaces both
+    cache_->release(acquire(buffer.last(100)));
+    EXPECT_EQ(counters_.gpu_registrations, 4U);
+}
+
 TEST_F(GpuDirect, FreedMemoryIsLetGoWithNoFurtherCall) {
     open();
     const uint64_t before = pinned_bytes();
@@ -275,8 +288,9 @@ protected:
         ASSERT_TRUE(cluster_.settle());
     }
 
-    // Starts reading all of the owner's GPU into the reader's window.
-    Awaited& read(unsigned reader, unsigned owner) {
+    // Starts reading all of the owner's GPU into the reader's window. The owner exposes all but the
+    // last `withheld` bytes.
+    Awaited& read(unsigned reader, unsigned owner, size_t withheld = 0) {
         const ByteView source = ranks_[owner].gpu.bytes;
         Awaited& transfer = transfers_.emplace_back();
         transfer.run = [](Completion& own) { static_cast<Awaited&>(own).ended = true; };
@@ -287,7 +301,8 @@ protected:
         transfer.remote_address = reinterpret_cast<uintptr_t>(source.data());
         transfer.key =
             ranks_[owner]
-                .memory->register_memory(source.data(), source.size(), kRemoteRead, kAllDevices)
+                .memory
+                ->register_memory(source.data(), source.size() - withheld, kRemoteRead, kAllDevices)
                 ->remote;
         ranks_[reader].memory->start(cluster_[reader].peer(owner), transfer);
         return transfer;
@@ -330,6 +345,22 @@ TEST_F(GpuTransfers, AStagedReadFailsWhenItsPeerIsLost) {
     const Awaited& later = read(0, 1);
     ranks_[0].memory->progress();
     EXPECT_TRUE(later.ended && later.failed);
+}
+
+TEST_F(GpuTransfers, ARefusedPieceFailsItsTransferAndCostsNoStagingBuffer) {
+    open({.direct = false, .staging_bytes = kLeastStaging});
+    const Awaited& refused = read(1, 0, kGpuMiB - 10'000);
+    ASSERT_TRUE(cluster_.run_until([&] { return refused.ended; }));
+    EXPECT_TRUE(refused.failed);
+
+    const uint64_t& lent = ranks_[0].counters.gpu_staged_bytes;
+    const uint64_t before = lent;
+    cluster_[1].in_mpi = false;
+    const Awaited& next = read(1, 0);
+    ASSERT_TRUE(cluster_.run_until([&] { return lent - before == kLeastStaging / 2; }));
+    cluster_[1].in_mpi = true;
+    ASSERT_TRUE(cluster_.run_until([&] { return next.ended; }));
+    EXPECT_TRUE(!next.failed && window_has_the_data(1));
 }
 
 TEST_F(GpuTransfers, ALostReaderLeavesTheOthersAllTheStagingBuffers) {
