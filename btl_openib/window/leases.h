@@ -2,9 +2,9 @@
 // it after the region was detached, which would break the connection or write elsewhere.
 #pragma once
 
-#include <map>
 #include <mutex>
 
+#include "btl_openib/memory/loans.h"
 #include "btl_openib/window/exposure.h"
 #include "btl_openib/window/types.h"
 
@@ -19,10 +19,10 @@ public:
     Leases& operator=(const Leases&) = delete;
     ~Leases();
 
-    // Without rights, and with no lease, unless the range is attached and can be registered.
-    Descriptor grant(const Query& query);
-    // False if there is no such lease.
-    bool end(uint64_t lease);
+    // A refusal unless the range is attached and can be registered. A lease's number is never 0.
+    Grant grant(Peer& origin, const LoanRequest& request);
+    // False unless that origin holds such a lease.
+    bool end(Peer& origin, uint64_t number);
 
     // Nothing while the region is lent; then whether it was attached.
     std::optional<bool> try_detach(uint64_t address);
@@ -33,12 +33,13 @@ private:
         Region* region;
     };
 
+    void release(Peer& origin, const Lease& lease) const;
+
     const Pinner pinner_;
     Exposure& memory_;
     Rights allowed_;
     std::mutex mutex_;
-    uint64_t last_ = 0;
-    std::map<uint64_t, Lease> leases_;
+    LoanTable<Peer, Lease> leases_;  // each retains its origin
 };
 
 }  // namespace openib::window

@@ -183,8 +183,9 @@ void Requester::ask(Target& target, uint32_t flags) {
              [&](std::byte* to) { copy_short(to, held_.data(), size); });
 }
 
-Descriptor Requester::query(Target& target, const Query& query) {
-    Descriptor answer;
+template <class Answer>
+Answer Requester::query(Target& target, const LoanRequest& query) {
+    Answer answer;
     Cursor result({reinterpret_cast<uintptr_t>(&answer), sizeof answer});
     if (!target.direct) await_grant(target);
     expect(target, {{0, Element::kOpaque, 0, sizeof answer, 0}, nullptr, result, result, nullptr},
@@ -194,6 +195,8 @@ Descriptor Requester::query(Target& target, const Query& query) {
     await_reply(target, target.asked);
     return answer;
 }
+template Descriptor Requester::query(Target&, const LoanRequest&);
+template Grant Requester::query(Target&, const LoanRequest&);
 
 [[gnu::always_inline]] inline void Requester::retire(Target& target, Expected& part,
                                                      Status status) {

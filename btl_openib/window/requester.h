@@ -1,6 +1,7 @@
 // The origin's messages: sends requests, takes their replies, and waits.
 #pragma once
 
+#include "btl_openib/memory/loans.h"
 #include "btl_openib/window/passes.h"
 
 namespace openib::window {
@@ -42,8 +43,9 @@ public:
         return target.has_open_requests() &&
                target.requested.conflicts(where, writes, target.answered);
     }
-    // The target's answer; one without rights if it is lost.
-    Descriptor query(Target& target, const Query& query);
+    // The target's answer; an empty one if it is lost.
+    template <class Answer>
+    Answer query(Target& target, const LoanRequest& query);
 
     // False if the reply is malformed.
     bool on_reply(Target& target, uint32_t refused, ByteView body);

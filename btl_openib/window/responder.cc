@@ -25,11 +25,13 @@ bool Responder::on_request(Peer& origin, const Header& header, ByteView body) {
 }
 
 bool Responder::on_query(Peer& origin, ByteView body) {
-    if (body.size() != sizeof(Query)) return false;
-    const Descriptor answer =
-        memory_.dynamic() ? leases_.grant(*read_plain<Query>(body)) : descriptor_;
-    messenger_.send(origin, kReplyTag, 0, sizeof answer,
-                    [&](std::byte* to) { std::memcpy(to, &answer, sizeof answer); });
+    if (body.size() != sizeof(LoanRequest)) return false;
+    const auto reply = [&](const auto& answer) {
+        messenger_.send(origin, kReplyTag, 0, sizeof answer,
+                        [&](std::byte* to) { std::memcpy(to, &answer, sizeof answer); });
+    };
+    memory_.dynamic() ? reply(leases_.grant(origin, *read_plain<LoanRequest>(body)))
+                      : reply(descriptor_);
     return true;
 }
 

@@ -20,7 +20,7 @@ enum class Status : uint8_t {
 
 // What an origin needs to know of a target's memory. It travels as plain bytes.
 struct Descriptor {
-    uint64_t address = 0;  // of the window; in the answer to a dynamic window's Query, the lease
+    uint64_t address = 0;
     uint64_t size = 0;
     uint32_t unit = 1;    // of displacements
     uint32_t rights = 0;  // what the adapter may do there; the rest needs messages

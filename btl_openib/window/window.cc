@@ -120,7 +120,8 @@ void Window::register_memory() {
 
 [[gnu::always_inline]] inline Status Window::route(Target& target, const Operation& operation) {
     if (!target.described) [[unlikely]] {
-        target.memory = target.rank == setup_.rank ? descriptor_ : requester_.query(target, {});
+        target.memory =
+            target.rank == setup_.rank ? descriptor_ : requester_.query<Descriptor>(target, {});
         target.described = true;
     }
     if (target.lost) [[unlikely]]
@@ -217,9 +218,9 @@ void Window::transfer_block(Target& target, const Operation& whole, uint64_t loc
                           whole.request);
     };
     if (!setup_.dynamic) return start({target.memory.address + remote.address, target.memory.key});
-    const Descriptor lease =
-        requester_.query(target, {remote.address, remote.length, right_needed(whole)});
-    if (lease.rights != 0) return start({remote.address, lease.key, lease.address});
+    const auto [loan, key] =
+        requester_.query<Grant>(target, {remote.address, remote.length, right_needed(whole)});
+    if (loan.size != 0) return start({remote.address, key, loan.number});
     // If the range is not attached, the target refuses the messages too.
     Operation part = part_of(whole, local, local, remote.length);
     const auto layout = setup_.gpu ? mark_if_on_gpu(whole.fetches ? part.result : part.origin,
@@ -301,7 +302,7 @@ bool Window::on_message(Peer& peer, uint8_t tag, const Header& header, ByteView 
 
 bool Window::on_notice(Peer& peer, const Header& header, uint64_t value) {
     const auto notice = static_cast<Notice>(header.word);
-    if (notice == Notice::kEndLease) return leases_.end(value);
+    if (notice == Notice::kEndLease) return leases_.end(peer, value);
     if (notice == Notice::kSpareTicket) return responder_.take_spare_ticket(value);
     if (notice == Notice::kResume) return responder_.resume(header.rank);
     if (notice == Notice::kOverdue || notice == Notice::kStepAside) {

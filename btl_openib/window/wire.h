@@ -32,6 +32,7 @@ inline constexpr uint32_t kLockShared = 1;
 inline constexpr uint32_t kLockExclusive = 2;
 inline constexpr uint32_t kUnlock = 4;
 inline constexpr uint32_t kWantsReply = 8;
+// The body is a LoanRequest. A dynamic window answers with a Grant, another with its Descriptor.
 inline constexpr uint32_t kQuery = 16;
 inline constexpr uint32_t kParked = 32;  // it does not queue for its lock until Notice::kResume
 inline constexpr uint32_t kLockFlags = kLockShared | kLockExclusive;
@@ -58,13 +59,6 @@ enum class Pass : uint64_t {
     kNone,
     kWriter,  // for exclusive locks
     kAll,     // for MPI_Win_lock_all
-};
-
-// Asks for a Descriptor: of a dynamic window's range, or of the whole of another window.
-struct Query {
-    uint64_t address;
-    uint64_t size;
-    uint64_t rights;
 };
 
 // Followed by its runs, then by its operand, padded to a multiple of 8. A put is kReplace, and a
