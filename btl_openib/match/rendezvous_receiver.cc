@@ -81,9 +81,9 @@ void RendezvousReceiver::buffer(RendezvousReceive& rendezvous) {
 }
 
 bool RendezvousReceiver::deliver_extent(Endpoint& from, ByteView bytes) {
-    const auto extent = read_plain<ExtentHeader>(bytes);
+    const auto extent = read_plain<Loan>(bytes);
     if (!extent) return false;
-    const auto found = awaiting_extents_.find({&from, extent->id});
+    const auto found = awaiting_extents_.find({&from, extent->number});
     if (found == awaiting_extents_.end() || !add_extent(*found->second, bytes)) return false;
     RendezvousReceive& rendezvous = *found->second;
     if (!rendezvous.more_extents) awaiting_extents_.erase(found);
@@ -142,7 +142,7 @@ void RendezvousReceiver::close(RendezvousReceive& rendezvous) {
 }
 
 bool RendezvousReceiver::add_extent(RendezvousReceive& rendezvous, ByteView bytes) {
-    const auto extent = read_plain<ExtentHeader>(bytes);
+    const auto extent = read_plain<Loan>(bytes);
     if (!extent || extent->size > rendezvous.size - rendezvous.announced) return false;
     const ByteView key = bytes.subspan(sizeof *extent);
     if (key.size() > kMaxKeySize) return false;

@@ -17,7 +17,7 @@ constexpr size_t kMostPackedAhead = 64;
 // A kReadyToSend message, or from `extent` on a kExtent one.
 struct Announcement {
     ReadyToSend ready;
-    ExtentHeader extent;
+    Loan extent;
     std::array<std::byte, kMaxKeySize> key;
 };
 
@@ -192,8 +192,8 @@ bool RendezvousSender::deliver_fin(Endpoint& from, ByteView bytes) {
 
 const Endpoint* RendezvousSender::awaited_by(const Send& send) const {
     if (send.id >= pending_.size()) return nullptr;
-    const Pending& pending = pending_[send.id];
-    return pending.state != State::kFree && pending.send == &send ? pending.endpoint : nullptr;
+    const auto& pending = pending_[send.id];
+    return pending.state != State::kFree && pending.send == &send ? pending.borrower : nullptr;
 }
 
 // Once its data has been asked for, it is too late.
@@ -208,20 +208,20 @@ void RendezvousSender::cancel(const Send& send) {
 
 // The engine would count a message to a process that has finalized as lost.
 void RendezvousSender::ask_to_cancel(SendId id) {
-    Pending& pending = pending_[id];
-    if (pending.asked || pending.endpoint->presence() != Presence::kPresent) return;
+    auto& pending = pending_[id];
+    if (pending.asked || pending.borrower->presence() != Presence::kPresent) return;
     pending.asked = true;
-    pending.endpoint->send_control(Opcode::kCancel, Cancel{id, pending.ticket});
+    pending.borrower->send_control(Opcode::kCancel, Cancel{id, pending.ticket});
 }
 
 bool RendezvousSender::settle_cancels() {
     bool any_open = false;
     for (SendId id = 0; id < pending_.size(); ++id) {
-        const Pending& pending = pending_[id];
+        const auto& pending = pending_[id];
         if (pending.ticket == 0 || pending.state == State::kFree ||
             pending.state >= State::kPushing)
             continue;
-        if (pending.endpoint->presence() == Presence::kLeft) {
+        if (pending.borrower->presence() == Presence::kLeft) {
             pending.send->outcome = Outcome::kCancelled;
             finished_.push(&remove(id));
         } else {
@@ -245,37 +245,30 @@ bool RendezvousSender::deliver_cancelled(Endpoint& from, ByteView bytes) {
 }
 
 size_t RendezvousSender::add_endpoints_in_use(EndpointSet& in_use) const {
-    for (const Pending& pending : pending_) {
-        if (pending.endpoint) in_use.insert(pending.endpoint);
+    for (const auto& pending : pending_.entries()) {
+        if (pending.borrower) in_use.insert(pending.borrower);
     }
     return pending_.size();
 }
 
 SendId RendezvousSender::add(State state, Endpoint& to, Send& send) {
-    if (free_ids_.empty()) {
-        free_ids_.push_back(pending_.size());
-        pending_.emplace_back();
-    }
-    const SendId id = send.id = free_ids_.back();
-    free_ids_.pop_back();
+    const SendId id = send.id = pending_.open(to);
     pending_[id].state = state;
     pending_[id].ends = false;
     pending_[id].send = &send;
-    pending_[id].endpoint = &to;
     return id;
 }
 
 RendezvousSender::Pending* RendezvousSender::find(const Endpoint& from, uint64_t id) {
-    if (id >= pending_.size()) return nullptr;
-    Pending& pending = pending_[id];
-    return pending.state != State::kFree && pending.endpoint == &from ? &pending : nullptr;
+    Pending* pending = pending_.find(from, id);
+    return pending && pending->state != State::kFree ? pending : nullptr;
 }
 
 // The entry keeps its endpoint in use until the memory has been withdrawn.
 Send& RendezvousSender::remove(SendId id) {
     pending_[id].state = State::kFree;
     if (!pending_[id].exposed.empty()) {
-        Endpoint& endpoint = *pending_[id].endpoint;
+        Endpoint& endpoint = *pending_[id].borrower;
         std::vector<void*> exposed = std::move(pending_[id].exposed);
         lock_.without([&] {
             for (void* handle : exposed) endpoint.withdraw(handle);
@@ -283,9 +276,8 @@ Send& RendezvousSender::remove(SendId id) {
         exposed.clear();
         pending_[id].exposed = std::move(exposed);  // spares the next send an allocation
     }
-    pending_[id].endpoint = nullptr;
     pending_[id].ticket = 0;
-    free_ids_.push_back(id);
+    pending_.close(id);
     return *pending_[id].send;
 }
 

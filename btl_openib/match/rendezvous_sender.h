@@ -57,7 +57,6 @@ private:
     struct Pending {
         State state = State::kFree;
         Send* send = nullptr;
-        Endpoint* endpoint = nullptr;
         std::vector<void*> exposed;
         uint64_t ticket = 0;  // of its Cancel
         bool asked = false;   // that has been sent
@@ -90,8 +89,7 @@ private:
     const Packer& packer_;
     MatchingLock& lock_;
     Queue<Request>& finished_;
-    std::vector<Pending> pending_;  // by id; it may move while the lock is released
-    std::vector<SendId> free_ids_;
+    LoanTable<Endpoint, Pending> pending_;  // by id; entries may move while the lock is released
     std::map<const Endpoint*, Pushes> pushes_;
     uint64_t last_ticket_ = 0;
 };

@@ -7,6 +7,7 @@
 
 #include "btl_openib/base/bytes.h"
 #include "btl_openib/base/limits.h"
+#include "btl_openib/memory/loans.h"
 
 namespace openib::match {
 
@@ -15,7 +16,7 @@ enum class Opcode : uint8_t {
     kEager = 0xf0,  // Envelope, data
     kSynchronous,   // SynchronousHeader, data
     kReadyToSend,   // ReadyToSend, then what kExtent holds or the first of the data
-    kExtent,        // ExtentHeader, key
+    kExtent,        // Loan, key: the next part that may be read. A refusal ends them.
     kClearToSend,   // ClearToSend
     kData,          // data
     kFin,           // SendId, or Fin
@@ -78,7 +79,7 @@ struct Alias {
     uint64_t context;
 };
 
-// Names a send that waits for the receiver. It indexes a table of the sender's.
+// Names a send that waits for the receiver. It is also the number of its extents' loan.
 using SendId = uint32_t;
 
 struct SynchronousHeader {
@@ -97,12 +98,6 @@ struct ReadyToSend {
     uint64_t flags;
 };
 
-// The next part of an announced message that may be read. A size of 0 says that no more may.
-struct ExtentHeader {
-    uint64_t id;
-    uint64_t address;
-    uint64_t size;
-};
 inline constexpr size_t kMaxKeySize = 64;
 
 // In ClearToSend and Fin: the receiver has been inside MPI for its recent large messages.

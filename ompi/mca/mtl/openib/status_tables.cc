@@ -124,12 +124,12 @@ status::Entries StatusTables::of(const Protocol& protocol) {
     const auto buckets = status::place_of(hashed.buckets_)
                              .then<ListNode>({Step::kMasked, sizeof(ListNode), to_mask});
     const auto arrivals = each_listed(status::place_of(protocol.unexpected_.in_order_));
-    const auto waiting = each(status::place_of(protocol.rendezvous_sender_.pending_));
-    using Pending = RendezvousSender::Pending;
+    const auto waiting = each(status::place_of(protocol.rendezvous_sender_.pending_.entries()));
+    using Pending = decltype(RendezvousSender::pending_)::Entry;
     status::Entries send{
         number("bytes", kRow<Pending> / &Pending::send / &Send::data / &Data::size)};
     send.push_back(number("address", kRow<Pending> / &Pending::send));
-    add_process(send, kRow<Pending> / &Pending::endpoint);
+    add_process(send, kRow<Pending> / &Pending::borrower);
     return {
         table("posted", each_listed(buckets).as<Receive>(&ListNode::next), receive_entries()),
         table("unexpected", arrivals.within<Message>(&UnexpectedEntry::in_order),
