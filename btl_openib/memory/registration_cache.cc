@@ -158,6 +158,11 @@ Region* RegistrationCache::add(const Terms& wanted, Need need) {
         return nullptr;
     }
     entry->complete(std::move(registration));
+    // Otherwise a growing message would leave thousands nested, which the index holds badly.
+    for (Entry* other : index_->overlapping(entry->pages)) {
+        if (entry->indexed && other != entry && entry->covers(*other)) forget(*other);
+    }
+    unlock_and_sweep(hold);
     return entry;
 }
 

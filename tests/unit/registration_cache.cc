@@ -107,9 +107,21 @@ TEST_F(CacheTest, HitsExactlyWhatAnUnreleasedRegistrationCovers) {
         const bool covered =
             std::ranges::any_of(kept, [&](const auto& each) { return each.contains(range); });
         ASSERT_EQ(hits(reinterpret_cast<void*>(range.begin), range.size()), covered) << step;
-        if (!covered) kept.push_back(range);
+        if (covered) continue;
+        std::erase_if(kept, [&](const AddressRange& each) { return range.contains(each); });
+        kept.push_back(range);
     }
     EXPECT_EQ(device_counter("live_mrs") - regions, std::ssize(kept));
+}
+
+TEST_F(UnwatchedCache, FindsARegistrationBehindManyThatDoNotServe) {
+    char* pages = map();
+    const size_t count = kBytes / page_size();
+    cache->own(pages, kBytes);
+    ASSERT_TRUE(is_kept(pages));
+    for (size_t page = 1; page < count; ++page)
+        cache->release(cache->acquire(pages + page * page_size(), 1, kRemoteWrite));
+    EXPECT_TRUE(hits(pages + kBytes - 1, 1));
 }
 
 TEST_F(UnwatchedCache, KeepsOnlyItsOwnMemory) {
