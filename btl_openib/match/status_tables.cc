@@ -1,6 +1,6 @@
 // What openib_top shows of matching: posted receives, unexpected messages and waiting sends.
-#include "btl_openib/engine/peer.h"
 #include "btl_openib/match/protocol.h"
+#include "btl_openib/path/peer.h"
 
 namespace openib::match {
 namespace {
@@ -45,12 +45,13 @@ Entries UnexpectedMessages::status() {
 }
 
 Entries RendezvousSender::status() {
-    const auto send = kRow<Pending> / &Pending::send;
-    const auto all = each(kRow<RendezvousSender> / &RendezvousSender::pending_);
+    using Table = decltype(pending_);
+    const auto send = kRow<Table::Entry> / &Pending::send;
+    const auto all = each(kRow<RendezvousSender> / &RendezvousSender::pending_ / Table::entries());
     return {
         table("sends", all.unless_zero(&Pending::state),
               Entries{number("bytes", send / &Send::data / &Data::size), number("address", send)} +
-                  process_entries(kRow<Pending> / &Pending::endpoint))};
+                  process_entries(kRow<Table::Entry> / &Table::Entry::borrower))};
 }
 
 Entries Protocol::status(const Entries& of_receive) {
