@@ -24,6 +24,7 @@ DEVICE_TITLES = {
 }
 # The other peers do not run on these devices.
 GUEST_PEERS = {"rxe": ["conda-ucx"], "siw": ["libfabric"]}
+COUNTS = ["instructions", "window-instructions"]
 GUEST_MEASUREMENTS = ["latency", "bandwidth", "rate", "one-sided"]
 
 
@@ -136,9 +137,9 @@ def parse_options() -> Options:
     if "parity" in measurements:
         measurements = [*measurements, *parity.MEASUREMENTS]
     if device == "connectx":
-        if set(given.measure or []) - {"instructions"}:
+        measurements = given.measure or COUNTS
+        if not set(measurements) <= set(COUNTS):
             parser.error("times on the ConnectX model mean nothing; it only counts instructions")
-        measurements = ["instructions"]
     return Options(
         device=device,
         transports=[name for name in NAMES if name in (given.transports or transports)],

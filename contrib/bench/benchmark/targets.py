@@ -132,6 +132,13 @@ def instruction_targets(results: Results, *, counts_driver: bool) -> list[Target
             *targets,
             mtl.relative("instructions with no ring / UCX", NO_RING, ucx, 0.8),
             mtl.absolute(headline, PLAIN, 650),
+            *(
+                judge.against(
+                    f"instructions per {name} and flush / UCX", (f"{name}-both", 8), UCX, 0.7
+                )
+                for judge in (mtl, btl)
+                for name in ("put", "get")
+            ),
         ]
     return [
         btl.absolute(headline, PLAIN, 1250),

@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "contrib/bench/perftest/counted.h"
 #include "contrib/bench/perftest/exposed.h"
 #include "contrib/bench/perftest/turn.h"
@@ -30,7 +32,7 @@ namespace {
 constexpr int kWarmUpOperations = 300;
 constexpr int kOperations = 2000;
 
-enum Part { kIdlePart, kPutPart, kGetPart, kFetchPart, kPartCount };
+enum Part { kIdlePart, kPutPart, kGetPart, kFetchPart, kLatePutPart, kLateGetPart, kPartCount };
 
 class WindowExchange {
 public:
@@ -49,24 +51,28 @@ public:
     WindowExchange& operator=(const WindowExchange&) = delete;
     ~WindowExchange() { MPI_Win_unlock_all(exposed_.window); }
 
-    // Returns the target's turns.
-    int run(Part part) {
-        turns_ = 0;
+    void run(Part part, CountedWindowWork& work) {
+        turns_ = yields_ = 0;
         partner_.i_lead ? lead(part) : follow(part);
-        return turns_;
+        work.turns[part] = turns_;
+        work.yields[part] = yields_;
     }
 
 private:
     void lead(Part part) {
+        const bool puts = part == kPutPart || part == kLatePutPart;
+        const bool gets = part == kGetPart || part == kLateGetPart;
         for (int i = 0; i < kOperations; ++i) {
-            exposed_.local.stamp(0, part == kPutPart ? ++value_ : ~value_);
+            ignores_yield_ = false;
+            exposed_.local.stamp(0, puts ? ++value_ : ~value_);
             count([&] {
-                if (part == kPutPart) exposed_.put();
-                if (part == kGetPart) exposed_.get();
+                if (puts) exposed_.put();
+                if (gets) exposed_.get();
                 if (part == kFetchPart) exposed_.fetch_and_increment();
             });
-            lend_turn_();
+            lend_turn();
             if (part == kIdlePart) continue;
+            ignores_yield_ = part >= kLatePutPart;
             count([&] { exposed_.flush(); });
             exposed_.local.check_stamp(0, part == kFetchPart ? value_++ : value_);
         }
@@ -86,9 +92,15 @@ private:
     }
 
     void count(const std::function<void()>& calls) const {
-        instead_of_yielding = &lend_turn_;
+        instead_of_yielding = &on_yield_;
         counted_calls(calls);
         instead_of_yielding = nullptr;
+    }
+
+    void lend_turn() {
+        ++turns_;
+        turn_.pass();
+        turn_.await();
     }
 
     const Partner& partner_;
@@ -96,20 +108,21 @@ private:
     Exposed exposed_;
     Turn turn_;
     int turns_ = 0;
-    const std::function<void()> lend_turn_ = [this] {
-        ++turns_;
-        turn_.pass();
-        turn_.await();
+    int yields_ = 0;
+    bool ignores_yield_ = false;
+    const std::function<void()> on_yield_ = [this] {
+        ++yields_;
+        if (!std::exchange(ignores_yield_, false)) lend_turn();
     };
 };
 
 }  // namespace
 
 CountedWindowWork run_counted_window(const Partner& partner) {
-    CountedWindowWork work{kOperations, {}};
+    CountedWindowWork work{kOperations, {}, {}};
     WindowExchange exchange(partner);
     for (int part = 0; part < kPartCount; ++part) {
-        work.turns[part] = exchange.run(static_cast<Part>(part));
+        exchange.run(static_cast<Part>(part), work);
         end_counted_part();
     }
     return work;

@@ -8,13 +8,15 @@
 // operation, the target makes one call of MPI_Iprobe, and the leader flushes. Whenever Open MPI
 // then finds nothing to do and yields, the target gets another turn.
 //
-// callgrind dumps four parts: no operation, which shows what an idle turn costs, then put, get and
-// fetch-and-op. It does not collect inside `uncounted_calls`.
+// callgrind dumps six parts: no operation, which shows what an idle turn costs; put, get and
+// fetch-and-op; and put and get again, with each flush's first yield ignored, which shows what a
+// round of waiting costs. It does not collect inside `uncounted_calls`.
 namespace openib::perftest {
 
 struct CountedWindowWork {
-    int operations;            // in each part
-    std::array<int, 4> turns;  // of the target
+    int operations;             // in each part
+    std::array<int, 6> turns;   // of the target
+    std::array<int, 6> yields;  // of the leader
 };
 
 CountedWindowWork run_counted_window(const Partner& partner);

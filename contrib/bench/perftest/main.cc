@@ -47,6 +47,8 @@ constexpr Quantity kGpuBandwidth{"gpu-bandwidth", "One message between GPUs", "b
 constexpr Quantity kGpuCopies{"gpu-copies", "Its copies to and from hosts", "bytes", "copies"};
 constexpr Quantity kCountedOperations{"counted-operations", "In each part", "bytes", "operations"};
 constexpr Quantity kCountedTurns{"counted-turns", "Calls that the target made", "part", "turns"};
+constexpr Quantity kCountedYields{"counted-yields", "Times that the origin yielded", "part",
+                                  "yields"};
 constexpr Quantity kMemory{"memory", "Private memory that MPI adds to a rank", "ranks", "MiB"};
 
 bool wants(const Options& options, Test test) {
@@ -137,8 +139,10 @@ void run_two_rank_tests(const Options& options, const Partner& partner, const Re
     if (wants(options, Test::kCountedWindow)) {
         const CountedWindowWork work = run_counted_window(partner);
         record({&kCountedOperations, 8, double(work.operations)});
-        for (size_t part = 0; part < work.turns.size(); ++part)
+        for (size_t part = 0; part < work.turns.size(); ++part) {
             record({&kCountedTurns, part + 1, double(work.turns[part])});
+            record({&kCountedYields, part + 1, double(work.yields[part])});
+        }
     }
     if (wants(options, Test::kCounted)) run_counted(partner, options.counted_sizes, record);
 }
