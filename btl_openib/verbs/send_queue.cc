@@ -12,6 +12,7 @@ SendQueue::SendQueue(const WorkQueues& queues, uint32_t max_inline)
       max_inline_(backend_ == Backend::kDirect ? std::min(max_inline, mlx5::SendRing::kMostInline)
                                                : max_inline),
       direct_(queues.new_send_ring()),
+      completions_(queues.completion_ring()),
       classic_(queues.qp()),
       extended_(backend_ == Backend::kExtended ? ibv_qp_to_qp_ex(queues.qp()) : nullptr) {}
 
@@ -32,7 +33,7 @@ int SendQueue::send_datagram(Segment bytes, const DatagramTarget& to, RequestTag
         [&](auto& queue) { return queue.send_datagram(bytes, to, with_inline(tag, bytes)); });
 }
 
-[[gnu::noinline]] int SendQueue::write(Segment bytes, RemoteAddress to, RequestTag tag) {
+[[gnu::noinline]] int SendQueue::write_any(Segment bytes, RemoteAddress to, RequestTag tag) {
     return with_backend(
         [&](auto& queue) { return queue.write(bytes, to, with_inline(tag, bytes)); });
 }
@@ -41,16 +42,8 @@ int SendQueue::write_by_key(Segment bytes, RemoteAddress to, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.write(bytes, to, tag); });
 }
 
-int SendQueue::read(Segment bytes, RemoteAddress from, RequestTag tag) {
+int SendQueue::read_any(Segment bytes, RemoteAddress from, RequestTag tag) {
     return with_backend([&](auto& queue) { return queue.read(bytes, from, tag); });
-}
-
-int SendQueue::read_in_order(Segment bytes, RemoteAddress from, RequestTag tag) {
-    if (backend_ == Backend::kDirect)
-        return direct_.read<mlx5::SendRing::kStrongOrder>(bytes, from, tag);
-    tag.flags |= fence_;
-    return backend_ == Backend::kClassic ? classic_.read(bytes, from, tag)
-                                         : extended_.read(bytes, from, tag);
 }
 
 int SendQueue::fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {
@@ -67,7 +60,7 @@ int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64
     const Segment segment{bytes, size, prepared_.segment.lkey};
     const RemoteAddress target{to, prepared_.verb.wr.rdma.rkey};
     const uint64_t id = prepared_.verb.wr_id;
-    if (backend_ != Backend::kDirect || size == 0) return write(segment, target, {id, 0});
+    if (backend_ != Backend::kDirect || size == 0) return write_any(segment, target, {id, 0});
     if (fits_inline(size)) return direct_.write(segment, target, {id, IBV_SEND_INLINE});
     return direct_.write(segment, target, {id, 0});
 }

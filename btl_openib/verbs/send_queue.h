@@ -26,16 +26,39 @@ public:
 
     int send(Segment bytes, RequestTag tag);
     int send_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
-    int write(Segment bytes, RemoteAddress to, RequestTag tag);
+    // A write of a word or two, and a read, compile to code that calls nothing.
+    [[gnu::always_inline]] int write(Segment bytes, RemoteAddress to, RequestTag tag) {
+        if (backend_ != Backend::kDirect || bytes.size - 8 > 8 || !fits_inline(bytes.size))
+            return write_any(bytes, to, tag);
+        return direct_.write<true>(bytes, to, {tag.id, tag.flags | IBV_SEND_INLINE});
+    }
     int write_by_key(Segment bytes, RemoteAddress to, RequestTag tag);  // never inline
-    int read(Segment bytes, RemoteAddress from, RequestTag tag);
-    // A read that no earlier write is still behind. If needs_leading_read(), the request before it
-    // must be a read: verbs' fence waits only for reads, but those complete after earlier writes.
-    int read_in_order(Segment bytes, RemoteAddress from, RequestTag tag);
+    [[gnu::always_inline]] int read(Segment bytes, RemoteAddress from, RequestTag tag) {
+        if (backend_ != Backend::kDirect || bytes.size == 0) return read_any(bytes, from, tag);
+        return direct_.read(bytes, from, tag);
+    }
+    // A read, not empty, that no earlier write is still behind. If needs_leading_read(), the
+    // request before it must be a read: verbs' fence waits only for reads, but those complete after
+    // earlier writes.
+    [[gnu::always_inline]] int read_in_order(Segment bytes, RemoteAddress from, RequestTag tag) {
+        if (backend_ != Backend::kDirect)
+            return read_any(bytes, from, {tag.id, tag.flags | fence_});
+        if (bytes.size == 0) __builtin_unreachable();
+        return direct_.read<mlx5::SendRing::kStrongOrder>(bytes, from, tag);
+    }
     bool needs_leading_read() const { return fence_ != 0; }
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag);
     int compare_swap(Segment result, RemoteAddress word, uint64_t compare, uint64_t value,
                      RequestTag tag);
+
+    // The direct back end's shortcut past CompletionQueue::poll. If the next completion is a
+    // success of this queue, it gives its id, and otherwise 0. Looks up to `polls` times.
+    [[gnu::always_inline]] uint64_t peek_completion(unsigned polls) const {
+        if (!completions_) return 0;
+        const auto counter = completions_->peek_send(direct_.qpn(), polls);
+        return counter ? direct_.id_of(*counter) : 0;
+    }
+    void consume_peeked() { completions_->consume_peeked(); }
 
     // A series of unsignalled writes from one region to another, whose request is made once.
     void prepare_writes(uint32_t local_key, uint32_t remote_key, uint64_t id) {
@@ -55,6 +78,8 @@ public:
 
 private:
     int send_any_datagram(Segment bytes, const DatagramTarget& to, RequestTag tag);
+    int write_any(Segment bytes, RemoteAddress to, RequestTag tag);
+    int read_any(Segment bytes, RemoteAddress from, RequestTag tag);
     int write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to);
 
     RequestTag with_inline(RequestTag tag, Segment bytes) const {
@@ -65,6 +90,7 @@ private:
     const uint8_t fence_;  // IBV_SEND_FENCE, if a read in order needs it
     const uint32_t max_inline_;
     mlx5::SendRing direct_;
+    mlx5::CompletionRing* const completions_;  // null for the other back ends
     ClassicSends classic_;
     ExtendedSends extended_;
     ClassicSends::Request prepared_{IBV_WR_RDMA_WRITE, {}, {}};

@@ -21,6 +21,7 @@ public:
     // If it has no shared ones.
     ReceiveQueue& receives() { return *own_receives_; }
     const mlx5::SendRing& new_send_ring() const { return send_ring_; }
+    mlx5::CompletionRing* completion_ring() const { return requests_.completions; }
 
     // Takes it to RESET, and drops its completions. Its SendQueue must be told. Throws.
     void reset();

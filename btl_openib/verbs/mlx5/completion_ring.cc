@@ -5,10 +5,6 @@
 namespace openib::mlx5 {
 namespace {
 
-constexpr size_t kConsumerRecord = 0;
-constexpr size_t kArmRecord = 1;
-constexpr uint32_t kLow24 = 0xffffff;
-
 ibv_wc_status status_of(uint8_t syndrome) {
     switch (syndrome) {
         case MLX5_CQE_SYNDROME_WR_FLUSH_ERR:
@@ -69,7 +65,10 @@ CompletionRing::CompletionRing(const mlx5dv_cq& queue, const QpnTable<Requests>&
       records_(queue.dbrec),
       queue_pairs_(queue_pairs),
       register_page_(static_cast<std::byte*>(queue.cq_uar)),
-      number_(queue.cqn) {}
+      number_(queue.cqn) {
+    // As if from the lap before the first, so that the owner bit alone says what is new.
+    for (uint32_t index = 0; index < count_; ++index) entry_at(index).op_own |= MLX5_CQE_OWNER_MASK;
+}
 
 [[gnu::always_inline]] inline bool CompletionRing::translate(const mlx5_cqe64& entry,
                                                              ibv_wc& completion) const {
@@ -107,9 +106,7 @@ int CompletionRing::read(ibv_wc* completions, int room) {
         order_loads_from_device();
         count += translate(entry_at(index++), completions[count]);
     } while (count != room && holds_entry(index));
-    order_loads_from_device();
-    std::atomic_ref(consumed_).store(index, std::memory_order_relaxed);
-    publish(records_ + kConsumerRecord, index & kLow24);
+    consume_until(index);
     return count;
 }
 

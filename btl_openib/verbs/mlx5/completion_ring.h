@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 
 #include "btl_openib/verbs/mlx5/receive_ring.h"
 #include "btl_openib/verbs/qpn_table.h"
@@ -26,11 +27,25 @@ inline constexpr uint32_t kDroppedQpn = 1;
 
 class CompletionRing {
 public:
+    // The queue must be new.
     CompletionRing(const mlx5dv_cq& queue, const QpnTable<Requests>& queue_pairs);
 
     [[gnu::always_inline]] int poll(ibv_wc* completions, int room) {
         return holds_entry(consumed_) ? read(completions, room) : 0;
     }
+
+    // The next entry's counter, if it is a success of this send queue. Looks up to `polls` times.
+    [[gnu::always_inline]] std::optional<uint16_t> peek_send(uint32_t qpn, unsigned polls) const {
+        while (!holds_entry(consumed_)) {
+            if (--polls == 0) return std::nullopt;
+        }
+        order_loads_from_device();
+        const mlx5_cqe64& entry = entry_at(consumed_);
+        if (entry.op_own >> 4 != MLX5_CQE_REQ || (be32toh(entry.sop_drop_qpn) & kLow24) != qpn)
+            return std::nullopt;
+        return be16toh(entry.wqe_counter);
+    }
+    void consume_peeked() { consume_until(consumed_ + 1); }
 
     // No completion will name this queue pair, which the adapter has destroyed or reset.
     void forget(uint32_t qpn, bool shared_receives);
@@ -40,6 +55,10 @@ public:
     void note_event() { ++events_; }
 
 private:
+    static constexpr size_t kConsumerRecord = 0;
+    static constexpr size_t kArmRecord = 1;
+    static constexpr uint32_t kLow24 = 0xffffff;
+
     mlx5_cqe64& entry_at(uint32_t index) const {
         return *reinterpret_cast<mlx5_cqe64*>(entries_ + (size_t{index & (count_ - 1)} << shift_));
     }
@@ -47,8 +66,12 @@ private:
     // The owner bit changes with each lap.
     bool holds_entry(uint32_t index) const {
         const uint8_t last = __atomic_load_n(&entry_at(index).op_own, __ATOMIC_ACQUIRE);
-        return (last & MLX5_CQE_OWNER_MASK) == ((index & count_) != 0) &&
-               last >> 4 != MLX5_CQE_INVALID;
+        return (last & MLX5_CQE_OWNER_MASK) == ((index & count_) != 0);
+    }
+    void consume_until(uint32_t index) {
+        order_loads_from_device();
+        std::atomic_ref(consumed_).store(index, std::memory_order_relaxed);
+        publish(records_ + kConsumerRecord, index & kLow24);
     }
 
     int read(ibv_wc* completions, int room);

@@ -28,6 +28,8 @@ public:
           qpn_(qpn << 8) {}
 
     void on_reset() { next_ = 0; }
+    uint32_t qpn() const { return qpn_ >> 8; }
+    uint64_t id_of(uint16_t counter) const { return ids_[counter & mask_]; }
 
     [[gnu::always_inline]] int send(Segment bytes, RequestTag tag) {
         return post(MLX5_OPCODE_SEND, std::array<uint64_t, 0>{}, bytes, tag);
@@ -52,17 +54,19 @@ public:
         return post(MLX5_OPCODE_SEND, vector, bytes, tag);
     }
 
+    template <bool kOneBlock = false>
     [[gnu::always_inline]] int write(Segment bytes, RemoteAddress to, RequestTag tag) {
-        return post(MLX5_OPCODE_RDMA_WRITE,
-                    std::array<uint64_t, 2>{htobe64(to.address), htobe32(to.key)}, bytes, tag);
+        return post<kOneBlock>(MLX5_OPCODE_RDMA_WRITE,
+                               std::array<uint64_t, 2>{htobe64(to.address), htobe32(to.key)}, bytes,
+                               tag);
     }
 
     // With kStrongOrder, it starts only when all before it has completed.
     template <uint8_t kOrder = 0>
     [[gnu::always_inline]] int read(Segment bytes, RemoteAddress from, RequestTag tag) {
-        return post(MLX5_OPCODE_RDMA_READ,
-                    std::array<uint64_t, 2>{htobe64(from.address), htobe32(from.key)}, bytes,
-                    {tag.id, tag.flags & IBV_SEND_SIGNALED}, kOrder);
+        return post<true>(MLX5_OPCODE_RDMA_READ,
+                          std::array<uint64_t, 2>{htobe64(from.address), htobe32(from.key)}, bytes,
+                          {tag.id, tag.flags & IBV_SEND_SIGNALED}, kOrder);
     }
 
     int fetch_add(Segment result, RemoteAddress word, uint64_t addend, RequestTag tag) {
@@ -97,13 +101,16 @@ private:
             both_ends(kUsual);
         } else if (size - 16 <= 16) {
             both_ends(16);
+        } else if (size - 8 <= 8) {
+            both_ends(8);
         } else {
             std::memcpy(to, from, size);
         }
     }
 
     // An entry is a control segment, the `operands` of its opcode, and data or a pointer to it.
-    template <size_t kWords>
+    // kOneBlock promises that it fits one block, which spares the code for longer entries.
+    template <bool kOneBlock = false, size_t kWords>
     [[gnu::always_inline]] int post(uint8_t opcode, const std::array<uint64_t, kWords>& operands,
                                     Segment bytes, RequestTag tag, uint8_t order = 0) {
         constexpr size_t kHead = kSegment + kWords * sizeof(uint64_t);
@@ -116,9 +123,8 @@ private:
         const uint32_t blocks = (size + kBlock - 1) / kBlock;
         const uint32_t first = next_;
         const uint32_t place = first & mask_;
-        const bool wraps = place + blocks - 1 > mask_;
         std::byte* entry = blocks_ + size_t{place} * kBlock;
-        if (wraps) [[unlikely]]
+        if (!kOneBlock && place + blocks - 1 > mask_) [[unlikely]]
             entry = doorbell_->workbench();
         ids_[place] = tag.id;
         next_ = static_cast<uint16_t>(first + blocks);
@@ -141,10 +147,10 @@ private:
                 mlx5_wqe_data_seg{htobe32(bytes.size), htobe32(bytes.key),
                                   htobe64(reinterpret_cast<uintptr_t>(bytes.address))});
         }
-        if (entry == doorbell_->workbench()) [[unlikely]]
+        if (!kOneBlock && entry == doorbell_->workbench()) [[unlikely]]
             return post_from_workbench(size);
         publish(record_, next_);
-        doorbell_->ring(entry, size);
+        doorbell_->ring(entry, kOneBlock ? kBlock : size);
         return 0;
     }
 
