@@ -79,8 +79,10 @@ void Link::note_told(Due what) {
 }
 
 bool Link::write(Segment bytes, RemoteAddress to, bool signal) {
-    return post(kSendRequest, signal, 0,
-                [&](RequestTag tag) { return queue_.write(bytes, to, tag); });
+    return post(
+        kSendRequest, signal, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.write(bytes, to, tag);
+        });
 }
 
 bool Link::write_by_key(Segment bytes, RemoteAddress to, bool signal) {
@@ -89,13 +91,17 @@ bool Link::write_by_key(Segment bytes, RemoteAddress to, bool signal) {
 }
 
 bool Link::read(Segment bytes, RemoteAddress from) {
-    return post(kConfirmingRequest, true, 0,
-                [&](RequestTag tag) { return queue_.read(bytes, from, tag); });
+    return post(
+        kConfirmingRequest, true, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.read(bytes, from, tag);
+        });
 }
 
 [[gnu::always_inline]] inline bool Link::post_read_in_order(Segment bytes, RemoteAddress from) {
-    return post(kConfirmingRequest, true, 0,
-                [&](RequestTag tag) { return queue_.read_in_order(bytes, from, tag); });
+    return post(
+        kConfirmingRequest, true, 0, [&](RequestTag tag) __attribute__((always_inline)) {
+            return queue_.read_in_order(bytes, from, tag);
+        });
 }
 
 bool Link::read_in_order(Segment bytes, RemoteAddress from) {
@@ -150,12 +156,6 @@ bool Link::on_refused_post(int code) {
         fail(refusal("ibv_post_send", code));
     }
     return false;
-}
-
-void Link::on_send_completion(uint64_t request_id) {
-    completed_ = request_number_of(request_id);
-    if ((request_id & kRequestKinds) == kConfirmingRequest) confirmed_ = completed_;
-    while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
 }
 
 void Link::repost_own(Buffer* buffer) {

@@ -131,14 +131,28 @@ public:
     }
     uint32_t last_request() const { return posted_; }
     bool is_placed(uint32_t request) const { return reached(confirmed_, request); }
+    bool has_read_behind(uint32_t request) const { return reached(confirmable_, request); }
     // No read is under way, and none stands behind this request.
     bool needs_confirming(uint32_t request) const {
-        return confirmed_ == confirmable_ && !reached(confirmable_, request) && alive() &&
+        return confirmed_ == confirmable_ && !has_read_behind(request) && alive() &&
                free_slots() > 1;
     }
     bool signalled_are_done() const { return reached(completed_, signalled_); }
 
-    void on_send_completion(uint64_t request_id);
+    void on_send_completion(uint64_t request_id) {
+        completed_ = request_number_of(request_id);
+        if ((request_id & kRequestKinds) == kConfirmingRequest) confirmed_ = completed_;
+        while (!held_.empty() && reached(completed_, held_.front()->request)) release(held_.pop());
+    }
+    // Takes the completion of a read straight from the queue, if that is next there and the back
+    // end allows it. All completions that were polled before must have been handled.
+    [[gnu::always_inline]] bool take_confirmation(unsigned polls) {
+        const uint64_t id = alive() ? queue_.peek_completion(polls) : 0;
+        if ((id & kRequestKinds) != kConfirmingRequest) return false;
+        queue_.consume_peeked();
+        on_send_completion(id);
+        return true;
+    }
     void on_flushed_send(uint64_t request_id) {
         if (request_number_of(request_id) == posted_) completed_ = posted_;
     }
