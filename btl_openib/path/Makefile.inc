@@ -13,6 +13,7 @@ libengine_la_SOURCES += \
 	btl_openib/path/detours.cc \
 	btl_openib/path/detours.h \
 	btl_openib/path/events.h \
+	btl_openib/path/fifo.h \
 	btl_openib/path/inbound.cc \
 	btl_openib/path/inbound.h \
 	btl_openib/path/lane.cc \
@@ -35,6 +36,7 @@ libengine_la_SOURCES += \
 	btl_openib/path/send_resources.h \
 	btl_openib/path/sender.cc \
 	btl_openib/path/sender.h \
+	btl_openib/path/short_transfers.h \
 	btl_openib/path/software_atomics.cc \
 	btl_openib/path/software_atomics.h \
 	btl_openib/path/transfer.h \

@@ -9,136 +9,129 @@ namespace {
 
 // iWARP reports a bad key as a broken connection, so only its recurrence shows it up.
 constexpr uint32_t kMostTries = 32;
-// The completions of long puts show the watchdog that the link is alive.
-constexpr size_t kSignalledPut = size_t{64} << 10;
 
 }  // namespace
 
+// A short put or get whose link has failed goes on as a transfer like any other.
+struct Lane::Reissued : Transfer {
+    static void on_end(Completion& completion) {
+        const std::unique_ptr<Reissued> self(&static_cast<Reissued&>(completion));
+        ShortTransfers& shorts = *self->shorts;
+        if (self->failed) shorts.failed_ = true;
+        if (--shorts.reissued_ == 0) shorts.finished_ = shorts.started_;
+    }
+
+    ShortTransfers* shorts = nullptr;
+    decltype(Request::bytes) bytes;
+};
+
+Piece Lane::as_transfer(const Request& request) {
+    auto& transfer = *new Reissued;
+    transfer.run = Reissued::on_end;
+    transfer.internal = true;
+    transfer.shorts = request.shorts;
+    transfer.bytes = request.bytes;
+    transfer.op = request.op;
+    transfer.local = request.op == Transfer::Op::kPut ? transfer.bytes.data() : request.local;
+    transfer.size = request.piece.size;
+    transfer.remote_address = request.remote_address;
+    transfer.key = request.shorts->key_;
+    request.shorts->link_ = nullptr;
+    ++request.shorts->reissued_;
+    return Piece::all_of(transfer);
+}
+
 bool Lane::post(Piece& rest) {
     const Transfer& transfer = *rest.transfer;
-    const bool put = transfer.op == Transfer::Op::kPut;
     const bool atomic = transfer.is_atomic();
-    Piece piece = rest;
-    piece.size = std::min<size_t>(rest.size, link_->remote().max_transfer);
-    const std::byte* local =
-        atomic ? nullptr : static_cast<const std::byte*>(transfer.local) + piece.offset;
-    uint32_t key =
-        transfer.region && !atomic ? (*transfer.region->local_keys)[link_->device()] : kNoKey;
-    if (key == kNoKey && !(put && link_->fits_inline(piece.size))) {
-        piece.size = std::min(piece.size, context_->pools.largest_payload());
-        piece.bounce = context_->pools.take(piece.size);
-        if (!piece.bounce) return false;
-        if (put) copy_long(piece.bounce->data, local, piece.size);
-        local = piece.bounce->data;
-        key = (*piece.bounce->local_keys)[link_->device()];
-    }
-    if (!post_request(piece, {local, static_cast<uint32_t>(piece.size), key})) {
-        if (piece.bounce) release(piece.bounce);
+    // An atomic may overtake the puts that its completion would finish.
+    if (atomic && ends_with_unproven_put() && !(link_->confirm() && link_->has_room()))
         return false;
-    }
-    piece.number = link_->last_request();
-    in_flight_.push_back(piece);
+    const uint32_t key =
+        transfer.region && !atomic ? (*transfer.region->local_keys)[link_->device()] : kNoKey;
+    size_t most = link_->remote().max_transfer;
+    if (key == kNoKey) most = std::min(most, context_->pools.largest_payload());
+    Piece left = rest;
+    const Piece piece = left.cut(most);
+    const RemoteAddress remote{transfer.remote_address + piece.offset,
+                               transfer.key.keys[link_->remote().device]};
+    if (!post_and_log(transfer.op, piece, piece.local(), key, remote)) return false;
     port_load() += piece.size;
-    if (atomic) {
-        ++context_->counters.atomics;
-    } else {
-        context_->counters.rail_bytes(link_->path().local_port) += piece.size;
-    }
-    rest.offset += piece.size;
-    rest.size -= piece.size;
+    context_->counters.atomics += atomic;
+    rest = left;
     return true;
 }
 
-bool Lane::post_request(const Piece& piece, Segment local) {
-    const Transfer& transfer = *piece.transfer;
-    const RemoteAddress remote{transfer.remote_address + piece.offset,
-                               transfer.key.keys[link_->remote().device]};
-    switch (transfer.op) {
-        case Transfer::Op::kPut:
-            if (transfer.is_on_gpu()) [[unlikely]]
-                return link_->write_by_key(local, remote, piece.size >= kSignalledPut);
-            return link_->write(local, remote, piece.size >= kSignalledPut);
-        case Transfer::Op::kGet:
-            // Its completion also finishes the puts ahead of it.
-            if (in_flight() && in_flight_.back().transfer->op == Transfer::Op::kPut)
-                return link_->read_in_order(local, remote);
-            return link_->read(local, remote);
-        case Transfer::Op::kFetchAdd:
-            return link_->fetch_add(local, remote, transfer.operand);
-        default:
-            return link_->compare_swap(local, remote, transfer.compare, transfer.operand);
-    }
-}
-
 void Lane::post_waiting() {
-    while (!waiting_.empty() && link_->takes_data() && link_->has_room() &&
-           post(waiting_.front())) {
-        if (waiting_.front().size == 0) waiting_.pop_front();
+    while (blocked() && link_->takes_more_data() && post(waiting_[0])) {
+        if (waiting_[0].size == 0) waiting_.pop();
     }
 }
 
 uint32_t Lane::collect(RailShares& shares) {
     uint32_t finished = 0;
-    for (; !in_flight_.empty() && link_->is_placed(in_flight_.front().number); ++finished) {
-        const Piece piece = in_flight_.front();
-        const Transfer& transfer = *piece.transfer;
-        in_flight_.pop_front();
+    for (; in_flight() && link_->is_placed(log_[0].number); ++finished) {
+        const Request& request = log_.pop();
         has_carried_ = true;
-        port_load() -= piece.size;
-        if (piece.bounce) {
-            if (transfer.op != Transfer::Op::kPut) {
-                copy_short(static_cast<std::byte*>(transfer.local) + piece.offset,
-                           piece.bounce->data, piece.size);
-            }
-            release(piece.bounce);
+        if (Buffer* bounce = request.bounce) {
+            if (request.op != Transfer::Op::kPut)
+                copy_short(request.local, bounce->data, request.piece.size);
+            release(bounce);
         }
-        shares.note_placed(&transfer, *link_, piece.size);
+        if (!request.piece.transfer) {
+            ShortTransfers& shorts = *request.shorts;
+            shorts.finished_.store(shorts.finished() + 1, std::memory_order_release);
+            continue;
+        }
+        const Piece piece = request.piece;
+        port_load() -= piece.size;
+        shares.note_placed(piece.transfer, *link_, piece.size);
         piece.account(false, context_->mailbox);
     }
     return finished;
 }
 
 std::optional<std::string> Lane::beyond_recovery() const {
-    for (const Piece& piece : in_flight_) {
-        if (piece.transfer->is_atomic()) {
+    for (uint32_t index = 0; index < log_.size(); ++index) {
+        const Request& request = log_[index];
+        if (request.op > Transfer::Op::kGet) {
             return "An atomic was in flight, and the adapter cannot tell whether it took effect. "
                    "Software atomics survive this: --mca btl_openib_atomics software";
         }
-        if (piece.tries >= kMostTries && !has_carried_)
+        if (request.piece.tries >= kMostTries && !has_carried_)
             return fmt::format("The connection broke {} times during {}", kMostTries,
-                               describe(piece.number));
+                               describe(request.number));
     }
     return std::nullopt;
 }
 
-std::deque<Piece> Lane::withdraw() {
-    std::deque<Piece> pieces;
-    context_->counters.reissued_transfers += in_flight_.size();
-    for (const Piece& piece : std::exchange(in_flight_, {})) {
-        port_load() -= piece.size;
-        if (piece.bounce) release(piece.bounce);
-        if (piece.transfer->is_atomic()) {
-            piece.account(true, context_->mailbox);
-        } else {
-            pieces.push_back(
-                {piece.transfer, piece.offset, piece.size, has_carried_ ? 0 : piece.tries + 1});
-        }
+std::vector<Piece> Lane::withdraw() {
+    std::vector<Piece> pieces;
+    context_->counters.reissued_transfers += log_.size();
+    while (in_flight()) {
+        const Request request = log_.pop();
+        if (request.bounce) release(request.bounce);
+        if (request.piece.transfer) port_load() -= request.piece.size;
+        Piece piece = request.piece.transfer ? request.piece : as_transfer(request);
+        piece.tries = has_carried_ ? 0 : piece.tries + 1;
+        piece.transfer->is_atomic() ? piece.account(true, context_->mailbox)
+                                    : pieces.push_back(piece);
     }
-    std::ranges::copy(std::exchange(waiting_, {}), std::back_inserter(pieces));
+    while (blocked()) pieces.push_back(waiting_.pop());
     return pieces;
 }
 
 std::string Lane::describe(uint32_t number) const {
-    // The error of an unsignalled put can surface in the read behind it.
-    auto piece = std::ranges::find(in_flight_, number, &Piece::number);
-    if (piece == in_flight_.end()) piece = in_flight_.begin();
-    if (piece == in_flight_.end()) return {};
-    const Transfer& transfer = *piece->transfer;
-    const char* kind = transfer.is_atomic()                ? "an atomic"
-                       : transfer.op == Transfer::Op::kPut ? "a put"
-                                                           : "a get";
-    return fmt::format("{} of {} bytes at the peer's address {:#x}", kind, piece->size,
-                       transfer.remote_address + piece->offset);
+    if (!in_flight()) return {};
+    // The error of an unsignalled put can surface in the read behind it, which is not in the log.
+    uint32_t index = log_.size() - 1;
+    while (index != 0 && log_[index].number != number) --index;
+    const Request& request = log_[index];
+    const char* kind = request.op == Transfer::Op::kPut   ? "a put"
+                       : request.op == Transfer::Op::kGet ? "a get"
+                                                          : "an atomic";
+    return fmt::format("{} of {} bytes at the peer's address {:#x}", kind, request.piece.size,
+                       request.remote_address);
 }
 
 }  // namespace openib

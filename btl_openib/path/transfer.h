@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 
 #include "btl_openib/path/mailbox.h"
@@ -42,6 +43,37 @@ inline void finish(Transfer& transfer, bool failed, Mailbox& mailbox) {
         mailbox.post(transfer, failed);
     }
 }
+
+// Some contiguous bytes of a transfer.
+struct Piece {
+    // Starts the transfer's count.
+    static Piece all_of(Transfer& transfer) {
+        transfer.failed = false;
+        transfer.unfinished = transfer.size;
+        return {&transfer, 0, transfer.size};
+    }
+    // Takes up to `most` bytes off its start.
+    Piece cut(size_t most) {
+        const Piece first{transfer, offset, std::min(size, most), tries};
+        offset += first.size;
+        size -= first.size;
+        return first;
+    }
+    // Takes its bytes off the transfer's count. True if they were the last.
+    bool count(bool failed) const {
+        transfer->failed = transfer->failed || failed;
+        return (transfer->unfinished -= size) == 0;
+    }
+    void account(bool failed, Mailbox& mailbox) const {
+        if (count(failed)) finish(*transfer, transfer->failed, mailbox);
+    }
+    std::byte* local() const { return static_cast<std::byte*>(transfer->local) + offset; }
+
+    Transfer* transfer;
+    size_t offset;
+    size_t size;
+    uint32_t tries = 0;  // links in a row that failed with it before carrying anything
+};
 
 inline void finish_atomic(Transfer& transfer, uint64_t result, Mailbox& mailbox) {
     std::memcpy(transfer.local, &result, sizeof result);

@@ -7,12 +7,6 @@
 namespace openib {
 namespace {
 
-void count(const Transfer& transfer, Counters& counters) {
-    const bool put = transfer.op == Transfer::Op::kPut;
-    ++(put ? counters.put_messages : counters.get_messages);
-    (put ? counters.put_bytes : counters.get_bytes) += transfer.size;
-}
-
 void copy_within_process(const Transfer& transfer) {
     auto* remote = reinterpret_cast<void*>(transfer.remote_address);
     const bool put = transfer.op == Transfer::Op::kPut;
@@ -50,10 +44,9 @@ bool TransferQueue::start(Transfer& transfer) {
     if (atomic) {
         transfer.size = sizeof(uint64_t);
     } else {
-        count(transfer, context_.counters);
+        count(transfer.op, transfer.size);
     }
-    transfer.failed = false;
-    transfer.unfinished = transfer.size;
+    Piece rest = Piece::all_of(transfer);
     if (!atomic && (is_self_ || transfer.size == 0)) {
         if (transfer.size != 0) copy_within_process(transfer);
         finish(transfer, false, context_.mailbox);
@@ -68,7 +61,6 @@ bool TransferQueue::start(Transfer& transfer) {
         return false;
     }
     Lane& lane = lane_of(*link);
-    Piece rest{&transfer, 0, transfer.size};
     if (!lane.post(rest) || rest.size != 0) {
         lane.assign(rest);
         blocked_ = true;
@@ -82,8 +74,7 @@ void TransferQueue::pump() {
     for (Lane& lane : lanes_) pieces_finished_ += lane.collect(shares_);
     if (blocked_) {
         std::erase_if(withdrawn_, [this](const Piece& piece) { return place(piece); });
-        while (!unplanned_.empty() && place({unplanned_.front(), 0, unplanned_.front()->size}))
-            unplanned_.pop();
+        while (!unplanned_.empty() && place(Piece::all_of(*unplanned_.front()))) unplanned_.pop();
         plan_atomics();
         for (Lane& lane : lanes_) lane.post_waiting();
         blocked_ = !withdrawn_.empty() || !unplanned_.empty() || !atomics_.empty() ||
@@ -95,6 +86,11 @@ void TransferQueue::pump() {
 Lane& TransferQueue::lane_of(Link& link) {
     const auto found = std::ranges::find(lanes_, &link, &Lane::link);
     return found != lanes_.end() ? *found : lanes_.emplace_back(context_, link);
+}
+
+Lane* TransferQueue::fastest_lane() {
+    Link* link = fastest_link(links_);
+    return link ? &lane_of(*link) : nullptr;
 }
 
 Link* TransferQueue::link_for(const Transfer& transfer) const {
@@ -119,8 +115,7 @@ const Transfer* TransferQueue::stranded() const {
 void TransferQueue::divert_stranded() {
     while (stranded()) {
         if (withdrawn_.empty()) {
-            Transfer* whole = unplanned_.pop();
-            diverted_.push_back({whole, 0, whole->size});
+            diverted_.push_back(Piece::all_of(*unplanned_.pop()));
         } else {
             diverted_.push_back(withdrawn_.front());
             withdrawn_.erase(withdrawn_.begin());
@@ -131,11 +126,8 @@ void TransferQueue::divert_stranded() {
 
 std::optional<Piece> TransferQueue::ask_for_diverted(size_t largest, size_t most) {
     if (diverted_.empty() || asked_.size() >= most) return std::nullopt;
-    Piece& rest = diverted_.front();
-    const Piece piece{rest.transfer, rest.offset, std::min(rest.size, largest)};
-    rest.offset += piece.size;
-    rest.size -= piece.size;
-    if (rest.size == 0) diverted_.pop_front();
+    const Piece piece = diverted_.front().cut(largest);
+    if (diverted_.front().size == 0) diverted_.pop_front();
     return asked_.emplace_back(piece);
 }
 
@@ -169,11 +161,8 @@ bool TransferQueue::place(const Piece& piece) {
     }
     const auto sizes =
         shares_.divide(rails, piece.size, piece.size == transfer.size ? &transfer : nullptr);
-    Piece share = piece;
-    for (size_t rail = 0; rail < rails.size(); share.offset += sizes[rail++]) {
-        share.size = sizes[rail];
-        spread(share, *rails[rail]);
-    }
+    Piece rest = piece;
+    for (size_t rail = 0; rail < rails.size(); ++rail) spread(rest.cut(sizes[rail]), *rails[rail]);
     return true;
 }
 
@@ -181,12 +170,10 @@ bool TransferQueue::place(const Piece& piece) {
 void TransferQueue::spread(Piece share, Link& rail) {
     const std::vector<Link*> links = queue_pairs_of(links_, rail);
     lacks_rails = lacks_rails || links.size() < rail.remote().queue_pairs;
-    const size_t end = share.offset + share.size;
     const size_t each = share.size / links.size() & ~(kStripeAlignment - 1);
     for (Link* link : links) {
-        share.size = link == links.back() ? end - share.offset : each;
-        if (share.size != 0) lane_of(*link).assign(share);
-        share.offset += share.size;
+        const Piece piece = share.cut(link == links.back() ? share.size : each);
+        if (piece.size != 0) lane_of(*link).assign(piece);
     }
 }
 
@@ -196,7 +183,7 @@ void TransferQueue::plan_atomics() {
             ++pieces_finished_;
             finish_atomic(*atomics_.pop(), apply_on_processor(*transfer), context_.mailbox);
         } else if (Link* link = link_to_atomic_adapter()) {
-            lane_of(*link).assign({atomics_.pop(), 0, transfer->size});
+            lane_of(*link).assign(Piece::all_of(*atomics_.pop()));
         } else if (!is_self_ && !software.asking() && fastest_link(links_)) {
             ++pieces_finished_;
             software.ask(*atomics_.pop());

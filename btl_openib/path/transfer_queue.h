@@ -24,6 +24,35 @@ public:
 
     // True if all of it has been posted; otherwise pump() must see to it.
     bool start(Transfer& transfer);
+    // Posts it and numbers it, or does nothing and gives false. A put's bytes are copied. Its proof
+    // is left to finish_short() or pump().
+    [[gnu::always_inline]] bool start_short(ShortTransfers& shorts, Transfer::Op op, void* local,
+                                            uint32_t size, uint64_t remote_address) {
+        if (blocked_) [[unlikely]]
+            return false;
+        Lane* lane = links_.size() == 1 && !lanes_.empty() ? lanes_.data() : fastest_lane();
+        if (!lane || !lane->post_short(shorts, op, local, size, remote_address)) [[unlikely]]
+            return false;
+        count(op, size);
+        return true;
+    }
+    // Posts the read that proves them. With `takes_completions`, it then polls for a while as
+    // Link::take_confirmation does. True if that has finished those up to `mark`.
+    [[gnu::always_inline]] bool finish_short(const ShortTransfers& shorts, uint64_t mark,
+                                             bool takes_completions) {
+        constexpr unsigned kPolls = 32;
+        for (Lane& lane : lanes_) {
+            if (!lane.carries(shorts)) continue;
+            lane.confirm_now();
+            while (takes_completions && lane.link()->take_confirmation(kPolls)) {
+                pieces_finished_ += lane.collect(shares_);
+                lane.confirm();
+                if (shorts.finished() >= mark) return true;
+            }
+            break;
+        }
+        return false;
+    }
     void pump();
 
     bool idle() const {
@@ -64,7 +93,13 @@ private:
         return size >= context_.config.stripe_threshold &&
                (context_.most_rails > 1 || std::ranges::any_of(links_, takes_several));
     }
+    void count(Transfer::Op op, size_t size) {
+        const bool put = op == Transfer::Op::kPut;
+        ++(put ? context_.counters.put_messages : context_.counters.get_messages);
+        (put ? context_.counters.put_bytes : context_.counters.get_bytes) += size;
+    }
     Lane& lane_of(Link& link);
+    Lane* fastest_lane();
     Link* link_for(const Transfer& transfer) const;
     Link* link_to_atomic_adapter() const;
     std::vector<Link*> rails_for(const Transfer& transfer);

@@ -7,7 +7,11 @@ void keep_first(Status& kept, Status next) {
     if (kept == Status::kOk) kept = next;
 }
 
-Status take_status(Target& target) { return std::exchange(target.status, Status::kOk); }
+Status take_status(Target& target) {
+    if (target.shorts.take_failure()) [[unlikely]]
+        target.status = Status::kLost;
+    return std::exchange(target.status, Status::kOk);
+}
 
 }  // namespace
 
@@ -85,9 +89,10 @@ Status Epochs::complete() {
     for (Target* target : group) {
         target->in_access_group = false;
         if (setup_.dynamic) requester_.confirm(*target);
+        transfers_.confirm(*target);
     }
     for (Target* target : group) {
-        transfers_.await(*target, target->started);
+        transfers_.await(*target);
         if (target->direct) {
             ++target->direct->state.completions;
         } else {
@@ -167,7 +172,7 @@ void Epochs::await_lock(Target& target) {
 }
 
 void Epochs::begin_unlock(Target& target) {
-    transfers_.await(target, target.started);
+    transfers_.await(target);
     if (target.direct) {
         if (target.lock_mode == 0 || target.lock != LockState::kGranted) {
             std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -198,7 +203,7 @@ Status Epochs::unlock(uint32_t rank) {
     begin_unlock(*target);
     const Status status = end_unlock(*target);
     --locks_;
-    if (target->direct) poll_now_and_then();
+    if (target->direct) requester_.poll_now_and_then();
     return status;
 }
 
@@ -232,12 +237,13 @@ Status Epochs::unlock_all() {
     const std::lock_guard hold(targets_.lock);
     if (!locked_all_) return Status::kSync;
     const Status status = unlock_touched();
-    poll_now_and_then();
+    requester_.poll_now_and_then();
     return status;
 }
 
 Status Epochs::unlock_touched() {
     Status status = Status::kOk;
+    for (Target* target : touched_) transfers_.confirm(*target);
     for (size_t index = 0; index < touched_.size(); ++index) begin_unlock(*touched_[index]);
     for (size_t index = 0; index < touched_.size(); ++index)
         keep_first(status, end_unlock(*touched_[index]));
@@ -249,13 +255,15 @@ Status Epochs::unlock_touched() {
 
 // Marks, not counts: other threads may go on starting operations.
 [[gnu::always_inline]] inline Epochs::Marks Epochs::begin_flush(Target& target, bool local) {
-    if (!local) return {&target, requester_.confirm(target), target.started};
+    if (!local)
+        return {&target, requester_.confirm(target), target.started, target.shorts.started()};
     if (target.last_fetch > target.asked) requester_.ask(target);
-    return {&target, target.last_fetch, target.last_borrowing};
+    return {&target, target.last_fetch, target.last_borrowing, target.last_short_get};
 }
 
 [[gnu::always_inline]] inline Status Epochs::end_flush(const Marks& marks) {
     Target& target = *marks.target;
+    transfers_.await_short(target, marks.short_transfer);
     requester_.wait(
         [&] { return target.answered >= marks.reply && target.retired >= marks.transfer; });
     return take_status(target);
@@ -266,12 +274,12 @@ Status Epochs::flush(uint32_t rank, bool local) {
     const std::lock_guard hold(targets_.lock);
     Target* target = targets_.find(rank);
     if (!target || target->lock == LockState::kNone) [[unlikely]] {
-        poll_now_and_then();
+        requester_.poll_now_and_then();
         return locked_all_ ? Status::kOk : Status::kSync;
     }
     if (!target->direct) return end_flush(begin_flush(*target, local));
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    poll_now_and_then();
+    requester_.poll_now_and_then();
     return take_status(*target);
 }
 
@@ -279,7 +287,7 @@ Status Epochs::flush_all(bool local) {
     if (deferred_.epochs != this) obtain_deferred_lock_unless(kNoRank);
     const std::lock_guard hold(targets_.lock);
     if (!is_passive()) return Status::kSync;
-    poll_now_and_then();
+    requester_.poll_now_and_then();
     return flush_active(local);
 }
 
@@ -289,17 +297,12 @@ Status Epochs::flush_active(bool local) {
     std::vector<Marks> all;
     all.reserve(targets_.active.size());
     for (Target* target : targets_.active) {
+        if (!local) transfers_.confirm(*target);
         if (!target->direct) all.push_back(begin_flush(*target, local));
     }
     Status status = Status::kOk;
     for (const Marks& marks : all) keep_first(status, end_flush(marks));
     return status;
-}
-
-// A program may spin on memory that is mapped here, while others wait for its messages.
-void Epochs::poll_now_and_then() {
-    constexpr unsigned kCallsPerPoll = 4;
-    if (++unpolled_ % kCallsPerPoll == 0) requester_.poll();
 }
 
 void Epochs::close() {

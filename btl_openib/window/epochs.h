@@ -71,17 +71,22 @@ public:
 
     // Whether the target may be accessed now.
     bool admit(Target& target) { return target.lock != LockState::kNone || admit_unlocked(target); }
+    // The same, and with no wait for its lock.
+    bool admit_at_once(Target& target) {
+        return target.lock == LockState::kGranted || (admit(target) && !awaits_lock(target));
+    }
     bool is_deferred(const Target& target) const { return deferred_.target == &target; }
     // Waits until the target's lock, if the epoch has one, is ours.
     void acquire(Target& target) {
-        if (target.lock == LockState::kDeferred || target.lock == LockState::kRequested)
-            [[unlikely]] {
+        if (awaits_lock(target)) [[unlikely]]
             await_lock(target);
-        }
     }
     void on_post(uint32_t rank) { posted_.insert(rank); }
 
 private:
+    static bool awaits_lock(const Target& target) {
+        return target.lock == LockState::kDeferred || target.lock == LockState::kRequested;
+    }
     bool admit_unlocked(Target& target);
     bool is_passive() const { return locked_all_ || locks_ != 0; }
     // No epoch that excludes a lock or a start is open.
@@ -98,11 +103,11 @@ private:
         Target* target;
         uint64_t reply;
         uint64_t transfer;
+        uint64_t short_transfer;
     };
     Marks begin_flush(Target& target, bool local);
     Status end_flush(const Marks& marks);
     Status flush_active(bool local);
-    void poll_now_and_then();
     bool take_post(Target& target);
     bool end_exposure();
 
@@ -126,7 +131,6 @@ private:
     bool locked_all_ = false;
     bool all_checked_ = false;
     std::vector<Target*> touched_;  // under MPI_Win_lock_all, which locks each target on first use
-    unsigned unpolled_ = 0;
 };
 
 }  // namespace openib::window

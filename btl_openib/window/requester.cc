@@ -46,7 +46,7 @@ template <class Fill>
     target.unconfirmed += cost;
     if (fetched != 0 || target.unconfirmed >= kCostPerReply) flags |= kWantsReply;
     if (flags & kWantsReply) {
-        Expected& last = fetched != 0 ? *target.expected.last : expect_nothing(target);
+        Expected& last = fetched != 0 ? target.expected.back() : expect_nothing(target);
         last.ends_reply = true;
         last.cost = std::exchange(target.unconfirmed, 0);
         ++target.asked;
@@ -58,7 +58,7 @@ template <class Fill>
 
 [[gnu::always_inline]] inline void Requester::expect(Target& target, const Part& part,
                                                      size_t index) {
-    Expected& expected = pool_.take();
+    Expected& expected = pool_.append_to(target.expected);
     expected.result = part.result;
     if (const Layout* layout = part.result.layout()) expected.layout = layout->shared_from_this();
     expected.request = part.request;
@@ -66,15 +66,13 @@ template <class Fill>
     expected.size = part.header.size;
     expected.access_bit = 1U << index;
     expected.ends_reply = false;
-    target.expected.push(expected);
     target.last_fetch = target.asked + 1;
 }
 
 Expected& Requester::expect_nothing(Target& target) {
-    Expected& expected = pool_.take();
+    Expected& expected = pool_.append_to(target.expected);
     expected.request = nullptr;
     expected.size = expected.access_bit = 0;
-    target.expected.push(expected);
     return expected;
 }
 
@@ -195,8 +193,8 @@ Descriptor Requester::query(Target& target, const Query& query) {
     return answer;
 }
 
-[[gnu::always_inline]] inline void Requester::retire(Target& target, Expected& part,
-                                                     Status status) {
+[[gnu::always_inline]] inline void Requester::retire_first(Target& target, Status status) {
+    Expected& part = target.expected.front();
     if (part.request) {
         targets_.finish(*part.request, status);
     } else if (status != Status::kOk) {
@@ -204,20 +202,20 @@ Descriptor Requester::query(Target& target, const Query& query) {
     }
     if (part.ends_reply) in_flight_ -= part.cost;
     if (part.layout) part.layout.reset();
-    pool_.give_back(part);
+    pool_.recycle_first_of(target.expected);
 }
 
 bool Requester::on_reply(Target& target, uint32_t refused, ByteView body) {
     if (!target.awaits_reply()) return target.lost;
     for (bool ended = false; !ended;) {
-        if (body.size() < target.expected.first->size) return false;
-        Expected& part = target.expected.pop();
+        Expected& part = target.expected.front();
+        if (body.size() < part.size) return false;
         const bool in_range = !(refused & part.access_bit);
         if (in_range && part.size != 0) part.result.scatter(body.data(), part.size);
         body = body.subspan(part.size);
         refused &= ~part.access_bit;
         ended = part.ends_reply;
-        retire(target, part, in_range ? Status::kOk : Status::kRange);
+        retire_first(target, in_range ? Status::kOk : Status::kRange);
     }
     if (refused != 0) target.status = Status::kRange;
     target.wake_delay = {};
@@ -249,7 +247,7 @@ void Requester::wake_late_targets() {
 void Requester::lose(Target& target) {
     target.lost = true;
     target.status = Status::kLost;
-    while (target.expected.first) retire(target, target.expected.pop(), Status::kLost);
+    while (!target.expected.empty()) retire_first(target, Status::kLost);
     in_flight_ -= std::exchange(target.unconfirmed, 0);
     target.answered = target.asked;
     if (target.lock == LockState::kRequested && !target.direct) target.lock = LockState::kGranted;

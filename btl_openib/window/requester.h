@@ -6,8 +6,7 @@
 namespace openib::window {
 
 // A part of a reply. The last part of each also stands for the request that it answers.
-struct Expected {
-    Expected* behind = nullptr;
+struct Expected : Hook {
     Cursor result;
     std::shared_ptr<const Layout> layout;  // the application may free its datatype meanwhile
     Request* request = nullptr;
@@ -65,9 +64,15 @@ public:
     }
 
     void poll() {
+        unpolled_ = 0;
         targets_.lock.unlock();
         runner_.poll();
         targets_.lock.lock();
+    }
+
+    // A program may spin on calls that need no poll, while other ranks wait for its messages.
+    void poll_now_and_then(unsigned calls_per_poll = 4) {
+        if (++unpolled_ >= calls_per_poll) poll();
     }
 
     void await_reply(Target& target, uint64_t number) {
@@ -99,7 +104,7 @@ private:
     uint32_t with_lock(Target& target, uint32_t flags);
     template <class Fill>
     void transmit(Target& target, uint32_t flags, size_t size, size_t fetched, Fill&& fill);
-    void retire(Target& target, Expected& part, Status status);
+    void retire_first(Target& target, Status status);
     void lose(Target& target);
 
     const Messenger& messenger_;
@@ -108,6 +113,7 @@ private:
     Passes& passes_;
     const size_t room_;
     Pool<Expected> pool_;
+    unsigned unpolled_ = 0;
     size_t in_flight_ = 0;  // the cost of all requests that are not known to have been served
 
     // Accesses for the one target whose lock is deferred.

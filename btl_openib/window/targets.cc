@@ -61,6 +61,7 @@ void Targets::forget_idle() {
         target->active = false;
         target->requested.shrink();
         target->transferred.shrink();
+        target->touched_by_shorts.shrink();
         return true;
     });
 }

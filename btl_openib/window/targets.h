@@ -1,7 +1,9 @@
 // What an origin keeps for each rank that it has dealt with.
 #pragma once
 
+#include <boost/intrusive/slist.hpp>
 #include <cstdlib>
+#include <deque>
 #include <memory>
 #include <thread>
 
@@ -13,40 +15,36 @@
 
 namespace openib::window {
 
-// Records that are reused, and never move.
+using Hook =
+    boost::intrusive::slist_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>>;
+template <class Item, bool kHasBack = true>
+using List = boost::intrusive::slist<Item, boost::intrusive::base_hook<Hook>,
+                                     boost::intrusive::cache_last<kHasBack>,
+                                     boost::intrusive::constant_time_size<false>>;
+
+// Records that are reused, and never move. Boost's object_pool takes linear time to free one.
 template <class Item>
 class Pool {
 public:
-    Item& take() {
-        if (!free_) [[unlikely]]
-            return grow();
-        return *std::exchange(free_, free_->behind);
+    Item& append_to(List<Item>& list) {
+        if (free_.empty()) [[unlikely]]
+            free_.push_front(all_.emplace_back());
+        Item& item = free_.front();
+        free_.pop_front();
+        list.push_back(item);
+        return item;
     }
-    void give_back(Item& item) { item.behind = std::exchange(free_, &item); }
+    void recycle_first_of(List<Item>& list) {
+        list.pop_front_and_dispose([this](Item* item) { free_.push_front(*item); });
+    }
 
 private:
-    [[gnu::noinline]] Item& grow() { return *all_.emplace_back(std::make_unique<Item>()); }
-
-    Item* free_ = nullptr;
-    std::vector<std::unique_ptr<Item>> all_;
-};
-
-// Those of a pool's records that are under way, oldest first.
-template <class Item>
-struct Line {
-    void push(Item& item) {
-        item.behind = nullptr;
-        (first ? last->behind : first) = &item;
-        last = &item;
-    }
-    Item& pop() { return *std::exchange(first, first->behind); }
-
-    Item* first = nullptr;
-    Item* last = nullptr;
+    std::deque<Item> all_;
+    List<Item, false> free_;
 };
 
 struct Expected;
-struct Piece;
+struct OpenTransfer;
 
 enum class LockState : uint8_t {
     kNone,
@@ -65,11 +63,11 @@ enum class PassState : uint8_t {
 struct Target {
     bool awaits_reply() const { return answered != asked; }
     bool has_open_requests() const { return last_access > answered; }
-    bool has_open_transfers() const { return pieces.first; }
+    bool has_open_transfers() const { return retired != started || !shorts.idle(); }
     bool uses_pass() const { return pass >= PassState::kInUse; }
     bool idle() const {
-        return !awaits_reply() && unconfirmed == 0 && retired == started && status == Status::kOk &&
-               lock != LockState::kDeferred;
+        return !awaits_reply() && unconfirmed == 0 && !has_open_transfers() &&
+               !shorts.has_failed() && status == Status::kOk && lock != LockState::kDeferred;
     }
 
     uint32_t rank = 0;
@@ -97,7 +95,7 @@ struct Target {
     uint64_t last_access = 0;  // the reply that will show all our accesses to have been applied
     Footprint requested;       // numbered in the same way
     size_t unconfirmed = 0;    // the cost of the requests since the last that wanted a reply
-    Line<Expected> expected;
+    List<Expected> expected;
     Duration wake_delay{};  // 0 until the wait is noticed
     Time wake_at;
 
@@ -105,11 +103,13 @@ struct Target {
     uint64_t started = 0;
     uint64_t retired = 0;
     uint64_t last_borrowing = 0;  // the last that uses the application's buffer
-    Line<Piece> pieces;
-    // A transfer enters this only if another operation finds it under way.
+    List<OpenTransfer> transfers;
     Footprint transferred;
-    uint64_t noted = 0;  // the last that has
-    Piece* noted_piece = nullptr;
+
+    // Short puts and gets are counted apart.
+    ShortTransfers shorts{memory.key};
+    uint64_t last_short_get = 0;
+    Footprint touched_by_shorts;
 };
 
 // All of an origin's state is under `lock`, which the progress thread takes for replies.

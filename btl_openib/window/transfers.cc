@@ -7,133 +7,121 @@ namespace {
 
 // Up to this, the engine's copy is cheaper than a look in the registration cache.
 constexpr size_t kLargestUnregistered = 2048;
-constexpr size_t kMostPiecesInFlight = 2048;
+constexpr size_t kMostInFlight = 2048;
 
 }  // namespace
 
-[[gnu::always_inline]] inline Piece& Transfers::prepare(Target& target, const Remote& remote) {
-    Piece& piece = pool_.take();
-    piece.run = on_end;
-    piece.owner = this;
-    piece.target = &target;
-    piece.remote_address = remote.address;
-    piece.key = remote.key;
-    piece.lease = remote.lease;
-    piece.region = piece.registered = nullptr;
-    piece.request = nullptr;
-    piece.ended = false;
-    target.pieces.push(piece);
-    ++target.started;
+[[gnu::always_inline]] inline OpenTransfer& Transfers::prepare(Target& target, Transfer::Op op,
+                                                               void* local, size_t size,
+                                                               const Remote& remote) {
+    OpenTransfer& transfer = pool_.append_to(target.transfers);
+    transfer.run = on_end;
+    transfer.owner = this;
+    transfer.target = &target;
+    transfer.op = op;
+    transfer.local = local;
+    transfer.size = size;
+    transfer.remote_address = remote.address;
+    transfer.key = remote.key;
+    transfer.lease = remote.lease;
+    transfer.region = transfer.registered = nullptr;
+    transfer.request = nullptr;
+    transfer.ended = false;
+    target.transferred.add({remote.address - target.memory.address, 0, size, 1},
+                           op != Transfer::Op::kGet, ++target.started, target.retired);
     ++in_flight_;
     targets_.activate(target);
-    return piece;
+    return transfer;
 }
 
-void Transfers::start(Target& target, bool put, void* local, size_t size, const Remote& remote,
-                      Request* request) {
-    if (in_flight_ >= kMostPiecesInFlight) [[unlikely]]
-        requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
-    Region* region = nullptr;
-    if (size > kLargestUnregistered) {
-        if (has_several_extents(size))
-            return start_in_extents(target, put, local, size, remote, request);
-        targets_.lock.unlock();
-        region = engine_.register_memory(local, size, put ? 0 : kGetDestination, kAllDevices,
-                                         Need::kOrCopy);
-        targets_.lock.lock();
+void Transfers::start(Target& target, Transfer::Op op, void* local, bool on_gpu, size_t size,
+                      const Remote& remote, Request* request) {
+    const bool put = op == Transfer::Op::kPut;
+    Peer& peer = *target.peer;
+    // A put's request ends with the copy of its bytes, but a get's needs a completion.
+    if (size <= ShortTransfers::kLargest && !on_gpu && remote.lease == 0 && (put || !request)) {
+        // A link that is full of earlier ones has room as soon as its completions are read.
+        do {
+            if (start_short(target, op, local, size, remote.address - target.memory.address))
+                return;
+        } while (!target.shorts.idle() &&
+                 engine_.finish_short(peer, target.shorts, target.shorts.finished() + 1));
     }
-    Piece& piece = prepare(target, remote);
-    piece.op = put ? Transfer::Op::kPut : Transfer::Op::kGet;
-    piece.size = size;
-    if (put && size <= piece.copy.size()) {
-        Cursor({reinterpret_cast<uintptr_t>(local), size}).gather(piece.copy.data(), size);
-        piece.local = piece.copy.data();
+    requester_.wait([this] { return in_flight_ < kMostInFlight; });
+    OpenTransfer& transfer = prepare(target, op, local, size, remote);
+    if (put && !on_gpu && size <= transfer.copy.size()) {
+        transfer.local = std::memcpy(transfer.copy.data(), local, size);
     } else {
-        piece.local = local;
-        piece.region = piece.registered = region;
-        piece.request = request;
+        transfer.request = request;
         if (request) ++request->unfinished;
         target.last_borrowing = target.started;
     }
-    engine_.start(*target.peer, piece);
-}
+    if (size <= kLargestUnregistered && !on_gpu) return engine_.start(peer, transfer);
 
-// Its local bytes stay the program's until it ends.
-Piece& Transfers::prepare_borrowing(Target& target, bool put, void* local, size_t size,
-                                    const Remote& remote, Request* request) {
-    Piece& piece = prepare(target, remote);
-    piece.op = put ? Transfer::Op::kPut : Transfer::Op::kGet;
-    piece.size = size;
-    piece.local = local;
-    piece.request = request;
-    if (request) ++request->unfinished;
-    target.last_borrowing = target.started;
-    return piece;
-}
-
-void Transfers::start_in_extents(Target& target, bool put, void* local, size_t size,
-                                 const Remote& remote, Request* request) {
-    Piece& piece = prepare_borrowing(target, put, local, size, remote, request);
+    const Rights rights = put ? 0 : kGetDestination;
     targets_.lock.unlock();
-    transfer_in_extents(engine_, piece, kAllDevices,
-                        [&](Transfer& extent) { engine_.start(*target.peer, extent); });
-    targets_.lock.lock();
-}
-
-void Transfers::start_on_gpu(Target& target, bool put, void* local, size_t size,
-                             const Remote& remote, Request* request) {
-    requester_.wait([this] { return in_flight_ < kMostPiecesInFlight; });
-    Piece& piece = prepare_borrowing(target, put, local, size, remote, request);
-    targets_.lock.unlock();
-    piece.region = piece.registered = gpu_->register_memory(local, size, put ? 0 : kGetDestination,
-                                                            engine_.adapters_for(*target.peer));
-    gpu_->start(*target.peer, piece);
+    if (on_gpu) {
+        transfer.region = transfer.registered =
+            gpu_->register_memory(local, size, rights, engine_.adapters_for(peer));
+        gpu_->start(peer, transfer);
+    } else if (has_several_extents(size)) {
+        transfer_in_extents(engine_, transfer, kAllDevices,
+                            [&](Transfer& extent) { engine_.start(peer, extent); });
+    } else {
+        transfer.region = transfer.registered =
+            engine_.register_memory(local, size, rights, kAllDevices, Need::kOrCopy);
+        engine_.start(peer, transfer);
+    }
     targets_.lock.lock();
 }
 
 void Transfers::on_end(Completion& completion) {
-    auto& piece = static_cast<Piece&>(completion);
-    Transfers& self = *piece.owner;
-    if (piece.registered) Pinner{self.engine_, self.gpu_}.deregister_memory(piece.registered);
+    auto& transfer = static_cast<OpenTransfer&>(completion);
+    Transfers& self = *transfer.owner;
+    if (transfer.registered) Pinner{self.engine_, self.gpu_}.deregister_memory(transfer.registered);
     const std::lock_guard hold(self.targets_.lock);
-    Target& target = *piece.target;
-    if (piece.failed) [[unlikely]]
+    Target& target = *transfer.target;
+    if (transfer.failed) [[unlikely]]
         target.status = Status::kLost;
-    if (piece.lease != 0) [[unlikely]]
-        self.requester_.notify(target, Notice::kEndLease, piece.lease);
-    if (piece.request)
-        self.targets_.finish(*piece.request, piece.failed ? Status::kLost : Status::kOk);
-    piece.ended = true;
-    while (target.pieces.first && target.pieces.first->ended) {
-        self.pool_.give_back(target.pieces.pop());
+    if (transfer.lease != 0) [[unlikely]]
+        self.requester_.notify(target, Notice::kEndLease, transfer.lease);
+    if (transfer.request)
+        self.targets_.finish(*transfer.request, transfer.failed ? Status::kLost : Status::kOk);
+    transfer.ended = true;
+    while (!target.transfers.empty() && target.transfers.front().ended) {
+        self.pool_.recycle_first_of(target.transfers);
         ++target.retired;
         --self.in_flight_;
     }
 }
 
-void Transfers::await_conflicting(Target& target, const Span& where, bool writes) {
-    Piece* piece = target.noted > target.retired ? target.noted_piece->behind : target.pieces.first;
-    target.noted = std::max(target.noted, target.retired);
-    for (; piece; piece = piece->behind) {
-        target.transferred.add({piece->remote_address - target.memory.address, 0, piece->size, 1},
-                               piece->op != Transfer::Op::kGet, ++target.noted, target.retired);
-        target.noted_piece = piece;
-    }
-    if (target.transferred.conflicts(where, writes, target.retired)) await(target, target.started);
+void Transfers::await(Target& target) {
+    const uint64_t mark = target.started;
+    await_short(target, target.shorts.started());
+    requester_.wait([&] { return target.retired >= mark; });
+}
+
+// A copy, since the list can change while the lock is dropped.
+void Transfers::await_all() {
+    for (Target* target : std::vector(targets_.active)) await(*target);
+}
+
+bool Transfers::search_for_conflict(Target& target, const Span& where, bool writes) {
+    return (target.retired != target.started &&
+            target.transferred.conflicts(where, writes, target.retired)) ||
+           target.touched_by_shorts.conflicts(where, writes, target.shorts.finished());
 }
 
 uint64_t Transfers::atomic(Target& target, uint64_t address, Transfer::Op op, uint64_t operand,
                            uint64_t compare) {
     uint64_t found = compare;
-    Piece& piece = prepare(target, {address, target.memory.key});
-    piece.op = op;
-    piece.local = &found;
-    piece.size = sizeof found;
-    piece.operand = operand;
-    piece.compare = compare;
-    engine_.start(*target.peer, piece);
+    OpenTransfer& transfer =
+        prepare(target, op, &found, sizeof found, {address, target.memory.key});
+    transfer.operand = operand;
+    transfer.compare = compare;
+    engine_.start(*target.peer, transfer);
     // The engine does not order transfers, and MPI orders atomics.
-    await(target, target.started);
+    await(target);
     return found;
 }
 

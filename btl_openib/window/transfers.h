@@ -7,9 +7,7 @@ namespace openib::window {
 
 class Transfers;
 
-// One contiguous transfer.
-struct Piece : Transfer {
-    Piece* behind = nullptr;
+struct OpenTransfer : Transfer, Hook {
     Transfers* owner = nullptr;
     Target* target = nullptr;
     Request* request = nullptr;
@@ -34,33 +32,54 @@ public:
         uint64_t lease = 0;  // ended with the transfer
     };
 
-    void start(Target& target, bool put, void* local, size_t size, const Remote& remote,
-               Request* request);
-    // The same for `local` bytes on a GPU.
-    void start_on_gpu(Target& target, bool put, void* local, size_t size, const Remote& remote,
-                      Request* request);
+    void start(Target& target, Transfer::Op op, void* local, bool on_gpu, size_t size,
+               const Remote& remote, Request* request);
+    // The cheapest case of that, at `offset` in a window that is not dynamic. It never waits, and
+    // does nothing if it gives false.
+    [[gnu::always_inline]] bool start_short(Target& target, Transfer::Op op, void* local,
+                                            uint32_t size, uint64_t offset) {
+        ShortTransfers& shorts = target.shorts;
+        if (!engine_.start_short(*target.peer, shorts, op, local, size,
+                                 target.memory.address + offset)) [[unlikely]]
+            return false;
+        if (op == Transfer::Op::kGet) target.last_short_get = shorts.started();
+        target.touched_by_shorts.add({offset, 0, size, 1}, op == Transfer::Op::kPut,
+                                     shorts.started(), shorts.finished());
+        targets_.activate(target);
+        return true;
+    }
 
     // Applies `op` to the aligned 64-bit integer at `address`, waits, and returns its old value.
     // `operand` holds two values for kCompareSwap.
     uint64_t update_word(Target& target, uint64_t address, Op op, Element element,
                          const uint64_t* operand);
 
-    void await(Target& target, uint64_t number) {
-        requester_.wait([&] { return target.retired >= number; });
+    // Before a wait for several targets, so that their round trips overlap.
+    void confirm(Target& target) {
+        if (!target.shorts.idle()) engine_.finish_short(*target.peer, target.shorts, 0);
     }
-    // The engine does not order transfers, among themselves or with messages. So this waits for
-    // them if an operation on `where` could pass one, with another result.
-    void await_conflicting(Target& target, const Span& where, bool writes);
-    void await_all() {
-        requester_.wait([this] { return in_flight_ == 0; });
+    [[gnu::always_inline]] void await_short(Target& target, uint64_t mark) {
+        if (mark == 0) return;
+        while (target.shorts.finished() < mark &&
+               !engine_.finish_short(*target.peer, target.shorts, mark))
+            requester_.poll();
+        requester_.poll_now_and_then(kWaitsPerPoll);
+    }
+    // For all that have been started so far.
+    void await(Target& target);
+    void await_all();
+    // The engine does not order transfers, among themselves or with messages. So an operation on
+    // `where` must wait for them if it could pass one, with another result.
+    static bool conflicts(Target& target, const Span& where, bool writes) {
+        return target.has_open_transfers() && search_for_conflict(target, where, writes);
     }
 
 private:
-    Piece& prepare(Target& target, const Remote& remote);
-    Piece& prepare_borrowing(Target& target, bool put, void* local, size_t size,
-                             const Remote& remote, Request* request);
-    void start_in_extents(Target& target, bool put, void* local, size_t size, const Remote& remote,
-                          Request* request);
+    static constexpr unsigned kWaitsPerPoll = 16;
+
+    static bool search_for_conflict(Target& target, const Span& where, bool writes);
+    OpenTransfer& prepare(Target& target, Transfer::Op op, void* local, size_t size,
+                          const Remote& remote);
     uint64_t atomic(Target& target, uint64_t address, Transfer::Op op, uint64_t operand,
                     uint64_t compare);
     static void on_end(Completion& completion);
@@ -69,7 +88,7 @@ private:
     gpu::GpuMemory* gpu_;
     Targets& targets_;
     Requester& requester_;
-    Pool<Piece> pool_;
+    Pool<OpenTransfer> pool_;
     size_t in_flight_ = 0;
 };
 

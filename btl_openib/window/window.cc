@@ -23,6 +23,10 @@ Rights right_needed(const Operation& operation) {
     return operation.fetches ? kRemoteRead : kRemoteWrite;
 }
 
+Transfer::Op direction_of(const Operation& operation) {
+    return operation.fetches ? Transfer::Op::kGet : Transfer::Op::kPut;
+}
+
 // The same operation, on contiguous bytes.
 Operation part_of(const Operation& whole, uint64_t origin, uint64_t result, uint64_t size) {
     Operation part = whole;
@@ -113,8 +117,9 @@ void Window::register_memory() {
         return transfer_blocks(target, operation, where);
     if (!suits_rdma(target, operation, where, target.memory.rights)) return false;
     epochs_.acquire(target);
-    transfers_.start(target, !operation.fetches, reinterpret_cast<void*>(local.address), where.size,
-                     {target.memory.address + where.address, target.memory.key}, operation.request);
+    transfers_.start(target, direction_of(operation), reinterpret_cast<void*>(local.address), false,
+                     where.size, {target.memory.address + where.address, target.memory.key},
+                     operation.request);
     return true;
 }
 
@@ -129,8 +134,8 @@ void Window::register_memory() {
     if (!locate(target, operation, where)) [[unlikely]]
         return Status::kRange;
 
-    if (target.has_open_transfers()) [[unlikely]]
-        transfers_.await_conflicting(target, where, operation.writes());
+    if (Transfers::conflicts(target, where, operation.writes())) [[unlikely]]
+        transfers_.await(target);
     if (operation.atomic && (target.memory.rights & kRemoteAtomic) &&
         (operation.element == Element::kInt64 || operation.element == Element::kUint64)) {
         return update_by_adapter(target, operation, where);
@@ -160,6 +165,32 @@ Status Window::access(const Operation& operation, bool& pending) {
     if (request) pending = --request->unfinished != 0;
     return status;
 }
+
+// A dynamic window's target has no rights, and nor has one that is not described yet.
+template <Transfer::Op kOp>
+bool Window::try_short(uint32_t rank, int64_t displacement, void* local, uint32_t size) {
+    constexpr bool kPut = kOp == Transfer::Op::kPut;
+    if (dispatcher_.deferred_lock.target) [[unlikely]]
+        return false;
+    const std::lock_guard hold(targets_.lock);
+    Target* target = targets_.find(rank);
+    if (!target || target->direct || target->lost ||
+        !(setup_.rdma & target->memory.rights & (kPut ? kRemoteWrite : kRemoteRead))) [[unlikely]]
+        return false;
+    uint64_t offset = 0;
+    if (__builtin_mul_overflow(displacement, target->memory.unit, &offset) ||
+        offset > target->memory.size || size > target->memory.size - offset) [[unlikely]]
+        return false;
+    const auto must_wait = [&] {
+        return Requester::conflicts(*target, {offset, size}, kPut) ||
+               Transfers::conflicts(*target, {offset, size}, kPut);
+    };
+    return epochs_.admit_at_once(*target) &&
+           !((target->has_open_requests() || target->has_open_transfers()) && must_wait()) &&
+           transfers_.start_short(*target, kOp, local, size, offset);
+}
+template bool Window::try_short<Transfer::Op::kPut>(uint32_t, int64_t, void*, uint32_t);
+template bool Window::try_short<Transfer::Op::kGet>(uint32_t, int64_t, void*, uint32_t);
 
 // For a put or get that suits RDMA. One that would take several messages waits instead.
 bool Window::must_follow_requests(Target& target, const Operation& operation, const Span& where) {
@@ -211,10 +242,8 @@ bool Window::transfer_blocks(Target& target, const Operation& operation, const S
 
 void Window::transfer_block(Target& target, const Operation& whole, uint64_t local, Run remote) {
     const auto start = [&](const Transfers::Remote& to) {
-        const auto how =
-            local_side(whole).is_on_gpu() ? &Transfers::start_on_gpu : &Transfers::start;
-        (transfers_.*how)(target, !whole.fetches, reinterpret_cast<void*>(local), remote.length, to,
-                          whole.request);
+        transfers_.start(target, direction_of(whole), reinterpret_cast<void*>(local),
+                         local_side(whole).is_on_gpu(), remote.length, to, whole.request);
     };
     if (!setup_.dynamic) return start({target.memory.address + remote.address, target.memory.key});
     const Descriptor lease =

@@ -29,6 +29,11 @@ public:
     // already and `pending` is false. A range that only the target can check fails later.
     Status access(const Operation& operation, bool& pending);
 
+    // The cheapest case of that: a put or get of 1 to ShortTransfers::kLargest contiguous bytes of
+    // host memory, which can go by RDMA at once. Otherwise it gives false, and access() will do.
+    template <Transfer::Op kOp>
+    bool try_short(uint32_t rank, int64_t displacement, void* local, uint32_t size);
+
     Status attach(void* base, uint64_t size);
     Status detach(const void* base);
 

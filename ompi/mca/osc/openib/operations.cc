@@ -92,6 +92,19 @@ struct Call {
     return issue(handle, operation, call);
 }
 
+// Both sides must have the same type and count, with nothing before or between the elements.
+template <Transfer::Op kOp>
+[[gnu::always_inline]] inline bool try_short(ompi_win_t* handle, int rank, ptrdiff_t displacement,
+                                             const Typed& local, const Typed& target) {
+    Module& module = module_of(handle);
+    const opal_datatype_t& type = target.type->super;
+    const uint64_t size = type.size * target.count;
+    return local.type == target.type && local.count == target.count && target.is_plain() &&
+           type.true_lb == 0 && size - 1 < ShortTransfers::kLargest && !module.accelerator &&
+           module.window->try_short<kOp>(rank, displacement, const_cast<void*>(local.address),
+                                         size);
+}
+
 // Null if it mixes several.
 ompi_datatype_t* basic_type_of(ompi_datatype_t* type) {
     return ompi_datatype_is_predefined(type)
@@ -124,9 +137,9 @@ ompi_datatype_t* basic_type_of(ompi_datatype_t* type) {
     return issue(handle, operation, call);
 }
 
-int rput(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
-         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_win_t* handle,
-         ompi_request_t** request) noexcept {
+[[gnu::noinline]] int rput(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type,
+                           int rank, ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
+                           ompi_win_t* handle, ompi_request_t** request) noexcept {
     return move_data(handle, rank, displacement,
                      {{origin, origin_count, origin_type}, {}, {nullptr, count, type}, request});
 }
@@ -135,13 +148,16 @@ int put(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type,
         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
         ompi_win_t* handle) noexcept {
     if (!origin_type || !type) __builtin_unreachable();
-    return move_data(handle, rank, displacement,
-                     {{origin, origin_count, origin_type}, {}, {nullptr, count, type}});
+    if (try_short<Transfer::Op::kPut>(handle, rank, displacement,
+                                      {origin, origin_count, origin_type}, {nullptr, count, type}))
+        return MPI_SUCCESS;
+    return rput(origin, origin_count, origin_type, rank, displacement, count, type, handle,
+                nullptr);
 }
 
-int rget(void* result, OscCount result_count, ompi_datatype_t* result_type, int rank,
-         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type, ompi_win_t* handle,
-         ompi_request_t** request) noexcept {
+[[gnu::noinline]] int rget(void* result, OscCount result_count, ompi_datatype_t* result_type,
+                           int rank, ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
+                           ompi_win_t* handle, ompi_request_t** request) noexcept {
     return move_data(handle, rank, displacement,
                      {{}, {result, result_count, result_type}, {nullptr, count, type}, request});
 }
@@ -150,8 +166,11 @@ int get(void* result, OscCount result_count, ompi_datatype_t* result_type, int r
         ptrdiff_t displacement, OscCount count, ompi_datatype_t* type,
         ompi_win_t* handle) noexcept {
     if (!result_type || !type) __builtin_unreachable();
-    return move_data(handle, rank, displacement,
-                     {{}, {result, result_count, result_type}, {nullptr, count, type}});
+    if (try_short<Transfer::Op::kGet>(handle, rank, displacement,
+                                      {result, result_count, result_type}, {nullptr, count, type}))
+        return MPI_SUCCESS;
+    return rget(result, result_count, result_type, rank, displacement, count, type, handle,
+                nullptr);
 }
 
 int raccumulate(const void* origin, OscCount origin_count, ompi_datatype_t* origin_type, int rank,
