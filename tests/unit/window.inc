@@ -3,4 +3,5 @@ tests_unit_unit_tests_SOURCES += \
     tests/unit/window_footprint.cc \
     tests/unit/window_locking.cc \
     tests/unit/window_protocol.cc \
-    tests/unit/window_rig.h
+    tests/unit/window_rig.h \
+    tests/unit/window_short.cc

@@ -42,6 +42,7 @@ public:
     Status access(const WindowRank& target, size_t first, size_t count, Op op, bool atomic,
                   const uint64_t* operand, uint64_t* result) {
         const uint64_t size = count * 8;
+        if (!atomic && try_short(target, first, size, operand, result)) return Status::kOk;
         bool pending = false;
         return window->access({.rank = target.rank(),
                                .displacement = target.origin + static_cast<int64_t>(first * 8),
@@ -64,13 +65,27 @@ public:
     window::Epochs& epochs() { return window->epochs(); }
 
     std::vector<uint64_t> words = std::vector<uint64_t>(kWords);
-    int64_t origin = 0;  // of displacements
+    int64_t origin = 0;      // of displacements
+    unsigned shortcuts = 0;  // puts and gets that Window::try_short took
     std::atomic<unsigned> messages{0};
     std::atomic<unsigned> malformed{0};
     window::Dispatcher dispatcher;
     std::optional<window::Window> window;
 
 private:
+    // As osc/openib does.
+    bool try_short(const WindowRank& target, size_t first, size_t size, const uint64_t* operand,
+                   uint64_t* result) {
+        const int64_t at = target.origin + static_cast<int64_t>(first * 8);
+        const bool taken =
+            size <= ShortTransfers::kLargest &&
+            (result ? window->try_short<Transfer::Op::kGet>(target.rank(), at, result, size)
+                    : window->try_short<Transfer::Op::kPut>(target.rank(), at,
+                                                            const_cast<uint64_t*>(operand), size));
+        shortcuts += taken;
+        return taken;
+    }
+
     Peer* reach(uint32_t other) override {
         return &node_.engine->reach({cluster_.layout.job_per_node ? 1 + other : 1, other});
     }
