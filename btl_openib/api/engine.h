@@ -117,6 +117,18 @@ public:
     bool reads_large_messages(Peer& peer);
     // Always ends with transfer.run, from progress(). Transfers are not ordered among themselves.
     void start(Peer& peer, Transfer& transfer) { worker_.start(peer, transfer); }
+    // A put or get of 1 to ShortTransfers::kLargest bytes of host memory, with no completion. A
+    // put's bytes are copied. False if it cannot be posted now; start() then will do.
+    [[gnu::always_inline]] bool start_short(Peer& peer, ShortTransfers& shorts, Transfer::Op op,
+                                            void* local, uint32_t size, uint64_t remote_address) {
+        return worker_.start_short(peer, shorts, op, local, size, remote_address);
+    }
+    // Posts the read that proves them, and polls briefly unless `mark` is 0. True if those up to
+    // `mark` have finished. It delivers nothing, so a caller that waits must call progress() too.
+    [[gnu::always_inline]] bool finish_short(Peer& peer, const ShortTransfers& shorts,
+                                             uint64_t mark) {
+        return worker_.finish_short(peer, shorts, mark);
+    }
     // After starting a `background` transfer: it ends within milliseconds of its last byte,
     // wherever the application is.
     void finish_in_background(Peer& peer) { worker_.finish_in_background(peer); }

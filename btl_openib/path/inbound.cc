@@ -172,6 +172,12 @@ void Inbound::on_error(Link& link, const ibv_wc& completion) {
     link.fail({Cause::kBadRequest, std::move(detail)});
 }
 
+bool Inbound::handle_if_send() {
+    if (!(has_completions() || refill()) || !(batch_[next_].wr_id & kSendRequest)) return false;
+    on_send_completion(batch_[next_++]);
+    return true;
+}
+
 void Inbound::absorb() {
     for (unsigned handled = 0; handled < kMostAbsorbed && poll(); ++handled) handle_next(false);
 }

@@ -33,6 +33,8 @@ public:
     // With `direct`, it may give a message, whose buffer goes back through finish().
     std::optional<Arrival> handle_next(bool direct);
     static void finish(const Arrival& arrival);
+    // Polls, and handles the next completion if it is a send queue's.
+    bool handle_if_send();
     // Handles all completions, copying messages to the mailbox.
     void absorb();
     void serve_waiting() { datagrams_.serve_waiting(); }

@@ -83,6 +83,32 @@ public:
     bool has_acknowledged_all(Peer& peer);
     bool offer_waiting(const std::function<bool(Peer&, uint8_t tag, ByteView)>& take);
 
+    [[gnu::always_inline]] bool start_short(Peer& peer, ShortTransfers& shorts, Transfer::Op op,
+                                            void* local, uint32_t size, uint64_t remote_address) {
+        Channel& channel = ChannelTable::of(peer);
+        const std::lock_guard hold(lock());
+        if (!channel.open() || !channel.transfers() ||
+            !channel.transfers()->start_short(shorts, op, local, size, remote_address)) [[unlikely]]
+            return false;
+        channel.watch();
+        return true;
+    }
+
+    [[gnu::always_inline]] bool finish_short(Peer& peer, const ShortTransfers& shorts,
+                                             uint64_t mark) {
+        const Channel& channel = ChannelTable::of(peer);
+        const std::lock_guard hold(lock());
+        const bool direct =
+            mark != 0 && channel.only_transfers_wait() && !inbound_.has_completions();
+        if (channel.transfers() && channel.transfers()->finish_short(shorts, mark, direct))
+            [[likely]]
+            return true;
+        while (shorts.finished() < mark) {
+            if (!inbound_.handle_if_send()) return false;
+        }
+        return true;
+    }
+
     template <class Deliver>
     [[gnu::always_inline]] int progress(Deliver& deliver) {
         const auto take = [this](SmallMessage & copy) __attribute__((always_inline)) {
