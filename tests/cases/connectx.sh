@@ -59,6 +59,7 @@ connectx_unit() {
 }
 test_case quick connectx/backends connectx_unit 'Backends.*'
 test_case quick connectx/placement-and-options connectx_unit 'Placement.*:Ece.*'
+test_case quick connectx/short-operations connectx_unit 'Window.*:Window/*/0'
 test_case full connectx/single-threaded connectx_unit 'Soak.*' OPENIB_TEST_BACKEND=classic \
     MLX5_SINGLE_THREADED=1
 

@@ -24,4 +24,5 @@ tests_unit_connectx_tests_SOURCES = \
 	tests/unit/engine_ece.cc \
 	tests/unit/engine_node.cc \
 	tests/unit/engine_placement.cc \
-	tests/unit/engine_soak.cc
+	tests/unit/engine_soak.cc \
+	tests/unit/window_short.cc
