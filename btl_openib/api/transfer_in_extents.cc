@@ -3,7 +3,6 @@
 #include <memory>
 #include <mutex>
 
-#include "btl_openib/path/part.h"
 
 namespace openib {
 namespace {

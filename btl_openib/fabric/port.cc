@@ -172,10 +172,10 @@ std::optional<uint16_t> Port::pkey_index(uint16_t pkey) const {
 
 status::Entries Port::status() {
     const auto row = status::kRow<Port>;
-    return {text("name", row / &Port::shown_name), number("active", row / &Port::active),
+    return {text("name", row / &Port::shown_name), status::number("active", row / &Port::active),
             label("link_layer", row / &Port::card / &CardPort::link_layer,
                   {"InfiniBand", "RoCE", "iWARP"}),
-            number("megabits", row / &Port::card / &CardPort::megabits)};
+            status::number("megabits", row / &Port::card / &CardPort::megabits)};
 }
 
 }  // namespace openib

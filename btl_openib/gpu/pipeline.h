@@ -12,7 +12,7 @@
 
 #include "btl_openib/gpu/staging_pool.h"
 #include "btl_openib/gpu/wire.h"
-#include "btl_openib/path/part.h"
+#include "btl_openib/path/transfer.h"
 
 namespace openib::gpu {
 

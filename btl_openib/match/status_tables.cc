@@ -1,6 +1,6 @@
 // What openib_top shows of matching: posted receives, unexpected messages and waiting sends.
+#include "btl_openib/api/engine.h"
 #include "btl_openib/match/protocol.h"
-#include "btl_openib/path/peer.h"
 
 namespace openib::match {
 namespace {
@@ -47,7 +47,7 @@ Entries UnexpectedMessages::status() {
 Entries RendezvousSender::status() {
     using Table = decltype(pending_);
     const auto send = kRow<Table::Entry> / &Pending::send;
-    const auto all = each(kRow<RendezvousSender> / &RendezvousSender::pending_ / Table::entries());
+    const auto all = each(kRow<RendezvousSender> / &RendezvousSender::pending_ / Table::rows());
     return {
         table("sends", all.unless_zero(&Pending::state),
               Entries{number("bytes", send / &Send::data / &Data::size), number("address", send)} +

@@ -88,7 +88,8 @@ public:
     size_t size() const { return entries_.size(); }
     Entry& operator[](uint32_t number) { return entries_[number]; }
     const Entry& operator[](uint32_t number) const { return entries_[number]; }
-    static constexpr auto entries() { return &LoanTable::entries_; }  // for openib_top
+    const auto& entries() const { return entries_; }
+    static constexpr auto rows() { return &LoanTable::entries_; }  // for openib_top
 
 private:
     status::Rows<Entry> entries_;

@@ -24,7 +24,6 @@ libengine_la_SOURCES += \
 	btl_openib/path/mailbox.h \
 	btl_openib/path/notices.cc \
 	btl_openib/path/notices.h \
-	btl_openib/path/part.h \
 	btl_openib/path/peer.h \
 	btl_openib/path/receiver.cc \
 	btl_openib/path/receiver.h \

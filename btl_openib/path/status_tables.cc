@@ -28,7 +28,7 @@ Entries DatagramStream::status() {
 }
 
 Entries TransferQueue::status() {
-    return {count("transfers", each(kRow<TransferQueue> / &TransferQueue::unplanned_)).notable()};
+    return {status::count("transfers", each(kRow<TransferQueue> / &TransferQueue::unplanned_)).notable()};
 }
 
 Entries Channel::status() {

@@ -75,6 +75,20 @@ struct Piece {
     uint32_t tries = 0;  // links in a row that failed with it before carrying anything
 };
 
+// A piece that goes as a transfer of its own, so that it can have another region or key.
+struct Part : Transfer {
+    explicit Part(const Piece& of_whole) : piece(of_whole) {
+        op = piece.transfer->op;
+        local = piece.local();
+        region = piece.transfer->region;
+        size = piece.size;
+        remote_address = piece.transfer->remote_address + piece.offset;
+        key = piece.transfer->key;
+    }
+
+    const Piece piece;
+};
+
 inline void finish_atomic(Transfer& transfer, uint64_t result, Mailbox& mailbox) {
     std::memcpy(transfer.local, &result, sizeof result);
     finish(transfer, false, mailbox);

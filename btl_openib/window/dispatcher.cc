@@ -12,16 +12,16 @@ Dispatcher::Dispatcher(Engine& engine, std::function<void(ProcessName)> on_malfo
 
 Dispatcher::~Dispatcher() { engine.remove_layer(kRequestTag); }
 
-void Dispatcher::add(uint64_t id, Window& window) {
+void Dispatcher::add(Window& window) {
     const std::lock_guard hold(lock_);
-    windows_[id] = &window;
-    shown_.push_back(&window);
+    windows_.edit([&](auto& all) {
+        all.insert(std::ranges::lower_bound(all, window.id(), {}, &Window::id), &window);
+    });
 }
 
-void Dispatcher::remove(uint64_t id) {
+void Dispatcher::remove(Window& window) {
     const std::lock_guard hold(lock_);
-    if (const auto removed = windows_.extract(id))
-        shown_.edit([&](auto& all) { std::erase(all, removed.mapped()); });
+    windows_.edit([&](auto& all) { std::erase(all, &window); });
     recent_ = nullptr;
 }
 
@@ -29,10 +29,11 @@ void Dispatcher::deliver(Peer& peer, uint8_t tag, ByteView bytes) {
     const auto header = read_plain<Header>(bytes);
     if (header) [[likely]] {
         const std::lock_guard hold(lock_);
-        if (!recent_ || recent_id_ != header->window) {
-            const auto found = windows_.find(header->window);
-            if (found == windows_.end()) return;  // a notice can outlive its window
-            std::tie(recent_id_, recent_) = *found;
+        if (!recent_ || recent_->id() != header->window) {
+            auto* found = std::ranges::lower_bound(windows_, header->window, {}, &Window::id);
+            // A notice can outlive its window.
+            if (found == windows_.end() || (*found)->id() != header->window) return;
+            recent_ = *found;
         }
         if (recent_->on_message(peer, tag, *header, bytes.subspan(sizeof(Header)))) return;
     }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <unordered_map>
 
 #include "btl_openib/window/window.h"
 
@@ -17,9 +16,9 @@ public:
     Dispatcher& operator=(const Dispatcher&) = delete;
     ~Dispatcher();
 
-    void add(uint64_t id, Window& window);
+    void add(Window& window);
     // Waits for a delivery that is under way.
-    void remove(uint64_t id);
+    void remove(Window& window);
 
     // The engine's handler.
     void deliver(Peer& peer, uint8_t tag, ByteView bytes);
@@ -32,11 +31,23 @@ private:
 
     std::function<void(ProcessName)> on_malformed_;
     SpinLock lock_;  // held throughout a delivery, and taken before any lock of a window
-    std::unordered_map<uint64_t, Window*> windows_;
-    status::Rows<Window*> shown_;
-    uint64_t recent_id_ = 0;
+    status::Rows<Window*> windows_;  // in the order of their ids
     Window* recent_ = nullptr;
     status::Board board_{entries_of(status::place_of(*this), status())};
+};
+
+// A window that serves other ranks for as long as it lives.
+class ServedWindow : public Window {
+public:
+    ServedWindow(Dispatcher& dispatcher, Runner& runner, Setup setup)
+        : Window(dispatcher.engine, dispatcher.deferred_lock, runner, std::move(setup)),
+          dispatcher_(dispatcher) {
+        dispatcher_.add(*this);
+    }
+    ~ServedWindow() { dispatcher_.remove(*this); }
+
+private:
+    Dispatcher& dispatcher_;
 };
 
 }  // namespace openib::window

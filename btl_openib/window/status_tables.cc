@@ -20,7 +20,7 @@ status::Entries Window::status() {
 }
 
 status::Entries Dispatcher::status() {
-    return {table("windows", *each(kRow<Dispatcher> / &Dispatcher::shown_))};
+    return {table("windows", *each(kRow<Dispatcher> / &Dispatcher::windows_))};
 }
 
 }  // namespace openib::window

@@ -1,7 +1,6 @@
 #include "btl_openib/window/window.h"
 
 #include "btl_openib/window/direct.h"
-#include "btl_openib/window/dispatcher.h"
 
 namespace openib::window {
 namespace {
@@ -37,9 +36,9 @@ Operation part_of(const Operation& whole, uint64_t origin, uint64_t result, uint
 
 }  // namespace
 
-Window::Window(Dispatcher& dispatcher, Runner& runner, Setup setup)
-    : dispatcher_(dispatcher),
-      engine_(dispatcher.engine),
+Window::Window(Engine& engine, DeferredLock& deferred_lock, Runner& runner, Setup setup)
+    : engine_(engine),
+      deferred_lock_(deferred_lock),
       runner_(runner),
       setup_(std::move(setup)),
       messenger_(engine_, setup_.id, setup_.rank),
@@ -51,17 +50,15 @@ Window::Window(Dispatcher& dispatcher, Runner& runner, Setup setup)
       requester_(messenger_, runner, targets_, passes_),
       transfers_(pinner_, targets_, requester_),
       epochs_(setup_, memory_.state, targets_, requester_, transfers_, responder_, passes_,
-              dispatcher.deferred_lock) {
+              deferred_lock) {
     descriptor_.address = reinterpret_cast<uintptr_t>(setup_.base);
     descriptor_.size = setup_.size;
     descriptor_.unit = setup_.unit;
     note_place_of(setup_.base, setup_.size);
     register_memory();
-    dispatcher_.add(setup_.id, *this);
 }
 
 Window::~Window() {
-    dispatcher_.remove(setup_.id);
     if (region_) pinner_.deregister_memory(region_);
 }
 
@@ -171,7 +168,7 @@ Status Window::access(const Operation& operation, bool& pending) {
 template <Transfer::Op kOp>
 bool Window::try_short(uint32_t rank, int64_t displacement, void* local, uint32_t size) {
     constexpr bool kPut = kOp == Transfer::Op::kPut;
-    if (dispatcher_.deferred_lock.target) [[unlikely]]
+    if (deferred_lock_.target) [[unlikely]]
         return false;
     const std::lock_guard hold(targets_.lock);
     Target* target = targets_.find(rank);

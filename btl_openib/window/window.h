@@ -7,18 +7,17 @@
 
 namespace openib::window {
 
-class Dispatcher;
-
 // Thread safe.
 class Window {
 public:
-    // Registers the memory if it can, and serves other ranks from now on.
-    Window(Dispatcher& dispatcher, Runner& runner, Setup setup);
+    // Registers the memory if it can. `deferred_lock` is common to the process's windows.
+    Window(Engine& engine, DeferredLock& deferred_lock, Runner& runner, Setup setup);
     Window(const Window&) = delete;
     Window& operator=(const Window&) = delete;
     // Every rank must have called epochs().close() or abandon().
     ~Window();
 
+    uint64_t id() const { return setup_.id; }
     const Descriptor& descriptor() const { return descriptor_; }
     // Spares the first access to each rank a round trip. Call it before any.
     void describe_all(std::vector<Descriptor> all) { targets_.descriptors = std::move(all); }
@@ -60,8 +59,8 @@ private:
     bool on_notice(Peer& peer, const Header& header, uint64_t value);
     Target* target_that_is(const Peer& peer, uint32_t rank) const;
 
-    Dispatcher& dispatcher_;
     Engine& engine_;
+    DeferredLock& deferred_lock_;
     Runner& runner_;
     const Setup setup_;
     const Messenger messenger_;

@@ -20,7 +20,7 @@ DOORS = {
 }
 OPEN_HEADERS = {"transfer.h"}
 # The classes of path/ that may be named elsewhere. Any other is a worker's internal.
-PUBLIC_CLASSES = {"Worker", "Peer", "Detours", "ChannelControl", "WorkerControl", "Transfer", "Piece"}
+PUBLIC_CLASSES = {"Worker", "Peer", "Detours", "ChannelControl", "WorkerControl", "ShortTransfers"}
 # A link carries a reference to its channel, which is opaque to it.
 OPAQUE = {f"{ENGINE}/link/link.h": {"Channel"}, f"{ENGINE}/link/link.cc": {"Channel"}}
 

@@ -82,7 +82,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
     Dispatcher dispatcher(*loner.engine, [](ProcessName) {});
     loner.engine->remove_layer(kRequestTag);  // what the window sends is dropped
-    Window window(dispatcher, loner, setup);
+    ServedWindow window(dispatcher, loner, setup);
     if (setup.dynamic) {
         window.attach(memory.data(), memory.size());
     } else {

@@ -70,7 +70,7 @@ public:
     std::atomic<unsigned> messages{0};
     std::atomic<unsigned> malformed{0};
     window::Dispatcher dispatcher;
-    std::optional<window::Window> window;
+    std::optional<window::ServedWindow> window;
 
 private:
     // As osc/openib does.

@@ -35,7 +35,7 @@ public:
 
     ompi_win_t* const handle;
     ompi_communicator_t* communicator = MPI_COMM_NULL;  // a duplicate
-    std::optional<window::Window> window;
+    std::optional<window::ServedWindow> window;
     gpu::Accelerator* accelerator = nullptr;
     LayoutCache layouts;
     KnownGroup posted_to;
