@@ -71,11 +71,11 @@ public:
     [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
         return worker_.try_send(peer, tag, size, fill);
     }
-    // As try_send(), but only if the lock is free and the peer's ring has a slot for it. It then
-    // calls no function, so its caller need save no registers.
+    // As try_send(), but only if the lock is free, and the peer's ring or its short slots have
+    // room. It is the cheapest.
     template <class Fill>
-    [[gnu::always_inline]] bool try_ring(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
-        return worker_.try_ring(peer, tag, size, fill);
+    [[gnu::always_inline]] bool try_open_way(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
+        return worker_.try_open_way(peer, tag, size, fill);
     }
     // As try_send(), but only through the ring. It suits a message that takes several slots.
     template <class Fill>

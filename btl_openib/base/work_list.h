@@ -54,8 +54,12 @@ public:
     // The rest is the progress thread's.
     void set_asleep(bool asleep) { asleep_ = asleep; }
     void on_woken() { rung_ = asleep_ = false; }
-    // Each item counts as listed until unlist() is called.
-    std::vector<WorkItem*> take() { return std::exchange(listed_, {}); }
+    // Each item counts as listed until unlist() is called. The list keeps its room.
+    std::vector<WorkItem*> take() {
+        std::vector<WorkItem*> taken = listed_;
+        listed_.clear();
+        return taken;
+    }
     static void unlist(WorkItem& item) { item.listed_ = false; }
 
 private:

@@ -38,12 +38,11 @@ void Channel::set_gate(Gate gate) {
 }
 
 void Channel::send_short(uint8_t tag, size_t size) {
-    if (!sender_.link()) return send_short_datagram(tag, size);
     if (!sender_.send_short(tag, size, set_.resources.counters)) [[unlikely]]
         pump();
 }
 
-[[gnu::noinline]] void Channel::send_short_datagram(uint8_t tag, size_t size) {
+void Channel::send_short_datagram(uint8_t tag, size_t size) {
     ++set_.resources.counters.datagram_messages;
     std::atomic_signal_fence(std::memory_order_seq_cst);  // as in Sender::seal()
     set_.resources.counters.datagram_bytes += size;
@@ -180,13 +179,16 @@ void Channel::reject(Link* link, const char* what) {
 }
 
 bool Channel::lacks_way() const {
-    return open() && !datagrams_.has_address() && sender_.blocked() && !sender_.link() &&
-           !fastest_link(links_);
+    const Destination* to = datagrams_.address().destination;
+    return open() && (to ? !to->port.port().active && !sender_.idle() : sender_.blocked()) &&
+           !sender_.link() && !fastest_link(links_);
 }
 
 void Channel::aim_datagrams(const Path& path) {
+    const bool moves = datagrams_.has_address();
     aim({set_.datagrams.destination_of(path, contact_.host_card().datagram_mtu),
          contact_.datagram_qpn(path.remote_port)});
+    if (moves) datagrams_.start_afresh(sender_);
     if (sender_.blocked()) pump();
 }
 

@@ -61,8 +61,9 @@ public:
     void report(What what) {
         set_.report({name(), std::move(what)});
     }
-    // For a message that has been written to Sender::short_place().
+    // For a message that has been written to Sender::short_place(), with a link and without.
     void send_short(uint8_t tag, size_t size);
+    void send_short_datagram(uint8_t tag, size_t size);
     // Posts what can be posted, and leaves the rest to the progress thread.
     void pump();
     // Has the progress thread watch the links for as long as they are in use.
@@ -162,7 +163,6 @@ public:
 
 private:
     uint32_t pieces_finished() const { return transfers_ ? transfers_->pieces_finished() : 0; }
-    void send_short_datagram(uint8_t tag, size_t size);
     void post_datagrams();
     void judge_traffic();
     void on_way_changed();

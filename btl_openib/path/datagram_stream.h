@@ -78,7 +78,7 @@ public:
 
     // Goes back if the timeout has passed. Gives the time for the next call.
     Time on_timer(DatagramPorts& ports, Ends ends, Time now, bool closing);
-    // On a path that has just answered.
+    // On a new path.
     void start_afresh(Sender& sender) {
         silences_ = 0;
         waiting_since_ = kNever;

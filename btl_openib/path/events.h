@@ -123,7 +123,7 @@ public:
     // For messages that have made no progress on a link.
     virtual void ask_for_acknowledgement() = 0;
 
-    // Messages wait, with neither a link nor an address for datagrams.
+    // Messages wait, with neither a link nor a datagram address on a port that is up.
     virtual bool lacks_way() const = 0;
     // The peer must have its card.
     virtual void aim_datagrams(const Path& path) = 0;

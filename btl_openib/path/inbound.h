@@ -36,20 +36,19 @@ public:
     // sender if it was taken. The mailbox must be empty.
     template <class Take>
     [[gnu::always_inline]] Channel* offer_small_message(Take take) {
-        if (!has_completions()) {
-            if (last_ring_ && last_ring_->poll_receive(batch_[0])) [[likely]] {
-                next_ = 0;
-                count_ = 1;
-            } else if (!set_.in_use() ||
-                       !poll()) {  // with all peers on its host, a rank pays little
-                return nullptr;
-            }
+        const ibv_wc* completion = batch_.data();
+        if (!has_completions() && last_ring_ && last_ring_->poll_receive(batch_[0])) [[likely]] {
+            next_ = 0;
+            count_ = 1;
+        } else {
+            // With all its peers on its host, a rank pays little.
+            if (!set_.in_use() || !poll()) return nullptr;
+            completion += next_;
+            if (completion->status != IBV_WC_SUCCESS) return nullptr;
         }
-        const ibv_wc& completion = batch_[next_];
-        const uint64_t kind = completion.wr_id & kRequestKinds;
-        if (completion.status != IBV_WC_SUCCESS) return nullptr;
-        if (kind == 0) return offer_sent(completion, take);
-        return kind == kDatagramRequest ? offer_datagram(completion, take) : nullptr;
+        const uint64_t kind = completion->wr_id & kRequestKinds;
+        if (kind == 0) return offer_sent(*completion, take);
+        return kind == kDatagramRequest ? offer_datagram(*completion, take) : nullptr;
     }
     // The same, with a copy.
     Channel* take_small_message(SmallMessage& copy);
@@ -84,20 +83,7 @@ private:
             [[unlikely]]
             return nullptr;
 
-        ++next_;
-        channel.receiver().advance();
-        link->on_receive_completion();
-        link->hear_credits(header.granted);
-        channel.notices().heard_on(*link);
-        channel.sender().merge_ack(header.ack);
-        link->repost(buffer);
-        if (!channel.receiver().has_ring()) rings_.count_message(channel, *link);
-        // An acknowledgement falls due only at a checkpoint.
-        if (channel.receiver().at_checkpoint() || !channel.watched() ||
-            link->credits().worth_returning() || !channel.notices().quiet() ||
-            !channel.sender().settle(*link)) [[unlikely]]
-            attend_to(channel);
-        return &channel;
+        return consume(*link, buffer);
     }
 
     template <class Take>
@@ -112,16 +98,13 @@ private:
             !take(*channel, header.tag, bytes.subspan(sizeof header, size))) [[unlikely]]
             return nullptr;
 
-        ++next_;
-        channel->receiver().advance();
-        channel->datagrams().on_plain_message(set_.datagrams, channel->sender(), header);
-        port.renew(completion.wr_id >> 32);
-        channel->list();  // for the acknowledgement
-        if (channel->receiver().at_checkpoint() || channel->sender().blocked()) [[unlikely]]
-            attend_to(*channel);
-        return channel;
+        return consume(*channel, header, port, completion.wr_id >> 32);
     }
 
+    // For a message that has been taken. Each gives its sender.
+    Channel* consume(Link& link, Buffer* buffer);
+    Channel* consume(Channel& channel, const FragmentHeader& header, DatagramPort& port,
+                     uint32_t slot);
     void attend_to(Channel& channel);
     bool refill();
     std::optional<Arrival> on_receive(const ibv_wc& completion, bool direct);

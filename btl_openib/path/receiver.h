@@ -74,7 +74,7 @@ public:
 
     // In place of accept(), for a whole message that is next and waits for nothing.
     bool is_next(uint32_t sequence) const { return sequence == next_ && !partial_ && !malformed_; }
-    void advance() {
+    [[gnu::always_inline]] void advance() {
         ++next_;
         if (has_ring() && ++slot_ == ring_end_) slot_ = ring_begin_;
     }

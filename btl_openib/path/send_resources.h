@@ -44,11 +44,11 @@ public:
     // Null if too many senders have them.
     std::unique_ptr<ShortSlots> take_short_slots(uint8_t local_port) {
         if (lacks_short_slots()) return nullptr;
-        return std::make_unique<ShortSlots>(short_slots_, counters.rail_bytes(local_port));
+        return std::make_unique<ShortSlots>(spare_short_slots_, counters.rail_bytes(local_port));
     }
-    bool lacks_short_slots() const {
-        return short_slots_ >= domain.budget.link_cap + kDatagramPeersWithSlots;
-    }
+    bool lacks_short_slots() const { return spare_short_slots_ < ShortSlots::kFewest; }
+    // Half of them are kept for senders that have none.
+    void grow(ShortSlots& slots) const { slots.grow(all_short_slots_ / 2); }
 
     Mailbox mailbox;
     LinkContext& domain;
@@ -57,9 +57,9 @@ public:
     const Slab probe;  // a word that peers read to confirm their puts
 
 private:
-    static constexpr unsigned kDatagramPeersWithSlots = 128;
-
-    unsigned short_slots_ = 0;
+    // The fewest for each link, and for 256 peers on datagrams.
+    const uint32_t all_short_slots_ = (domain.budget.link_cap + 256) * ShortSlots::kFewest;
+    uint32_t spare_short_slots_ = all_short_slots_;
     Buffer* probe_sink_ = nullptr;
     size_t spare_mirror_slots_;
 };

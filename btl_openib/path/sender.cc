@@ -262,8 +262,11 @@ void Sender::open_short_way(uint8_t local_port, uint32_t window, size_t largest)
     if (blocked() || paused_) return;
     if (!shorts_) shorts_ = resources_.take_short_slots(local_port);
     if (!shorts_) return;
+    // A stream in one direction is acknowledged only now and then.
+    if (next_ - acknowledged_ >= shorts_->count() && window > shorts_->count())
+        resources_.grow(*shorts_);
     short_limit_ = std::min(largest, ShortSlots::kPayload) + 1;
-    short_window_ = std::min(window, ShortSlots::kCount);
+    short_window_ = std::min(window, shorts_->count());
 }
 
 // Every number that has no kept fragment is in a short slot.
@@ -292,7 +295,7 @@ void Sender::give_up_short_slots() {
 void Sender::open_fast_path() {
     if (shorts_ && link_->fits_inline(sizeof(FragmentHeader))) {
         link_->allow_unsignalled(UINT32_MAX);
-        return open_short_way(0, ShortSlots::kCount, link_->max_inline() - sizeof(FragmentHeader));
+        return open_short_way(0, Credits::kLargestWindow, link_->max_inline() - sizeof(FragmentHeader));
     }
     if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
     link_->allow_unsignalled(mirror_->mask + 1 - (next_ - released_));

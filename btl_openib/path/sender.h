@@ -117,8 +117,9 @@ public:
     // Posts what the link can take.
     void pump();
     // In place of that, after a fragment has come by this link. False if pump() is needed.
-    bool settle(const Link& link) {
-        if (!eager_for_acks_) return true;
+    [[gnu::always_inline]] bool settle(const Link& link) {
+        if (!eager_for_acks_) [[likely]]
+            return true;
         if (link_ != &link || blocked() || mirror_) return false;
         release_acknowledged();
         eager_for_acks_ = !kept_.empty();

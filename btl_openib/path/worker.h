@@ -36,14 +36,8 @@ public:
     [[gnu::always_inline]] bool try_send(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
         Channel& channel = ChannelTable::of(peer);
         lock().lock();
-        if (channel.sender().ring_is_open(size)) [[likely]]
-            return send_in_ring(channel, tag, size, fill);
-        if (std::byte* place = channel.sender().short_place(size)) [[likely]] {
-            fill(place);
-            channel.send_short(tag, size);
-            lock().unlock();
+        if (send_by_open_way(channel, tag, size, fill)) [[likely]]
             return true;
-        }
         std::byte* place = reserve(channel, size);
         if (!place) return false;
         fill(place);
@@ -52,12 +46,12 @@ public:
     }
 
     template <class Fill>
-    [[gnu::always_inline]] bool try_ring(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
+    [[gnu::always_inline]] bool try_open_way(Peer& peer, uint8_t tag, size_t size, Fill&& fill) {
         Channel& channel = ChannelTable::of(peer);
         if (!lock().lock_if_free()) [[unlikely]]
             return false;
-        if (channel.sender().ring_is_open(size)) [[likely]]
-            return send_in_ring(channel, tag, size, fill);
+        if (send_by_open_way(channel, tag, size, fill)) [[likely]]
+            return true;
         lock().unlock();
         return false;
     }
@@ -273,12 +267,20 @@ private:
 
     Mailbox& mailbox() { return set_.resources.mailbox; }
 
-    // Unlocks.
+    // Unlocks only if it gives true.
     template <class Fill>
-    [[gnu::always_inline]] bool send_in_ring(Channel& channel, uint8_t tag, size_t size,
-                                             Fill& fill) {
-        if (!channel.sender().send_in_ring(tag, size, domain_.counters, fill)) [[unlikely]]
-            channel.pump();
+    [[gnu::always_inline]] bool send_by_open_way(Channel& channel, uint8_t tag, size_t size,
+                                                 Fill& fill) {
+        Sender& sender = channel.sender();
+        if (sender.ring_is_open(size)) [[likely]] {
+            if (!sender.send_in_ring(tag, size, domain_.counters, fill)) [[unlikely]]
+                channel.pump();
+        } else if (std::byte* place = sender.short_place(size)) {
+            fill(place);
+            sender.link() ? channel.send_short(tag, size) : channel.send_short_datagram(tag, size);
+        } else {
+            return false;
+        }
         lock().unlock();
         return true;
     }

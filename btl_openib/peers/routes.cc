@@ -28,10 +28,11 @@ std::optional<Path> Routes::best_datagram_path(const PeerRecord& peer, Time now)
 }
 
 bool Routes::aim_datagrams(const PeerRecord& peer, Time now) const {
-    if (peer.channel.datagram_path()) return true;
+    const std::optional<Path> present = peer.channel.datagram_path();
+    if (present && is_up(*present)) return true;
     if (process_.card.datagram_mtu == 0 || peer.is_self || !peer.contact().has_card() ||
         peer.contact().host_card().datagram_mtu == 0)
-        return false;
+        return present.has_value();
     if (const Candidate* chosen = best(peer, now, takes_datagrams))
         peer.channel.aim_datagrams(chosen->path);
     return peer.channel.datagram_path().has_value();

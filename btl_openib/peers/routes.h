@@ -31,8 +31,8 @@ public:
     }
     // For a handshake message.
     std::optional<Path> best_datagram_path(const PeerRecord& peer, Time now) const;
-    // Gives the peer's datagrams an address, unless they have one. False if they can have none, as
-    // without a card.
+    // Gives the peer's datagrams an address, unless they have one on a port that is up. False if
+    // they can have none, as without a card.
     bool aim_datagrams(const PeerRecord& peer, Time now) const;
     void ping_all(const PeerRecord& peer) const;
     // The same, unless there is nothing to choose.

@@ -48,11 +48,18 @@ public:
     }
 
     // Gives 0, or the provider's error code.
-    int post(const ReceiveRequest& request) {
-        return post(1, [&] { return request; }).code;
+    [[gnu::always_inline]] int post(const ReceiveRequest& request) {
+        if (!ring_) return post_by_verbs(request);
+        if (!ring_->add(request)) return ENOMEM;
+        ring_->announce();
+        return 0;
     }
 
 private:
+    [[gnu::noinline]] int post_by_verbs(ReceiveRequest request) {
+        return post(1, [&] { return request; }).code;
+    }
+
     Driver& driver_;
     const SrqHandle shared_;
     ibv_qp* const own_ = nullptr;

@@ -57,12 +57,15 @@ public:
         const bool whole = size <= half_size_ && size > kSegment;
         flush_register_stores();
         if (whole) [[likely]] {
-            auto* to = reinterpret_cast<volatile Chunk*>(half);
-            const auto* from = reinterpret_cast<const Chunk*>(entry);
-            do {
+            const auto copy_block = [&](size_t offset) __attribute__((always_inline)) {
+                auto* to = reinterpret_cast<volatile Chunk*>(half + offset);
+                const auto* from = reinterpret_cast<const Chunk*>(entry + offset);
 #pragma GCC unroll 4
                 for (size_t chunk = 0; chunk < kBlock / sizeof(Chunk); ++chunk) *to++ = *from++;
-            } while (reinterpret_cast<const std::byte*>(from) < entry + size);
+            };
+            copy_block(0);
+            if (size > kBlock) copy_block(kBlock);
+            for (size_t offset = 2 * kBlock; offset < size; offset += kBlock) copy_block(offset);
         } else {
             uint64_t start = 0;
             std::memcpy(&start, entry, sizeof start);

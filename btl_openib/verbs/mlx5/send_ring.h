@@ -147,10 +147,11 @@ private:
                 mlx5_wqe_data_seg{htobe32(bytes.size), htobe32(bytes.key),
                                   htobe64(reinterpret_cast<uintptr_t>(bytes.address))});
         }
-        if (!kOneBlock && entry == doorbell_->workbench()) [[unlikely]]
+        Doorbell& doorbell = *doorbell_;
+        if (!kOneBlock && entry == doorbell.workbench()) [[unlikely]]
             return post_from_workbench(size);
         publish(record_, next_);
-        doorbell_->ring(entry, kOneBlock ? kBlock : size);
+        doorbell.ring(entry, kOneBlock ? kBlock : size);
         return 0;
     }
 

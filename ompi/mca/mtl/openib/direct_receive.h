@@ -13,8 +13,8 @@ template <bool kThreads>
 class DirectReceive {
 public:
     DirectReceive(const match::Envelope& pattern, std::byte* bytes, size_t room,
-                  ompi_status_public_t* status)
-        : pattern_(pattern), bytes_(bytes), room_(room), status_(status) {}
+                  ompi_status_public_t* status, match::Endpoint* source = nullptr)
+        : pattern_(pattern), bytes_(bytes), room_(room), status_(status), source_(source) {}
 
     bool done() const { return done_; }
 
@@ -36,10 +36,9 @@ public:
         if (opcode != match::kFirstOpcode || message.size() < sizeof(match::Envelope)) [[unlikely]]
             return false;
         return done_ = if_matching_is_free<kThreads>([&]() __attribute__((always_inline)) {
-                   auto* from = the_mtl().known_endpoint(peer);
-                   return from &&
-                          from->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
-                          take(the_mtl().protocol, from, message);
+                   return source_->peer == &peer &&
+                          source_->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
+                          take(the_mtl().protocol, source_, message);
                });
     }
 
@@ -73,6 +72,7 @@ private:
     std::byte* const bytes_;
     const size_t room_;
     ompi_status_public_t* const status_;
+    match::Endpoint* const source_;  // only take_in_place() needs it
     bool done_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Messages of one number, through a ring. Whatever is unusual is left to the general paths, so
+// Messages of one number. Whatever is unusual is left to the general paths, so
 // these call nothing and keep their state in registers.
 #pragma once
 
@@ -39,7 +39,7 @@ template <bool kLocks>
             match::write_eager(to, state.origin, tag, {});
             copy_scalar(to + sizeof(match::Envelope), bytes, size);
         };
-        return the_mtl().engine.try_ring(*endpoint->peer, match::kFirstOpcode,
+        return the_mtl().engine.try_open_way(*endpoint->peer, match::kFirstOpcode,
                                          match::eager_size(size), fill);
     });
 }

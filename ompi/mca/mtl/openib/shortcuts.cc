@@ -293,8 +293,9 @@ template <bool kThreads>
     Mtl& mtl = the_mtl();
     Communicator& state = state_of(communicator);
     if (kThreads ? mtl.turn_to_poll.try_take() : mtl.protocol.nothing_unexpected()) [[likely]] {
-        DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status);
-        const bool delivered = mtl.engine.poll_peer(*state.known_endpoint(source)->peer, direct);
+        match::Endpoint* from = state.known_endpoint(source);
+        DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status, from);
+        const bool delivered = mtl.engine.poll_peer(*from->peer, direct);
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (direct.done()) [[likely]]
             return OMPI_SUCCESS;
@@ -315,8 +316,9 @@ template <bool kThreads>
                                            ompi_status_public_t* status) noexcept {
     Mtl& mtl = the_mtl();
     if (!kThreads || mtl.turn_to_poll.try_take()) [[likely]] {
-        DirectReceive<kThreads> direct({state_of(communicator).context, source, tag}, bytes, size,
-                                       status);
+        Communicator& state = state_of(communicator);
+        DirectReceive<kThreads> direct({state.context, source, tag}, bytes, size, status,
+                                       state.known_endpoint(source));
         const bool taken = mtl.engine.poll_adapters(direct);
         if constexpr (kThreads) mtl.turn_to_poll.give_up();
         if (taken) [[likely]]
