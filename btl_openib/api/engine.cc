@@ -186,15 +186,6 @@ std::optional<Engine::Loop> Engine::loop_through(uint8_t device) {
     return std::nullopt;
 }
 
-std::vector<PeerSummary> Engine::peer_summaries() {
-    const std::lock_guard hold(worker_.lock());
-    std::vector<PeerSummary> summaries;
-    for (const auto& peer : worker_.summaries())
-        summaries.push_back({peer.name, peer_state(peer.linked, peer.has_ring, peer.on_datagrams),
-                             peer.evictions, peer.retransmissions});
-    return summaries;
-}
-
 // Some change outside the data lock.
 Counters Engine::counters() {
     const std::lock_guard hold(worker_.lock());

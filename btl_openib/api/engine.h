@@ -3,7 +3,6 @@
 // within a delivery or a completion.
 #pragma once
 
-#include "btl_openib/api/peer_summary.h"
 #include "btl_openib/api/presence.h"
 #include "btl_openib/path/detours.h"
 #include "btl_openib/verbs/loopback.h"
@@ -216,7 +215,7 @@ public:
         add_atomically(process_.host.counters.*counter, amount);
     }
     // Every other process that it knows, in no order.
-    std::vector<PeerSummary> peer_summaries();
+    std::vector<PeerSummary> peer_summaries() { return worker_.summaries(); }
 
     // What openib_top shows of it.
     status::Entries status() const;

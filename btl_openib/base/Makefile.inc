@@ -13,6 +13,7 @@ libengine_la_SOURCES += \
 	btl_openib/base/host.h \
 	btl_openib/base/host_name.h \
 	btl_openib/base/limits.h \
+	btl_openib/base/peer_summary.h \
 	btl_openib/base/queue.h \
 	btl_openib/base/report_list.h \
 	btl_openib/base/signals.cc \

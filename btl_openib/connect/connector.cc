@@ -15,27 +15,27 @@ constexpr unsigned kMostAsking = 16;
 
 }  // namespace
 
-Connector::Connector(LinkContext& context, const std::vector<Port>& ports, const Adapters& adapters,
+Connector::Connector(Domain& domain, const std::vector<Port>& ports, const Adapters& adapters,
                      Directory& directory, Log& log, uint64_t secret, LinkOwner& owner)
-    : context_(context),
+    : domain_(domain),
       ports_(ports),
       adapters_(adapters),
       self_(directory.self()),
       owner_(owner),
-      courier_(context, ports, directory, secret, owner, [this](const Handshake& message) {
+      courier_(domain, ports, directory, secret, owner, [this](const Handshake& message) {
           on_message(message, CarrierKind::kNameService);
       }) {
-    const CarrierConfig& config = context.config.carriers;
+    const CarrierConfig& config = domain.config.carriers;
     const auto on_ethernet = [](const Port& port) {
         return port.card.link_layer != LinkLayer::kInfiniBand;
     };
     if (config.rdmacm_priority != 0 && std::ranges::any_of(ports, on_ethernet)) {
         failure_of([&] {
-            rdmacm_.emplace(context.config, context.control, log,
+            rdmacm_.emplace(domain.config, domain.control, log,
                             [this](const RdmacmCarrier::Event& event) { on_cm_event(event); });
         });
     }
-    context.control.on_each_round([this](Time now) { return tick(now); });
+    domain.control.on_each_round([this](Time now) { return tick(now); });
 }
 
 void Connector::listen(Port& port) {
@@ -50,7 +50,7 @@ void Connector::close() {
 }
 
 void Connector::start(ConnectOrder order) {
-    context_.control.post([this, order = std::move(order)]() mutable {
+    domain_.control.post([this, order = std::move(order)]() mutable {
         if (courier_.is_closed()) return;
         // If the peer's request has come first, its link will serve.
         ExchangeRef exchange = exchanges_.find_with(order.peer, [&](const Exchange& other) {
@@ -75,13 +75,13 @@ void Connector::start(ConnectOrder order) {
 }
 
 void Connector::forget(uint64_t id, bool initiator) {
-    context_.control.post([=, this] {
+    domain_.control.post([=, this] {
         if (const ExchangeRef exchange = exchanges_.find(id, initiator)) drop(exchange);
     });
 }
 
 void Connector::receive(const Handshake& message, CarrierKind carrier) {
-    context_.control.post([=, this] { on_message(message, carrier); });
+    domain_.control.post([=, this] { on_message(message, carrier); });
 }
 
 // Requests go before our own attempts, because their senders have paid for a queue pair already.
@@ -89,7 +89,7 @@ Time Connector::tick(Time now) {
     while (const ExchangeRef stale = expiries_.take_due(now)) fail(stale, {Cause::kNoAnswer});
     const uint32_t waiting_with_slots = start_requests(ExchangeTable::kRequestsWithSlots);
     const uint32_t waiting = waiting_with_slots + start_requests(ExchangeTable::kRequests);
-    if (waiting_requests_.exchange(waiting) != waiting) context_.work.bell().ring();
+    if (waiting_requests_.exchange(waiting) != waiting) domain_.work.bell().ring();
 
     while (asking_.take_due(now)) continue;
     while (asking_.size() < kMostAsking) {
@@ -100,7 +100,7 @@ Time Connector::tick(Time now) {
     while (const ExchangeRef exchange = resends_.take_due(now)) send_request(exchange, now);
     // Nothing announces that a link slot has become free.
     return std::min({courier_.tick(now), resends_.first_time(), expiries_.first_time(),
-                     asking_.first_time(), waiting != 0 ? now + context_.timeouts.ping : kNever});
+                     asking_.first_time(), waiting != 0 ? now + domain_.timeouts.ping : kNever});
 }
 
 // Gives how many are left waiting for a link slot.
@@ -142,7 +142,7 @@ void Connector::create(const ExchangeRef& exchange) {
         exchange,
         [this, made, &adapter = *adapters_[port.device->index], number = port.number, pkey_index,
          slot = std::move(exchange->slot)] {
-            *made = std::make_shared<QueuePair>(context_, adapter, number, pkey_index.value_or(0),
+            *made = std::make_shared<QueuePair>(domain_, adapter, number, pkey_index.value_or(0),
                                                 slot);
         },
         [this, made, exchange] {
@@ -155,7 +155,7 @@ void Connector::on_created(const ExchangeRef& exchange) {
     if (!exchange->terms.initiator) return connect(exchange);
     exchange->stage = Stage::kAsking;
     exchange->asked_at = Clock::now();
-    asking_.set(exchange, exchange->asked_at + context_.timeouts.attempt);
+    asking_.set(exchange, exchange->asked_at + domain_.timeouts.attempt);
     owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAsked);
     if (exchange->terms.path.carrier == CarrierKind::kRdmacm) {
         exchange->cm_id = rdmacm_->resolve_address(exchange->peer, exchange->terms,
@@ -166,12 +166,12 @@ void Connector::on_created(const ExchangeRef& exchange) {
 }
 
 void Connector::send_request(const ExchangeRef& exchange, Time now) {
-    const Duration attempt = context_.timeouts.attempt;
+    const Duration attempt = domain_.timeouts.attempt;
     const unsigned sent = exchange->requests_sent++;
     courier_.send(compose(Step::kRequest, *exchange), exchange->terms.path);
     resend_at(exchange,
               now + (exchange->terms.path.carrier == CarrierKind::kDatagram
-                         ? doubled(kFirstResend, sent, context_.config.carriers.datagram_resend)
+                         ? doubled(kFirstResend, sent, domain_.config.carriers.datagram_resend)
                          : doubled(attempt / 4, sent, 4 * attempt)));
 }
 
@@ -185,7 +185,7 @@ void Connector::connect(const ExchangeRef& exchange) {
     if (exchange->terms.initiator) {
         asking_.set(exchange, kNever);
         // While our adapter works, a repeated request tells the peer that we have not given up.
-        resend_at(exchange, Clock::now() + context_.timeouts.attempt / 2);
+        resend_at(exchange, Clock::now() + domain_.timeouts.attempt / 2);
     }
     const Path& path = exchange->terms.path;
     const Handshake& heard = exchange->heard;
@@ -198,7 +198,7 @@ void Connector::connect(const ExchangeRef& exchange) {
         };
     } else {
         const ibv_ah_attr address = address_vector(ports_[path.local_port], path,
-                                                   context_.config.queue_pair, exchange->terms.id);
+                                                   domain_.config.queue_pair, exchange->terms.id);
         const QueuePair::Remote remote{address, path.mtu, reads, heard.qpn, heard.psn, heard.ece};
         call = [queue_pair, remote] { queue_pair->connect(remote); };
     }
@@ -242,7 +242,7 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
         if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
         if (failure && failure->cause == Cause::kForbidden) owner_.on_forbidden(exchange->peer);
         if (exchange->dropped) {
-            context_.control.offload({CallQueue::Kind::kDestroy, port},
+            domain_.control.offload({CallQueue::Kind::kDestroy, port},
                                      [next = std::move(next)] {});
         } else if (failure) {
             fail(exchange, *failure);
@@ -250,11 +250,11 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
             guarded(exchange, next);
         }
     };
-    context_.control.offload(
+    domain_.control.offload(
         {CallQueue::Kind::kCommands, port},
         [this, finish, call = std::move(call), then = std::move(then)]() mutable {
             const auto failure = failure_of(std::exchange(call, {}));
-            context_.control.post([finish, failure, then = std::move(then)]() mutable {
+            domain_.control.post([finish, failure, then = std::move(then)]() mutable {
                 finish(std::move(then), failure);
             });
         });
@@ -292,7 +292,7 @@ void Connector::unfile(const ExchangeRef& exchange) {
 void Connector::discard(Exchange& exchange) {
     if (!exchange.queue_pair && !exchange.cm_id) return;
     // A queue pair goes before its id: a pair destroys its second member first.
-    context_.control.offload(
+    domain_.control.offload(
         {CallQueue::Kind::kDestroy, exchange.terms.path.local_port},
         [held = std::pair(std::move(exchange.cm_id), std::move(exchange.queue_pair))] {});
 }
@@ -311,8 +311,8 @@ void Connector::on_message(const Handshake& message, CarrierKind carrier,
 
 void Connector::on_request(const Handshake& request, const Path& path, std::shared_ptr<CmId> id) {
     const Time now = Clock::now();
-    const Time stale_at = now + 4 * std::max<Duration>(context_.config.carriers.datagram_resend,
-                                                       4 * context_.timeouts.attempt);
+    const Time stale_at = now + 4 * std::max<Duration>(domain_.config.carriers.datagram_resend,
+                                                       4 * domain_.timeouts.attempt);
     ExchangeRef exchange = exchanges_.find(request.link_id, false);
     if (exchange && !id) {  // our answer is late, or was lost
         if (exchange->stage == Stage::kQueued && !exchange->cm_id)
@@ -329,7 +329,7 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
     // outage may be far into its back-off; librdmacm's cannot be hurried, so it races the peer's.
     bool ours_stands = own && own->stage >= Stage::kAsking &&
                        (self_.key() < request.from.key() || own->stage != Stage::kAsking);
-    if (ours_stands && id && now - own->asked_at > context_.timeouts.attempt) {
+    if (ours_stands && id && now - own->asked_at > domain_.timeouts.attempt) {
         ours_stands = false;
         own = nullptr;
     }
@@ -396,11 +396,11 @@ void Connector::on_answer(const Handshake& message, const Path& path) {
     if (exchange->peer != message.from || exchange->stage != Stage::kAsking || exchange->cm_id)
         return;
     const Time now = Clock::now();
-    asking_.set(exchange, now + context_.timeouts.attempt);
+    asking_.set(exchange, now + domain_.timeouts.attempt);
     if (message.step == Step::kNoRoom) return fail(exchange, {Cause::kPeerClosed});
     if (message.step == Step::kLimit) return fail(exchange, {Cause::kPeerLimit});
     if (message.step == Step::kBusy) {
-        resend_at(exchange, std::max(exchange->resend_at, now + context_.timeouts.ping));
+        resend_at(exchange, std::max(exchange->resend_at, now + domain_.timeouts.ping));
         return owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kBusy);
     }
     owner_.on_attempt_news(exchange->peer, exchange->attempt_id, AttemptNews::kAnswered);

@@ -11,7 +11,7 @@ class Connector {
 public:
     // Opens the carriers; one that cannot be opened is not offered. Only the control thread may
     // change `ports` and `adapters`.
-    Connector(LinkContext& context, const std::vector<Port>& ports, const Adapters& adapters,
+    Connector(Domain& domain, const std::vector<Port>& ports, const Adapters& adapters,
               Directory& directory, Log& log, uint64_t secret, LinkOwner& owner);
 
     // Any thread may call these, with or without the data lock.
@@ -64,7 +64,7 @@ private:
 
     Handshake compose(Handshake::Step step, const Exchange& exchange) const;
 
-    LinkContext& context_;
+    Domain& domain_;
     const std::vector<Port>& ports_;
     const Adapters& adapters_;
     const ProcessName self_;

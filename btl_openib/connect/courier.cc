@@ -7,28 +7,28 @@ namespace openib {
 using namespace std::chrono_literals;
 using Step = Handshake::Step;
 
-Courier::Courier(LinkContext& context, const std::vector<Port>& ports, Directory& directory,
+Courier::Courier(Domain& domain, const std::vector<Port>& ports, Directory& directory,
                  uint64_t secret, LinkOwner& owner,
                  std::function<void(const Handshake&)> on_message)
-    : context_(context), ports_(ports), self_(directory.self()), secret_(secret), owner_(owner) {
-    const CarrierConfig& config = context.config.carriers;
-    const bool answers_roll_calls = context.config.wait_for_stopped && config.has_name_service;
+    : domain_(domain), ports_(ports), self_(directory.self()), secret_(secret), owner_(owner) {
+    const CarrierConfig& config = domain.config.carriers;
+    const bool answers_roll_calls = domain.config.wait_for_stopped && config.has_name_service;
     if (config.name_service_priority != 0 || answers_roll_calls)
-        name_service_.emplace(directory, context.control, secret, std::move(on_message));
+        name_service_.emplace(directory, domain.control, secret, std::move(on_message));
     // The first roll call comes a quarter of the way to the timeout.
     if (answers_roll_calls)
-        listen_at_ = Clock::now() + std::min<Duration>(context.timeouts.reconnect / 8, 8s);
+        listen_at_ = Clock::now() + std::min<Duration>(domain.timeouts.reconnect / 8, 8s);
 }
 
 void Courier::listen_for(const Port& port) {
-    const CarrierConfig& config = context_.config.carriers;
+    const CarrierConfig& config = domain_.config.carriers;
     if (config.name_service_priority == 0 || port.device->iwarp) return;
     const bool first_choice =
         !port.card.has_own_carrier() ||
         config.name_service_priority > std::max(config.datagram_priority, config.rdmacm_priority);
     // As a fallback it is not needed sooner, and short jobs never pay for the look-up.
     listen_at_ =
-        std::min(listen_at_, Clock::now() + (first_choice ? 0s : context_.timeouts.attempt));
+        std::min(listen_at_, Clock::now() + (first_choice ? 0s : domain_.timeouts.attempt));
 }
 
 Time Courier::tick(Time now) {
@@ -103,7 +103,7 @@ void Courier::answer(const Handshake& message, const Path& path, Step step) {
 
 void Courier::tell(Step step, ProcessName peer, uint64_t secret, const Path& path, uint64_t id,
                    uint32_t received) {
-    context_.control.post([=, this] {
+    domain_.control.post([=, this] {
         Handshake message = compose(step, peer, secret, path, id);
         message.psn = received;
         send(message, path);
@@ -111,7 +111,7 @@ void Courier::tell(Step step, ProcessName peer, uint64_t secret, const Path& pat
 }
 
 void Courier::call_roll(ProcessName peer, uint64_t secret) {
-    context_.control.post([=, this] {
+    domain_.control.post([=, this] {
         if (closed_) return;
         const Path path = name_service_path();
         send(compose(Step::kRollCall, peer, secret, path, 0), path);

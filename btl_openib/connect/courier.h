@@ -10,7 +10,7 @@ namespace openib {
 class Courier {
 public:
     // `on_message` gets what comes through the name service.
-    Courier(LinkContext& context, const std::vector<Port>& ports, Directory& directory,
+    Courier(Domain& domain, const std::vector<Port>& ports, Directory& directory,
             uint64_t secret, LinkOwner& owner, std::function<void(const Handshake&)> on_message);
 
     // Any thread may call these two, and only the control thread the rest.
@@ -40,7 +40,7 @@ public:
     bool relay(const Handshake& message, const Path& path);
 
 private:
-    LinkContext& context_;
+    Domain& domain_;
     const std::vector<Port>& ports_;
     const ProcessName self_;
     const uint64_t secret_;

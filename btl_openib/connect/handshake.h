@@ -42,7 +42,7 @@ struct Handshake {
     uint8_t reads_in_flight = 0;
     uint16_t pkey = 0;
     uint8_t global = 0;
-    uint8_t optional = 0;  // 1: not worth parking a busy link for
+    uint8_t optional = 0;  // 1: not worth evicting a busy link for
 
     // librdmacm exchanges the rest itself, and has no room for it.
     Gid from_gid{};

@@ -6,11 +6,11 @@ libengine_la_SOURCES += \
 	btl_openib/link/credits.h \
 	btl_openib/link/datagram_port.cc \
 	btl_openib/link/datagram_port.h \
+	btl_openib/link/domain.h \
 	btl_openib/link/failure.cc \
 	btl_openib/link/failure.h \
 	btl_openib/link/link.cc \
 	btl_openib/link/link.h \
-	btl_openib/link/link_context.h \
 	btl_openib/link/process.cc \
 	btl_openib/link/process.h \
 	btl_openib/link/queue_pair.cc \

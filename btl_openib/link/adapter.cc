@@ -4,17 +4,17 @@
 
 namespace openib {
 
-Adapter::Adapter(LinkContext& context, Device& device, Backend backend, bool shared_receives,
+Adapter::Adapter(Domain& domain, Device& device, Backend backend, bool shared_receives,
                  uint32_t vector)
     : device(device),
-      driver(device, backend, context.lock),
-      context_(context),
+      driver(device, backend, domain.lock),
+      domain_(domain),
       vector_(vector % std::max(device.context->num_comp_vectors, 1)),
       channel_(created(ibv_create_comp_channel(device.context.get()), "ibv_create_comp_channel")) {
     set_nonblocking(channel_->fd);
     // On iWARP a send that finds no receive ends the connection, so none is ever shared there.
-    if (shared_receives && !device.iwarp) shared_receives_ = SharedReceives::open(context, driver);
-    const MemoryBudget& budget = context.budget;
+    if (shared_receives && !device.iwarp) shared_receives_ = SharedReceives::open(domain, driver);
+    const MemoryBudget& budget = domain.budget;
     const uint32_t per_link = budget.send_depth + (shared_receives_ ? 0 : budget.receives_per_link);
     next_cq_size_ =
         budget.likely_links * per_link + (shared_receives_ ? shared_receives_->depth() : 0) +
@@ -36,19 +36,19 @@ CompletionQueue& Adapter::claim(uint32_t entries) {
         // Providers add an entry, and round up to a power of two.
         const uint32_t size = std::min(std::bit_ceil(least + 1) - 1, device.limits.max_cq_depth);
         CqHandle handle(
-            create_queue(context_.cache, Resource::kCompletionQueue, "ibv_create_cq",
+            create_queue(domain_.cache, Resource::kCompletionQueue, "ibv_create_cq",
                          [&] { return driver.create_cq(size, channel_.get(), vector_); }));
         cq.queue = std::make_unique<CompletionQueue>(driver, std::move(handle));
         return size;
     };
     uint32_t size = 0;
     try {
-        size = create(std::max({needed, next_cq_size_, context_.config.queue_pair.cq_size}));
+        size = create(std::max({needed, next_cq_size_, domain_.config.queue_pair.cq_size}));
     } catch (const LimitError&) {
         size = create(needed);
     }
     succeeded(cq.queue->arm(), "ibv_req_notify_cq");
-    cq.charge.emplace(context_.counters, completion_queue_bytes(size));
+    cq.charge.emplace(domain_.counters, completion_queue_bytes(size));
     cq.unclaimed = size - needed;
     next_cq_size_ = size * 2;
     cq_count_.store(count + 1, std::memory_order_release);

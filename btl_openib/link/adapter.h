@@ -11,7 +11,7 @@ class Link;
 class Adapter {
 public:
     // Blocks. `vector` spreads the interrupts of a host's ranks over the adapter's vectors.
-    Adapter(LinkContext& context, Device& device, Backend backend, bool shared_receives,
+    Adapter(Domain& domain, Device& device, Backend backend, bool shared_receives,
             uint32_t vector);
     Adapter(const Adapter&) = delete;
     Adapter& operator=(const Adapter&) = delete;
@@ -69,7 +69,7 @@ private:
 
     std::atomic<size_t> cq_count_{0};
     size_t last_polled_ = 0;
-    LinkContext& context_;
+    Domain& domain_;
     const uint32_t vector_;
     CompletionChannelHandle channel_;
     std::mutex claims_;  // never taken under the data lock

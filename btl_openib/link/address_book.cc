@@ -19,19 +19,19 @@ void Destination::drop_waiting() {
     waiting_count_ = 0;
 }
 
-AddressBook::AddressBook(LinkContext& context, Adapter& adapter, HandleUser& owner, Log& log)
-    : context_(context),
+AddressBook::AddressBook(Domain& domain, Adapter& adapter, HandleUser& owner, Log& log)
+    : domain_(domain),
       adapter_(adapter),
       owner_(owner),
       log_(log),
-      share_(share_of_handles(adapter.device.attributes, context.budget.local_size)) {}
+      share_(share_of_handles(adapter.device.attributes, domain.budget.local_size)) {}
 
 Destination& AddressBook::destination(DatagramPort& port, const Path& path) {
     return destinations_.try_emplace(path, port, path).first->second;
 }
 
 void AddressBook::resolve(Destination& destination) {
-    const Timeouts& timeouts = context_.timeouts;
+    const Timeouts& timeouts = domain_.timeouts;
     const Duration pause = doubled(timeouts.ping / 8, destination.failures_, timeouts.attempt);
     if (destination.resolving_ ||
         !owner_.port().gid_index(destination.path.local_gid, destination.path.kind) ||
@@ -45,7 +45,7 @@ void AddressBook::resolve(Destination& destination) {
 // After a refusal, others have the rest of our share for now.
 bool AddressBook::has_room() const {
     return count_ == 0 ||
-           (count_ < share_ && Clock::now() - refused_at_ > context_.timeouts.attempt);
+           (count_ < share_ && Clock::now() - refused_at_ > domain_.timeouts.attempt);
 }
 
 void AddressBook::serve() {
@@ -101,10 +101,10 @@ void AddressBook::forget_all() {
 // On RoCE, making an address handle can wait a second for ARP.
 void AddressBook::create(Destination& destination, AddressHandle replaced) {
     const Port& port = owner_.port();
-    context_.control.offload(
+    domain_.control.offload(
         {CallQueue::Kind::kAddresses, port.index},
         [this, &destination, epoch = epoch_,
-         attributes = address_vector(port, destination.path, context_.config.queue_pair),
+         attributes = address_vector(port, destination.path, domain_.config.queue_pair),
          old = std::make_shared<AddressHandle>(std::move(replaced))]() mutable {
             DataLock::forbid("ibv_create_ah");
             old->reset();
@@ -113,7 +113,7 @@ void AddressBook::create(Destination& destination, AddressHandle replaced) {
                 address.handle.reset(ibv_create_ah(adapter_.device.domain.get(), &attributes));
             const int code = address.handle || shut_down_ ? 0 : errno;
             address.vector = adapter_.driver.vector_of(address.handle.get());
-            const std::lock_guard hold(context_.lock);
+            const std::lock_guard hold(domain_.lock);
             if (epoch == epoch_) {
                 on_created(destination, address, code);
             } else {
@@ -143,18 +143,17 @@ void AddressBook::on_created(Destination& destination, AddressEntry& address, in
     if (!lacks_room(code) || destination.failures_ != kRefusalsBeforeReport) return;
     const std::string text = fmt::format(
         "{} refuses address handles ({}), so datagrams cannot be sent from it. All processes of "
-        "the "
-        "host share its {} (max_ah). Run fewer ranks a host, or end the jobs that hold them.",
+        "the host share its {} (max_ah). Run fewer ranks a host, or end the jobs that hold them.",
         owner_.port().card.name, std::generic_category().message(code),
         adapter_.device.attributes.max_ah);
-    context_.control.post([&log = log_, text] { log.report("address-handles", text); });
+    domain_.control.post([&log = log_, text] { log.report("address-handles", text); });
 }
 
 void AddressBook::destroy(AddressHandle handle) {
-    context_.control.offload({CallQueue::Kind::kAddresses, owner_.port().index},
+    domain_.control.offload({CallQueue::Kind::kAddresses, owner_.port().index},
                              [this, old = std::make_shared<AddressHandle>(std::move(handle))] {
                                  old->reset();
-                                 const std::lock_guard hold(context_.lock);
+                                 const std::lock_guard hold(domain_.lock);
                                  --count_;
                                  serve();
                              });

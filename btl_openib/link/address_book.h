@@ -43,7 +43,7 @@ private:
     uint8_t failures_ = 0;
     Time failed_at_{};
     uint32_t waiting_count_ = 0;
-    Queue<Buffer> waiting_;  // for the handle, or for a slot; `request` holds the queue pair number
+    Queue<Buffer> waiting_;  // for the handle, or for a slot
 };
 
 // The send queue whose requests name the handles.
@@ -63,7 +63,7 @@ protected:
 
 class AddressBook {
 public:
-    AddressBook(LinkContext& context, Adapter& adapter, HandleUser& owner, Log& log);
+    AddressBook(Domain& domain, Adapter& adapter, HandleUser& owner, Log& log);
 
     Destination& destination(DatagramPort& port, const Path& path);
     // Sees to a handle for it, unless that is under way or has just failed.
@@ -84,7 +84,7 @@ private:
     void on_created(Destination& destination, AddressEntry& address, int code);
     void destroy(AddressHandle handle);
 
-    LinkContext& context_;
+    Domain& domain_;
     Adapter& adapter_;
     HandleUser& owner_;
     Log& log_;

@@ -14,14 +14,14 @@ uint32_t fitted(uint32_t wanted, const DeviceLimits& limits) {
     return std::max(std::min({wanted, limits.max_qp_depth, limits.max_cq_depth / 4}), 1U);
 }
 
-QpHandle create_datagram_queue_pair(LinkContext& context, const Driver& driver,
+QpHandle create_datagram_queue_pair(Domain& domain, const Driver& driver,
                                     const CompletionQueue& completions, uint32_t sends,
                                     uint32_t receives, uint32_t max_inline) {
     ibv_qp_init_attr creation{};
     creation.send_cq = creation.recv_cq = completions.handle();
     creation.qp_type = IBV_QPT_UD;
     creation.cap = {sends, receives, 1, 1, max_inline};
-    return QpHandle(create_queue(context.cache, Resource::kQueuePair, "ibv_create_qp",
+    return QpHandle(create_queue(domain.cache, Resource::kQueuePair, "ibv_create_qp",
                                  [&] { return driver.create_qp(creation); }));
 }
 
@@ -31,25 +31,25 @@ uint16_t first_pkey_index(const Port& port) {
 
 }  // namespace
 
-DatagramPort::DatagramPort(LinkContext& context, Adapter& adapter, const Port& port,
+DatagramPort::DatagramPort(Domain& domain, Adapter& adapter, const Port& port,
                            const Port& fresh, Log& log)
-    : context_(context),
+    : domain_(domain),
       adapter_(adapter),
       port_(port),
       number_(port.number),
-      sends_(fitted(context.budget.datagram_sends, adapter.device.limits)),
-      receives_(fitted(context.budget.datagram_receives, adapter.device.limits)),
-      stride_(sizeof(ibv_grh) + std::max(context.budget.datagram_size, kSmallestDatagram)),
-      max_inline_(context.budget.inline_datagrams ? adapter.device.limits.max_datagram_inline : 0),
+      sends_(fitted(domain.budget.datagram_sends, adapter.device.limits)),
+      receives_(fitted(domain.budget.datagram_receives, adapter.device.limits)),
+      stride_(sizeof(ibv_grh) + std::max(domain.budget.datagram_size, kSmallestDatagram)),
+      max_inline_(domain.budget.inline_datagrams ? adapter.device.limits.max_datagram_inline : 0),
       pkey_index_(first_pkey_index(fresh)),
       lent_(receives_),
-      slab_(context.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
-      addresses_(context, adapter, *this, log),
-      charge_(context.counters, send_queue_bytes(sends_, max_inline_) / (max_inline_ == 0 ? 2 : 1) +
+      slab_(domain.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
+      addresses_(domain, adapter, *this, log),
+      charge_(domain.counters, send_queue_bytes(sends_, max_inline_) / (max_inline_ == 0 ? 2 : 1) +
                                     receive_queue_bytes(receives_)),
       completions_(adapter.claim(sends_ + receives_)),
       queues_(adapter.driver,
-              create_datagram_queue_pair(context, adapter.driver, completions_, sends_, receives_,
+              create_datagram_queue_pair(domain, adapter.driver, completions_, sends_, receives_,
                                          max_inline_),
               completions_, nullptr),
       queue_(queues_, max_inline_) {
@@ -86,13 +86,13 @@ void DatagramPort::on_port_changed() {
     if (!running_ || (port_.active && first_pkey_index(port_) != pkey_index_)) return restart();
     forget_addresses();
     if (!port_.active || shut_down_) return;
-    context_.control.offload({CallQueue::Kind::kCommands, port_.index}, [this] {
+    domain_.control.offload({CallQueue::Kind::kCommands, port_.index}, [this] {
         ibv_qp_attr attributes{};
         ibv_qp_init_attr creation{};
         if (ibv_query_qp(queues_.qp(), &attributes, IBV_QP_STATE, &creation) == 0 &&
             attributes.qp_state == IBV_QPS_RTS)
             return;
-        const std::lock_guard hold(context_.lock);
+        const std::lock_guard hold(domain_.lock);
         restart();
     });
 }
@@ -118,7 +118,7 @@ void DatagramPort::restart() {
         } catch (const std::system_error&) {
             works = false;
         }
-        const std::lock_guard hold(context_.lock);
+        const std::lock_guard hold(domain_.lock);
         restarting_ = false;
         restarted_at_ = Clock::now();
         if (restart_again_) {
@@ -127,7 +127,7 @@ void DatagramPort::restart() {
             start();
         }
     };
-    context_.control.offload({CallQueue::Kind::kCommands, port_.index}, call);
+    domain_.control.offload({CallQueue::Kind::kCommands, port_.index}, call);
 }
 
 Destination& DatagramPort::destination(Path path) {
@@ -142,7 +142,7 @@ void DatagramPort::send(Destination& to, uint32_t qpn, ByteView header, ByteView
 
 void DatagramPort::send_later(Destination& to, uint32_t qpn, ByteView header, ByteView rest) {
     if (!running_) {
-        if (!restarting_ && Clock::now() - restarted_at_ > context_.timeouts.ping) restart();
+        if (!restarting_ && Clock::now() - restarted_at_ > domain_.timeouts.ping) restart();
         return;
     }
     if (!port_.active) return;
@@ -152,7 +152,7 @@ void DatagramPort::send_later(Destination& to, uint32_t qpn, ByteView header, By
     Buffer* datagram = allocate_heap_buffer(header.size() + rest.size());
     copy_bytes(rest, copy_bytes(header, datagram->data));
     datagram->size = header.size() + rest.size();
-    datagram->request = qpn;
+    datagram->qpn = qpn;
     to.waiting_.push(datagram);
     if (to.waiting_count_++ == 0 && has_handle) join_backlog(to);
 }
@@ -170,7 +170,7 @@ void DatagramPort::post(AddressEntry& to, uint32_t qpn, ByteView header, ByteVie
 
 void DatagramPort::on_refused_post(int code) {
     if (error_of(code) == EACCES) {
-        context_.verbs_are_forbidden = true;
+        domain_.verbs_are_forbidden = true;
     } else if (error_of(code) != ENOMEM) {
         restart();
     }
@@ -178,7 +178,7 @@ void DatagramPort::on_refused_post(int code) {
 
 // The receiver drops a datagram that is too short for a header.
 void DatagramPort::hasten_completion(AddressEntry& address) {
-    context_.work.rouse();
+    domain_.work.rouse();
     if (reached(signalled_, address.last_send) || full()) return;
     signal_at_ = posted_ + 1;
     post(address, address.some_qpn, bytes_of(uint8_t{}), {});
@@ -187,7 +187,7 @@ void DatagramPort::hasten_completion(AddressEntry& address) {
 void DatagramPort::on_resolved(Destination& destination) {
     destination.address_.last_send = completed_;
     if (destination.waiting_.empty()) return;
-    destination.address_.some_qpn = destination.waiting_.front()->request;
+    destination.address_.some_qpn = destination.waiting_.front()->qpn;
     join_backlog(destination);
     send_backlog();
 }
@@ -195,7 +195,7 @@ void DatagramPort::on_resolved(Destination& destination) {
 // The completion that frees a slot raises no event, so the progress thread must poll for it.
 void DatagramPort::join_backlog(Destination& destination) {
     backlog_.push_back(&destination);
-    context_.work.rouse();
+    domain_.work.rouse();
 }
 
 void DatagramPort::send_backlog() {
@@ -204,7 +204,7 @@ void DatagramPort::send_backlog() {
         backlog_.pop_front();
         Buffer* datagram = to.waiting_.pop();
         if (--to.waiting_count_ != 0) backlog_.push_back(&to);
-        post(to.address_, datagram->request, {datagram->data, datagram->size}, {});
+        post(to.address_, datagram->qpn, {datagram->data, datagram->size}, {});
         release(datagram);
     }
 }

@@ -21,7 +21,7 @@ public:
 
     // Blocks, and throws if the port cannot have a UD queue pair. Call start() next. `fresh` is
     // what `port` is about to become.
-    DatagramPort(LinkContext& context, Adapter& adapter, const Port& port, const Port& fresh,
+    DatagramPort(Domain& domain, Adapter& adapter, const Port& port, const Port& fresh,
                  Log& log);
     DatagramPort(const DatagramPort&) = delete;
     DatagramPort& operator=(const DatagramPort&) = delete;
@@ -122,7 +122,7 @@ private:
     void join_backlog(Destination& destination);
     void send_backlog();
 
-    LinkContext& context_;
+    Domain& domain_;
     Adapter& adapter_;
     const Port& port_;
     const uint8_t number_;  // for use without the lock

@@ -27,7 +27,7 @@ Failure refusal(const char* call, int code) {
 
 }  // namespace
 
-Link::Link(LinkContext& context, Channel& channel, WorkItem& owner,
+Link::Link(Domain& domain, Channel& channel, WorkItem& owner,
            std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms)
     : queue_(queue_pair->queues(), queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
       depth_(queue_pair->send_depth),
@@ -38,7 +38,7 @@ Link::Link(LinkContext& context, Channel& channel, WorkItem& owner,
       device_(queue_pair->adapter.device.index),
       credits_(std::max<size_t>(queue_pair->own_receives.size(), kLeastReceives)),
       shared_receives_(queue_pair->adapter.shared_receives()),
-      context_(context),
+      domain_(domain),
       channel_(channel),
       owner_(owner),
       adapter_(queue_pair->adapter),
@@ -46,7 +46,7 @@ Link::Link(LinkContext& context, Channel& channel, WorkItem& owner,
       terms_(terms),
       number_(adapter_.add(*this, queue_pair_->qpn)),
       own_receives_posted_(queue_pair_->own_receives.size()) {
-    if (shared_receives_ && context.budget.likely_links <= kMostLinksWithFirstLoan)
+    if (shared_receives_ && domain.budget.likely_links <= kMostLinksWithFirstLoan)
         credits_.widen(shared_receives_->lend(kFirstLoan));
 }
 
@@ -58,16 +58,16 @@ Link::~Link() {
     }
     // Its receive buffers may have been in a delivery until now.
     if (queue_pair_) {
-        context_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
+        domain_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
                                  [doomed = std::move(queue_pair_)] {});
     }
 }
 
 void Link::enter(State state) {
-    context_.counters.connections -= connected();
+    domain_.counters.connections -= connected();
     state_ = state;
     was_ready_ = was_ready_ || state == State::kReady;
-    context_.counters.connections += connected();
+    domain_.counters.connections += connected();
     allowed_until_ = posted_;
     if (state <= State::kFailed) state_since_ = Clock::now();
 }
@@ -76,7 +76,7 @@ void Link::on_hello(const RemoteEnd& remote) {
     remote_ = remote;
     if (!terms_.initiator) note_due(kHello);
     enter(State::kReady);
-    context_.work.add_urgent(owner_);
+    domain_.work.add_urgent(owner_);
 }
 
 void Link::note_told(Due what) {
@@ -153,7 +153,7 @@ void Link::allow_unsignalled(uint32_t most) {
 }
 
 void Link::ask_if_ordered(std::function<void(bool)> then) const {
-    const auto ask = [&lock = context_.lock, own = queue_pair_, then = std::move(then)] {
+    const auto ask = [&lock = domain_.lock, own = queue_pair_, then = std::move(then)] {
         bool ordered = false;
         own->use([&](ibv_qp* qp) {
             ordered =
@@ -162,16 +162,16 @@ void Link::ask_if_ordered(std::function<void(bool)> then) const {
         const std::lock_guard hold(lock);
         then(ordered);
     };
-    context_.control.offload({CallQueue::Kind::kCommands, path().local_port}, ask);
+    domain_.control.offload({CallQueue::Kind::kCommands, path().local_port}, ask);
 }
 
 bool Link::on_refused_post(int code) {
     allowed_until_ = posted_;
     code = error_of(code);
     if (code == ENOMEM || code == EAGAIN) {
-        context_.work.add(owner_);
+        domain_.work.add(owner_);
     } else {
-        if (code == EACCES) context_.verbs_are_forbidden = true;
+        if (code == EACCES) domain_.verbs_are_forbidden = true;
         fail(refusal("ibv_post_send", code));
     }
     return false;
@@ -195,7 +195,7 @@ void Link::recall_credits(uint16_t window) {
     if (!greeted() || credits_.window() - credits_.surplus() <= window) return;
     credits_.narrow_to(window);
     note_due(kRecall);
-    context_.work.add(owner_);
+    domain_.work.add(owner_);
 }
 
 bool Link::on_surrender(uint16_t count) {
@@ -216,14 +216,14 @@ bool Link::watch(Time now, Duration patience, bool waiting) {
     // A request that waits for a receive holds the probe up. The adapter can tell that from a dead
     // path, unless it is set to retry for good.
     const bool left_to_adapter =
-        remote_.may_lack_receives && context_.config.queue_pair.ack_timeout != 0;
+        remote_.may_lack_receives && domain_.config.queue_pair.ack_timeout != 0;
     if (confirmed_ == posted_) {
         silent_since_ = kNever;
     } else if (lives || silent_since_ == kNever) {
         silent_since_ = now;
     } else if (now - silent_since_ > patience && !left_to_adapter) {
         fail({Cause::kTimeout, fmt::format("no answer for {:g} s (btl_openib_link_timeout)",
-                                           seconds_of(context_.timeouts.link))});
+                                           seconds_of(domain_.timeouts.link))});
     }
     return silent_since_ != kNever;
 }
@@ -232,13 +232,13 @@ void Link::start_eviction(bool urgent) {
     evicts_urgently_ = evicts_urgently_ || urgent;
     if (state_ != State::kReady) return;
     enter(State::kEvicting);
-    context_.work.add_urgent(owner_);
+    domain_.work.add_urgent(owner_);
 }
 
 void Link::on_peer_evicts() {
     start_eviction(true);
     evict_heard_ = true;
-    context_.work.add_urgent(owner_);
+    domain_.work.add_urgent(owner_);
 }
 
 void Link::cancel_eviction() {
@@ -258,14 +258,14 @@ void Link::fail(Failure failure) {
     failure_ = std::move(failure);
     if (!alive()) return;
     enter(State::kFailed);
-    context_.work.add_urgent(owner_);
+    domain_.work.add_urgent(owner_);
 }
 
 void Link::on_peer_fenced(bool asks) {
     fail({Cause::kPeerClosed});
     fenced_by_peer_ = true;
     owes_fence_answer_ = asks;
-    context_.work.add_urgent(owner_);
+    domain_.work.add_urgent(owner_);
 }
 
 Time Link::tear_down(Time now, bool shutting_down) {
@@ -276,7 +276,7 @@ Time Link::tear_down(Time now, bool shutting_down) {
         detach();
         enter(State::kFencing);
         // A driver can take seconds over one whose packets wait for a dead wire.
-        context_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
+        domain_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
                                  [doomed = queue_pair_] { doomed->destroy(); });
     } else if (state_ == State::kFlushing && now >= flush_deadline_) {
         destroy_queue_pair();
@@ -289,17 +289,17 @@ Time Link::tear_down(Time now, bool shutting_down) {
 void Link::start_flush() {
     enter(State::kFlushing);
     call_under_way_ = true;
-    context_.control.offload({CallQueue::Kind::kFlush, path().local_port}, [this,
+    domain_.control.offload({CallQueue::Kind::kFlush, path().local_port}, [this,
                                                                             own = queue_pair_] {
         const bool in_error = own->flush();
-        const std::lock_guard hold(context_.lock);
+        const std::lock_guard hold(domain_.lock);
         call_under_way_ = false;
         in_error_ = in_error;
         const bool worth_waiting = in_error && !adapter_.dead && (was_ready_ || posted_ != 0);
         // Its completion marks the end of the unsignalled requests.
         const bool refused = worth_waiting && was_ready_ && free_slots() != 0 && !confirm();
         flush_deadline_ = Clock::now() + (worth_waiting && !refused ? kLongestFlush : Duration{});
-        context_.work.add_urgent(owner_);
+        domain_.work.add_urgent(owner_);
     });
 }
 
@@ -312,12 +312,12 @@ bool Link::flushed() const {
 void Link::destroy_queue_pair() {
     enter(State::kDestroying);
     call_under_way_ = true;
-    context_.control.offload({CallQueue::Kind::kFlush, path().local_port},
+    domain_.control.offload({CallQueue::Kind::kFlush, path().local_port},
                              [this, own = queue_pair_] {
                                  own->destroy();
-                                 const std::lock_guard hold(context_.lock);
+                                 const std::lock_guard hold(domain_.lock);
                                  call_under_way_ = false;
-                                 context_.work.add_urgent(owner_);
+                                 domain_.work.add_urgent(owner_);
                              });
 }
 

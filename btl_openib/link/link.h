@@ -60,7 +60,7 @@ public:
     static uint32_t request_number_of(uint64_t request_id) { return request_id >> 32; }
 
     // The link only carries `channel`, for whoever reads its completions.
-    Link(LinkContext& context, Channel& channel, WorkItem& owner,
+    Link(Domain& domain, Channel& channel, WorkItem& owner,
          std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms);
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
@@ -233,7 +233,7 @@ public:
     Time tear_down(Time now, bool shutting_down);
     void on_last_receive() {
         last_receive_seen_ = true;
-        context_.work.add_urgent(owner_);
+        domain_.work.add_urgent(owner_);
     }
 
     // The fence. What a link carried may be sent again only once neither end can touch memory
@@ -284,7 +284,7 @@ private:
     RemoteEnd remote_;
     Queue<Buffer> held_;
 
-    LinkContext& context_;
+    Domain& domain_;
     Channel& channel_;
     WorkItem& owner_;
     Adapter& adapter_;

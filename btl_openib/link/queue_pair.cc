@@ -4,12 +4,12 @@
 
 namespace openib {
 
-QueuePair::QueuePair(LinkContext& context, Adapter& adapter, uint8_t port_number,
+QueuePair::QueuePair(Domain& domain, Adapter& adapter, uint8_t port_number,
                      uint16_t pkey_index, LinkSlot slot)
     : adapter(adapter),
       psn(random_word() & 0xffffff),
       slot_in_use(slot),
-      context_(context),
+      domain_(domain),
       slot_(std::move(slot)) {
     if (SharedReceives* shared = adapter.shared_receives()) shared->add_queue_pair();
     try {
@@ -26,12 +26,12 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
     const DeviceLimits& limits = adapter.device.limits;
     SharedReceives* shared = adapter.shared_receives();
     const uint32_t deepest = std::min(limits.max_qp_depth, limits.max_cq_depth / 2);
-    send_depth = std::min(std::max(context_.budget.send_depth, kReservedSlots + 1), deepest);
-    const uint32_t receives = shared ? 0 : std::min(context_.budget.receives_per_link, deepest);
+    send_depth = std::min(std::max(domain_.budget.send_depth, kReservedSlots + 1), deepest);
+    const uint32_t receives = shared ? 0 : std::min(domain_.budget.receives_per_link, deepest);
     if (send_depth <= kReservedSlots || (!shared && receives < kLeastReceives))
         throw Error("the adapter's queues are too short: 6 requests and 12 completions are needed");
     reads_in_flight =
-        std::max<uint8_t>(std::min({context_.config.queue_pair.reads_in_flight,
+        std::max<uint8_t>(std::min({domain_.config.queue_pair.reads_in_flight,
                                     limits.max_reads_as_initiator, limits.max_reads_as_target}),
                           1);
     // An error flushes the unsignalled requests too.
@@ -43,7 +43,7 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
     creation.srq = shared ? shared->queue().shared_handle() : nullptr;
     creation.qp_type = IBV_QPT_RC;
     creation.cap = {send_depth, receives, 1, shared ? 0U : 1U, limits.max_inline};
-    QpHandle handle(create_queue(context_.cache, Resource::kQueuePair, "ibv_create_qp",
+    QpHandle handle(create_queue(domain_.cache, Resource::kQueuePair, "ibv_create_qp",
                                  [&] { return adapter.driver.create_qp(creation); }));
     queues_ = std::make_unique<WorkQueues>(adapter.driver, std::move(handle), *cq_,
                                            shared ? &shared->queue() : nullptr);
@@ -51,7 +51,7 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
     qpn = qp->qp_num;
     offered_ece = query_ece(qp);
     max_inline = std::min(limits.max_inline, creation.cap.max_inline_data);
-    charge_.emplace(context_.counters,
+    charge_.emplace(domain_.counters,
                     send_queue_bytes(send_depth, max_inline) + receive_queue_bytes(receives));
 
     ibv_qp_attr attributes{};
@@ -67,8 +67,8 @@ void QueuePair::create(uint8_t port_number, uint16_t pkey_index) {
 }
 
 void QueuePair::provide_receives(uint32_t count) {
-    BufferPool& pool = context_.receive_pool;
-    context_.provisioner.stock(pool, [&] {
+    BufferPool& pool = domain_.receive_pool;
+    domain_.provisioner.stock(pool, [&] {
         while (own_receives.size() < count && pool.free() != 0)
             own_receives.push_back(pool.take_beyond_cap());
         return count - own_receives.size();
@@ -82,7 +82,7 @@ void QueuePair::give_back() {
     destroy();
     if (cq_) adapter.unclaim(*cq_, cq_entries_);
     if (SharedReceives* shared = adapter.shared_receives()) shared->remove_queue_pair();
-    const std::lock_guard hold(context_.lock);
+    const std::lock_guard hold(domain_.lock);
     for (Buffer* buffer : own_receives) release(buffer);
 }
 
@@ -97,7 +97,7 @@ void QueuePair::connect_with(Ece peers, const std::function<void()>& moves) {
 }
 
 void QueuePair::move_to_rts(const Remote& remote) {
-    const QueuePairConfig& config = context_.config.queue_pair;
+    const QueuePairConfig& config = domain_.config.queue_pair;
     ibv_qp_attr attributes{};
     attributes.qp_state = IBV_QPS_RTR;
     attributes.ah_attr = remote.address;

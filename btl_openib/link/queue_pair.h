@@ -25,7 +25,7 @@ public:
     static constexpr uint32_t kReservedSlots = 3;
 
     // Creates it, takes it to INIT and provides its receives. Throws LimitError or another.
-    QueuePair(LinkContext& context, Adapter& adapter, uint8_t port_number, uint16_t pkey_index,
+    QueuePair(Domain& domain, Adapter& adapter, uint8_t port_number, uint16_t pkey_index,
               LinkSlot slot);
     QueuePair(const QueuePair&) = delete;
     QueuePair& operator=(const QueuePair&) = delete;
@@ -76,7 +76,7 @@ private:
     void provide_receives(uint32_t count);
     void give_back();
 
-    LinkContext& context_;
+    Domain& domain_;
     LinkSlot slot_;
     std::mutex mutex_;
     std::shared_ptr<CarrierState> carrier_state_;

@@ -2,48 +2,48 @@
 
 namespace openib {
 
-std::unique_ptr<SharedReceives> SharedReceives::open(LinkContext& context, Driver& driver) {
+std::unique_ptr<SharedReceives> SharedReceives::open(Domain& domain, Driver& driver) {
     const Device& device = driver.device;
     DataLock::forbid("ibv_create_srq");
     // Each completion queue must also hold a full shared queue's worth.
-    const uint32_t depth = std::min({context.budget.shared_receives_at_most,
+    const uint32_t depth = std::min({domain.budget.shared_receives_at_most,
                                      device.limits.max_srq_depth, device.limits.max_cq_depth / 2});
     if (depth < kLeastReceives) return nullptr;
     SrqHandle handle(driver.create_srq(depth));
     if (!handle) return nullptr;
-    auto receives = std::make_unique<SharedReceives>(context, driver, std::move(handle), depth);
+    auto receives = std::make_unique<SharedReceives>(domain, driver, std::move(handle), depth);
     receives->stock();
     return receives;
 }
 
-SharedReceives::SharedReceives(LinkContext& context, Driver& driver, SrqHandle handle,
+SharedReceives::SharedReceives(Domain& domain, Driver& driver, SrqHandle handle,
                                uint32_t depth)
     : batch_(std::clamp(depth / 32, 1U, ReceiveQueue::kLargestBatch)),
-      context_(context),
+      domain_(domain),
       device_(driver.device.index),
       queue_(driver, std::move(handle)),
-      charge_(context.counters, receive_queue_bytes(2 * depth)),  // mlx5 doubles it
+      charge_(domain.counters, receive_queue_bytes(2 * depth)),  // mlx5 doubles it
       depth_(depth),
-      lendable_(depth - std::min(depth, context.budget.likely_links * kLeastReceives + batch_ - 1)),
-      wanted_(context.budget.shared_receives_at_first) {}
+      lendable_(depth - std::min(depth, domain.budget.likely_links * kLeastReceives + batch_ - 1)),
+      wanted_(domain.budget.shared_receives_at_first) {}
 
 void SharedReceives::add_queue_pair() {
-    const std::lock_guard hold(context_.lock);
+    const std::lock_guard hold(domain_.lock);
     ++queue_pairs_;
     // Several links' worth at a time, which keeps the number of regions small.
     if (overcommitted()) wanted_ = std::max(wanted_, posted_ + posted_ / 4);
 }
 
 void SharedReceives::remove_queue_pair() {
-    const std::lock_guard hold(context_.lock);
+    const std::lock_guard hold(domain_.lock);
     --queue_pairs_;
 }
 
 void SharedReceives::stock() {
     try {
-        context_.provisioner.stock(context_.receive_pool, [this] { return fill(); });
+        domain_.provisioner.stock(domain_.receive_pool, [this] { return fill(); });
     } catch (const std::runtime_error&) {
-        const std::lock_guard hold(context_.lock);
+        const std::lock_guard hold(domain_.lock);
         wanted_ = posted_;
         if (posted_ < kLeastReceives) throw;
     }
@@ -52,7 +52,7 @@ void SharedReceives::stock() {
 // Gives the number that are still missing.
 size_t SharedReceives::fill() {
     const uint32_t target = std::min(std::max(wanted_, promised()), depth_);
-    for (Buffer* buffer; posted_ < target && (buffer = context_.receive_pool.take_beyond_cap());
+    for (Buffer* buffer; posted_ < target && (buffer = domain_.receive_pool.take_beyond_cap());
          ++posted_)
         repost(buffer);
     post_idle();
@@ -66,9 +66,9 @@ uint32_t SharedReceives::lend(uint32_t count) {
     lent_ += given;
     if (given < allowed && posted_ < depth_ && !std::exchange(stocking_, true)) {
         wanted_ = promised() + allowed - given;
-        context_.control.offload({CallQueue::Kind::kMemory}, [this] {
+        domain_.control.offload({CallQueue::Kind::kMemory}, [this] {
             stock();
-            const std::lock_guard hold(context_.lock);
+            const std::lock_guard hold(domain_.lock);
             stocking_ = false;
         });
     }

@@ -2,7 +2,7 @@
 // here, so a sender never finds the queue empty. Used under the data lock, except where noted.
 #pragma once
 
-#include "btl_openib/link/link_context.h"
+#include "btl_openib/link/domain.h"
 #include "btl_openib/verbs/receive_queue.h"
 
 namespace openib {
@@ -20,8 +20,8 @@ inline Buffer* buffer_of_receive(uint64_t request_id) {
 class SharedReceives {
 public:
     // Blocks. Null if the adapter refuses one; its links then bring their own receives.
-    static std::unique_ptr<SharedReceives> open(LinkContext& context, Driver& driver);
-    SharedReceives(LinkContext& context, Driver& driver, SrqHandle handle, uint32_t depth);
+    static std::unique_ptr<SharedReceives> open(Domain& domain, Driver& driver);
+    SharedReceives(Domain& domain, Driver& driver, SrqHandle handle, uint32_t depth);
 
     ReceiveQueue& queue() { return queue_; }
     uint32_t depth() const { return depth_; }
@@ -56,7 +56,7 @@ private:
     Buffer* idle_ = nullptr;
     uint32_t idle_count_ = 0;
     const uint32_t batch_;
-    LinkContext& context_;
+    Domain& domain_;
     const uint8_t device_;
     ReceiveQueue queue_;
     const QueueCharge charge_;

@@ -12,7 +12,7 @@ public:
     explicit MatchingLock(const bool& threaded) : taken_(&threaded), threaded_(threaded) {}
 
     [[gnu::always_inline]] bool is_taken() const { return *taken_; }
-    // With the progress thread. Only while no thread holds it or is about to.
+    // With the background thread. Only while no thread holds it or is about to.
     void set_shared(bool shared) { taken_ = shared ? &kAlways : &threaded_; }
 
     std::unique_lock<SpinLock> guard() {

@@ -391,7 +391,8 @@ void Protocol::keep(Message& message) {
         loans_.on_kept(message);
 }
 
-// The progress thread brings none that may be buffered, as admitting can involve any endpoint.
+// Only an application thread passes a message that may be buffered. Making room for it can send
+// on any endpoint, shared memory included, which the background thread must not touch.
 void Protocol::keep_announced(Endpoint& from, const ReadyToSend& ready,
                               RendezvousReceive& rendezvous, ByteView head) {
     auto& message = new_message<AnnouncedMessage>(from, Opcode::kReadyToSend, ready.envelope,

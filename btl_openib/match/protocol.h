@@ -30,7 +30,7 @@ public:
     MatchingLock& lock() { return lock_; }
     // True while `threaded` is, and from share() to unshare().
     [[gnu::always_inline]] bool is_locked() const { return lock_.is_taken(); }
-    // The progress thread may use the protocol only between these two. Call them without the guard,
+    // The background thread may use the protocol only between these two. Call them without the guard,
     // and the second only while there is no background receive and that thread is kept out.
     void share() { lock_.set_shared(true); }
     void unshare();
@@ -79,7 +79,7 @@ public:
         return true;
     }
 
-    // The same on the progress thread, which must keep clear of Open MPI, of shared memory and of
+    // The same on the background thread, which must keep clear of Open MPI, of shared memory and of
     // what sends use without the lock.
     enum class Delivery : uint8_t {
         kDone,

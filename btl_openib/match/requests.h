@@ -39,7 +39,7 @@ struct Request {
 };
 
 // A completion's callback can post the receive that starts the locking, while its caller goes on
-// taking from `plain` without the lock. So the progress thread adds only to `locked`.
+// taking from `plain` without the lock. So the background thread adds only to `locked`.
 struct Finished {
     Queue<Request> plain;
     Queue<Request> locked;

@@ -11,7 +11,7 @@ constexpr auto kPauseAfterRefusal = std::chrono::milliseconds(100);
 }  // namespace
 
 Buffer* allocate_heap_buffer(size_t capacity) {
-    static_assert(sizeof(Buffer) % alignof(uint64_t) == 0);
+    static_assert(sizeof(Buffer) % 16 == 0);
     auto* buffer = new (::operator new(sizeof(Buffer) + capacity)) Buffer;
     buffer->data = reinterpret_cast<std::byte*>(buffer + 1);
     return buffer;

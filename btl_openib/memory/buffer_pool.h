@@ -23,8 +23,10 @@ struct Buffer {
     Peer* sender = nullptr;                  // of a message in the mailbox
     Completion* local_completion = nullptr;  // of a message that was held back
     uint32_t size = 0;
-    uint32_t request = 0;  // the link's request that reads it, or its place in a backlog
+    uint32_t request = 0;  // the link's request that reads it
+    uint32_t order = 0;    // among the messages of a backlog
     uint8_t tag = 0;
+    uint32_t qpn : 24 = 0;  // where a waiting datagram goes
 };
 
 Buffer* allocate_heap_buffer(size_t capacity);

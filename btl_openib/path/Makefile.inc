@@ -42,7 +42,6 @@ libengine_la_SOURCES += \
 	btl_openib/path/software_atomics.h \
 	btl_openib/path/status_tables.cc \
 	btl_openib/path/transfer.h \
-	btl_openib/path/transfer_context.h \
 	btl_openib/path/transfer_queue.cc \
 	btl_openib/path/transfer_queue.h \
 	btl_openib/path/wire.h \

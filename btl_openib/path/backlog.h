@@ -26,7 +26,7 @@ public:
     }
 
     void push(Buffer* message) {
-        message->request = pushed_++;
+        message->order = pushed_++;
         (is_background(message->tag) ? background_ : foreground_).messages.push(message);
         ++count_;
         bytes_ += sizeof(Buffer) + message->size;
@@ -39,7 +39,7 @@ public:
         const Buffer* background = background_.messages.front();
         if (!background) return foreground ? &foreground_ : nullptr;
         const bool yields = foreground && background_.went_last &&
-                            reached(background->request, foreground->request);
+                            reached(background->order, foreground->order);
         return yields ? &foreground_ : &background_;
     }
     void note_turn(const Line& line) { background_.went_last = &line == &background_; }

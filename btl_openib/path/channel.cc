@@ -7,7 +7,7 @@ namespace openib {
 TransferQueue& Channel::open_transfers() {
     if (!transfers_) [[unlikely]] {
         transfers_ =
-            std::make_unique<TransferQueue>(set_.transfers, links_, contact_, notices_, is_self_);
+            std::make_unique<TransferQueue>(set_.resources, links_, contact_, notices_, is_self_);
     }
     return *transfers_;
 }

@@ -7,7 +7,6 @@
 #include "btl_openib/path/datagram_ports.h"
 #include "btl_openib/path/events.h"
 #include "btl_openib/path/send_resources.h"
-#include "btl_openib/path/transfer_context.h"
 
 namespace openib {
 
@@ -15,10 +14,8 @@ class Channel;
 
 class ChannelSet {
 public:
-    ChannelSet(LinkContext& domain, ProcessName self, uint64_t secret)
+    ChannelSet(Domain& domain, ProcessName self, uint64_t secret)
         : resources(domain),
-          transfers{domain.config,     domain.counters, resources.pools,
-                    resources.mailbox, domain.cache,    domain.process.hosts},
           datagrams(domain, self, secret) {}
 
     // The next call of progress, or the progress thread, passes it on.
@@ -37,7 +34,6 @@ public:
     void start_closing() { closing_ = true; }
 
     SendResources resources;
-    TransferContext transfers;
     DatagramPorts datagrams;
     std::deque<Channel*> waiting_for_port;  // for a slot of their datagram port
     std::vector<Channel*> pausing;          // their peers, until the mailbox has drained

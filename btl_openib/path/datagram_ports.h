@@ -16,7 +16,7 @@ struct DatagramAddress {
 
 class DatagramPorts {
 public:
-    DatagramPorts(LinkContext& domain, ProcessName self, uint64_t secret)
+    DatagramPorts(Domain& domain, ProcessName self, uint64_t secret)
         : timer(domain.timeouts, secret), domain_(domain), self_(self), secret_(secret) {}
 
     // Blocks, so it is called without the lock. Notes the queue pair's number on `fresh`, if the
@@ -47,7 +47,7 @@ public:
     RetransmitTimer timer;
 
 private:
-    LinkContext& domain_;
+    Domain& domain_;
     const ProcessName self_;
     const uint64_t secret_;
     const size_t most_quiet_answers_ = domain_.budget.datagram_receives / 8;

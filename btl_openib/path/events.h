@@ -182,7 +182,7 @@ public:
     enum class Leftovers : uint8_t { kNone, kForNow, kForGood };
 
     // Its lock and its work list.
-    virtual LinkContext& domain() = 0;
+    virtual Domain& domain() = 0;
     virtual const Adapters& adapters() const = 0;
     virtual std::vector<Event> take_events() = 0;
     // Reads all completions. Messages go to the mailbox.

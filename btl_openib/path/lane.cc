@@ -50,14 +50,14 @@ bool Lane::post(Piece& rest) {
     const uint32_t key =
         transfer.region && !atomic ? (*transfer.region->local_keys)[link_->device()] : kNoKey;
     size_t most = link_->remote().max_transfer;
-    if (key == kNoKey) most = std::min(most, context_->pools.largest_payload());
+    if (key == kNoKey) most = std::min(most, resources_->pools.largest_payload());
     Piece left = rest;
     const Piece piece = left.cut(most);
     const RemoteAddress remote{transfer.remote_address + piece.offset,
                                transfer.key.keys[link_->remote().device]};
     if (!post_and_log(transfer.op, piece, piece.local(), key, remote)) return false;
     port_load() += piece.size;
-    context_->counters.atomics += atomic;
+    resources_->counters.atomics += atomic;
     rest = left;
     return true;
 }
@@ -86,7 +86,7 @@ uint32_t Lane::collect(RailShares& shares) {
         const Piece piece = request.piece;
         port_load() -= piece.size;
         shares.note_placed(piece.transfer, *link_, piece.size);
-        piece.account(false, context_->mailbox);
+        piece.account(false, resources_->mailbox);
     }
     return finished;
 }
@@ -107,14 +107,14 @@ std::optional<std::string> Lane::beyond_recovery() const {
 
 std::vector<Piece> Lane::withdraw() {
     std::vector<Piece> pieces;
-    context_->counters.reissued_transfers += log_.size();
+    resources_->counters.reissued_transfers += log_.size();
     while (in_flight()) {
         const Request request = log_.pop();
         if (request.bounce) release(request.bounce);
         if (request.piece.transfer) port_load() -= request.piece.size;
         Piece piece = request.piece.transfer ? request.piece : as_transfer(request);
         piece.tries = has_carried_ ? 0 : piece.tries + 1;
-        piece.transfer->is_atomic() ? piece.account(true, context_->mailbox)
+        piece.transfer->is_atomic() ? piece.account(true, resources_->mailbox)
                                     : pieces.push_back(piece);
     }
     while (blocked()) pieces.push_back(waiting_.pop());

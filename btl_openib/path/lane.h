@@ -8,16 +8,16 @@
 #include "btl_openib/link/rails.h"
 #include "btl_openib/path/fifo.h"
 #include "btl_openib/path/short_transfers.h"
-#include "btl_openib/path/transfer_context.h"
+#include "btl_openib/path/send_resources.h"
 
 namespace openib {
 
 class Lane {
 public:
-    Lane(TransferContext& context, Link& link)
-        : context_(&context),
+    Lane(SendResources& resources, Link& link)
+        : resources_(&resources),
           link_(&link),
-          rail_bytes_(&context.counters.rail_bytes(link.path().local_port)) {}
+          rail_bytes_(&resources.counters.rail_bytes(link.path().local_port)) {}
 
     Link* link() const { return link_; }
     bool blocked() const { return !waiting_.empty(); }
@@ -75,9 +75,9 @@ private:
     bool post_request(Transfer::Op op, const Transfer* transfer, Segment local,
                       RemoteAddress remote);
     static Piece as_transfer(const Request& request);
-    size_t& port_load() const { return context_->bytes_in_flight[link_->path().local_port]; }
+    size_t& port_load() const { return resources_->rails.bytes_in_flight[link_->path().local_port]; }
 
-    TransferContext* context_;
+    SendResources* resources_;
     Link* link_;
     uint64_t* rail_bytes_;
     Fifo<Piece> waiting_;
@@ -112,7 +112,7 @@ private:
     Segment segment{local, static_cast<uint32_t>(piece.size), local_key};
     Buffer* bounce = nullptr;
     if (local_key == kNoKey && !(put && link_->fits_inline(piece.size))) {
-        bounce = context_->pools.take(piece.size);
+        bounce = resources_->pools.take(piece.size);
         if (!bounce) return nullptr;
         if (put) copy_long(bounce->data, local, piece.size);
         segment = {bounce->data, segment.size, (*bounce->local_keys)[link_->device()]};

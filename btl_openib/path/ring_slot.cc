@@ -7,9 +7,8 @@
 #endif
 
 namespace openib {
-namespace {
 
-[[gnu::noinline]] uint64_t hash_portably(const std::byte* bytes, size_t size, uint64_t seed) {
+uint64_t hash_portably(const std::byte* bytes, size_t size, uint64_t seed) {
     return XXH3_64bits_withSeed(bytes, size, seed);
 }
 
@@ -52,7 +51,6 @@ namespace {
 }
 #endif
 
-}  // namespace
 
 bool can_hash_with_aes() {
 #ifdef __x86_64__
@@ -60,13 +58,6 @@ bool can_hash_with_aes() {
 #else
     return false;
 #endif
-}
-
-uint64_t hash_any(const std::byte* bytes, size_t size, uint64_t seed, uint32_t sequence) {
-#ifdef __x86_64__
-    if ((seed & kSeedAsksForAes) && size >= 32) return hash_with_aes(bytes, size, seed + sequence);
-#endif
-    return hash_portably(bytes, size, seed + sequence);
 }
 
 }  // namespace openib

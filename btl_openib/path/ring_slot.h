@@ -64,8 +64,8 @@ constexpr size_t ring_bytes(size_t slots) {
 [[gnu::always_inline]] inline bool has_stamp(const Slot& slot, size_t length, Stamp stamp) {
     const bool has =
         std::memcmp(reinterpret_cast<const std::byte*>(&slot) + length, &stamp, sizeof stamp) == 0;
-    std::atomic_signal_fence(
-        std::memory_order_seq_cst);  // only x86 has such rings, and it keeps loads in order
+    // Only x86 has such rings, and it keeps loads in order.
+    std::atomic_signal_fence(std::memory_order_seq_cst);
     return has;
 }
 
@@ -98,7 +98,8 @@ bool can_hash_with_aes();
            folded_product(word(size - 16) ^ seed * 0x7feb352d, word(size - 8) ^ seed);
 }
 
-uint64_t hash_any(const std::byte* bytes, size_t size, uint64_t seed, uint32_t sequence);
+uint64_t hash_portably(const std::byte* bytes, size_t size, uint64_t seed);
+uint64_t hash_with_aes(const std::byte* bytes, size_t size, uint64_t seed);  // only on x86-64
 
 // From 17 to 32 hashed bytes; fewer wrap round to a large number.
 constexpr bool is_short(size_t length) { return length - sizeof(SlotHeader::hash) - 17 <= 32 - 17; }
@@ -112,7 +113,10 @@ template <class Message>
     const size_t size = length - sizeof message.header.hash;
     if (is_short(length)) [[likely]]
         return hash_17_to_32(bytes, size, seed + sequence);
-    return hash_any(bytes, size, seed, sequence);
+#ifdef __x86_64__
+    if ((seed & kSeedAsksForAes) && size >= 32) return hash_with_aes(bytes, size, seed + sequence);
+#endif
+    return hash_portably(bytes, size, seed + sequence);
 }
 
 }  // namespace openib

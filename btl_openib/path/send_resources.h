@@ -1,4 +1,4 @@
-// The memory that all senders of a worker draw on. Used under the data lock.
+// The memory and the ports that all of a worker's channels draw on. Used under the data lock.
 #pragma once
 
 #include "btl_openib/link/link.h"
@@ -8,10 +8,18 @@
 
 namespace openib {
 
+// How the transfers of all peers use the ports.
+struct RailUse {
+    const Adapter* atomic_adapter = nullptr;
+    size_t most = 1;                                  // for one transfer
+    std::array<size_t, kMaxPorts> bytes_in_flight{};  // by local port
+    std::optional<uint8_t> only_port{};               // see Engine::confine_transfers
+};
+
 class SendResources {
 public:
     // Blocks, and throws if not even the least can be registered.
-    explicit SendResources(LinkContext& domain)
+    explicit SendResources(Domain& domain)
         : domain(domain),
           counters(domain.counters),
           pools(domain.budget, domain.config.max_pool_buffers),
@@ -51,9 +59,10 @@ public:
     void grow(ShortSlots& slots) const { slots.grow(all_short_slots_ / 2); }
 
     Mailbox mailbox;
-    LinkContext& domain;
+    Domain& domain;
     Counters& counters;
     SendPools pools;
+    RailUse rails;
     const Slab probe;  // a word that peers read to confirm their puts
 
 private:

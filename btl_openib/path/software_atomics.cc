@@ -7,7 +7,7 @@ namespace openib {
 void SoftwareAtomics::ask(Transfer& transfer) {
     asked_ = &transfer;
     ++number_;
-    ++context_.counters.software_atomics;
+    ++resources_.counters.software_atomics;
     repeat();
 }
 
@@ -24,12 +24,12 @@ void SoftwareAtomics::repeat() {
 bool SoftwareAtomics::on_reply(const AtomicReply& reply) {
     if (!asked_ || reply.number != number_) return true;
     if (reply.refused != 0) return false;
-    finish_atomic(*std::exchange(asked_, nullptr), reply.result, context_.mailbox);
+    finish_atomic(*std::exchange(asked_, nullptr), reply.result, resources_.mailbox);
     return true;
 }
 
 void SoftwareAtomics::abandon() {
-    if (asked_) finish(*std::exchange(asked_, nullptr), true, context_.mailbox);
+    if (asked_) finish(*std::exchange(asked_, nullptr), true, resources_.mailbox);
 }
 
 std::string SoftwareAtomics::describe() const {
@@ -43,7 +43,7 @@ Transfer* SoftwareAtomics::on_request(const AtomicRequest& request,
     if (request.number != reply_.number + 1) return nullptr;
 
     reply_ = {request.number, 0, 0};
-    const auto key = context_.cache.key_for_atomic(request.token, request.address);
+    const auto key = resources_.domain.cache.key_for_atomic(request.token, request.address);
     if (!key || (request.op != AtomicOp::kFetchAdd && request.op != AtomicOp::kCompareSwap)) {
         reply_.refused = 1;
         notices_.queue(Kind::kAtomicReply, bytes_of(reply_));

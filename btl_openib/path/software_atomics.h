@@ -5,14 +5,14 @@
 
 #include "btl_openib/path/notices.h"
 #include "btl_openib/path/transfer.h"
-#include "btl_openib/path/transfer_context.h"
+#include "btl_openib/path/send_resources.h"
 
 namespace openib {
 
 class SoftwareAtomics {
 public:
-    SoftwareAtomics(TransferContext& context, Notices& notices)
-        : context_(context), notices_(notices) {}
+    SoftwareAtomics(SendResources& resources, Notices& notices)
+        : resources_(resources), notices_(notices) {}
 
     // The origin's side.
     bool asking() const { return asked_ != nullptr; }
@@ -37,7 +37,7 @@ private:
 
     static void answer(Completion& service);
 
-    TransferContext& context_;
+    SendResources& resources_;
     Notices& notices_;
     Transfer* asked_ = nullptr;
     uint32_t number_ = 0;

@@ -49,7 +49,7 @@ bool TransferQueue::start(Transfer& transfer) {
     Piece rest = Piece::all_of(transfer);
     if (!atomic && (is_self_ || transfer.size == 0)) {
         if (transfer.size != 0) copy_within_process(transfer);
-        finish(transfer, false, context_.mailbox);
+        finish(transfer, false, resources_.mailbox);
         return true;
     }
     Link* link = nullptr;
@@ -85,7 +85,7 @@ void TransferQueue::pump() {
 
 Lane& TransferQueue::lane_of(Link& link) {
     const auto found = std::ranges::find(lanes_, &link, &Lane::link);
-    return found != lanes_.end() ? *found : lanes_.emplace_back(context_, link);
+    return found != lanes_.end() ? *found : lanes_.emplace_back(resources_, link);
 }
 
 Lane* TransferQueue::fastest_lane() {
@@ -132,18 +132,18 @@ std::optional<Piece> TransferQueue::ask_for_diverted(size_t largest, size_t most
 }
 
 void TransferQueue::finish_oldest_asked() {
-    asked_.front().account(false, context_.mailbox);
+    asked_.front().account(false, resources_.mailbox);
     asked_.pop_front();
     ++pieces_finished_;
 }
 
 std::vector<Link*> TransferQueue::rails_for(const Transfer& transfer) {
     std::vector<Link*> rails = rails_of(links_);
-    lacks_rails = lacks_rails || rails.size() < context_.most_rails;
-    rails.resize(std::min(rails.size(), context_.most_rails));
+    lacks_rails = lacks_rails || rails.size() < resources_.rails.most;
+    rails.resize(std::min(rails.size(), resources_.rails.most));
     std::erase_if(rails, [&](const Link* rail) { return !has_both_keys(transfer, *rail); });
     for (Link* rail : rails)
-        if (context_.only_port == rail->path().local_port) return {rail};
+        if (resources_.rails.only_port == rail->path().local_port) return {rail};
     int fewest = INT_MAX;
     for (const Link* rail : rails) fewest = std::min(fewest, far_ends(transfer, *rail));
     std::erase_if(rails, [&](const Link* rail) { return far_ends(transfer, *rail) > fewest; });
@@ -179,9 +179,9 @@ void TransferQueue::spread(Piece share, Link& rail) {
 
 void TransferQueue::plan_atomics() {
     while (Transfer* transfer = atomics_.front()) {
-        if (is_self_ && !adapter_may_be_in_use(context_.atomic_adapter)) {
+        if (is_self_ && !adapter_may_be_in_use(resources_.rails.atomic_adapter)) {
             ++pieces_finished_;
-            finish_atomic(*atomics_.pop(), apply_on_processor(*transfer), context_.mailbox);
+            finish_atomic(*atomics_.pop(), apply_on_processor(*transfer), resources_.mailbox);
         } else if (Link* link = link_to_atomic_adapter()) {
             lane_of(*link).assign(Piece::all_of(*atomics_.pop()));
         } else if (!is_self_ && !software.asking() && fastest_link(links_)) {
@@ -225,10 +225,10 @@ std::string TransferQueue::describe(const Link& link, uint32_t number) const {
 
 void TransferQueue::close() {
     diverted_.splice(diverted_.end(), asked_);
-    for (const Piece& piece : std::exchange(diverted_, {})) piece.account(true, context_.mailbox);
-    for (const Piece& piece : std::exchange(withdrawn_, {})) piece.account(true, context_.mailbox);
-    while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, context_.mailbox);
-    while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, context_.mailbox);
+    for (const Piece& piece : std::exchange(diverted_, {})) piece.account(true, resources_.mailbox);
+    for (const Piece& piece : std::exchange(withdrawn_, {})) piece.account(true, resources_.mailbox);
+    while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, resources_.mailbox);
+    while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, resources_.mailbox);
     software.abandon();
     blocked_ = false;
 }

@@ -13,14 +13,14 @@ namespace openib {
 
 class TransferQueue {
 public:
-    TransferQueue(TransferContext& context, const Links& links, const Contact& contact,
+    TransferQueue(SendResources& resources, const Links& links, const Contact& contact,
                   Notices& notices, bool is_self)
-        : software(context, notices),
-          context_(context),
+        : software(resources, notices),
+          resources_(resources),
           links_(links),
           contact_(contact),
           is_self_(is_self),
-          shares_(context.hosts) {}
+          shares_(resources.domain.process.hosts) {}
 
     // True if all of it has been posted; otherwise pump() must see to it.
     bool start(Transfer& transfer);
@@ -90,13 +90,13 @@ public:
 private:
     bool is_striped(size_t size) const {
         const auto takes_several = [](const auto& link) { return link->remote().queue_pairs > 1; };
-        return size >= context_.config.stripe_threshold &&
-               (context_.most_rails > 1 || std::ranges::any_of(links_, takes_several));
+        return size >= resources_.domain.config.stripe_threshold &&
+               (resources_.rails.most > 1 || std::ranges::any_of(links_, takes_several));
     }
     void count(Transfer::Op op, size_t size) {
         const bool put = op == Transfer::Op::kPut;
-        ++(put ? context_.counters.put_messages : context_.counters.get_messages);
-        (put ? context_.counters.put_bytes : context_.counters.get_bytes) += size;
+        ++(put ? resources_.counters.put_messages : resources_.counters.get_messages);
+        (put ? resources_.counters.put_bytes : resources_.counters.get_bytes) += size;
     }
     Lane& lane_of(Link& link);
     Lane* fastest_lane();
@@ -107,7 +107,7 @@ private:
     void spread(Piece share, Link& rail);
     void plan_atomics();
 
-    TransferContext& context_;
+    SendResources& resources_;
     const Links& links_;
     const Contact& contact_;
     const bool is_self_;

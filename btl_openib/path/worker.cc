@@ -50,9 +50,9 @@ void Worker::open_port(Port& fresh) {
 
 void Worker::on_own_card_changed() {
     const Process& process = domain_.process;
-    set_.transfers.most_rails = process.most_rails();
+    set_.resources.rails.most = process.most_rails();
     if (process.card.atomic_device)
-        set_.transfers.atomic_adapter = adapters_[*process.card.atomic_device].get();
+        set_.resources.rails.atomic_adapter = adapters_[*process.card.atomic_device].get();
 }
 
 void Worker::await_layers_calls() {
@@ -228,7 +228,7 @@ void Worker::finish_in_background(Peer& peer) {
 
 void Worker::confine_transfers(std::optional<uint8_t> local_port) {
     const std::lock_guard hold(lock());
-    set_.transfers.only_port = local_port;
+    set_.resources.rails.only_port = local_port;
 }
 
 bool Worker::has_acknowledged_all(Peer& peer) {
@@ -395,14 +395,15 @@ bool Worker::tend() {
     return attended;
 }
 
-std::vector<Worker::Summary> Worker::summaries() {
-    std::vector<Summary> all;
+std::vector<PeerSummary> Worker::summaries() {
+    const std::lock_guard hold(lock());
+    std::vector<PeerSummary> all;
     channels_.for_each([&](Channel& channel) {
         if (channel.peer().is_self) return;
-        all.push_back({channel.name(), channel.connected(),
-                       channel.receiver().has_ring() || channel.sender().ring_seed() != 0,
-                       channel.on_datagrams(), channel.evictions(),
-                       channel.datagrams().retransmissions()});
+        const bool has_ring = channel.receiver().has_ring() || channel.sender().ring_seed() != 0;
+        all.push_back({channel.name(),
+                       peer_state(channel.connected(), has_ring, channel.on_datagrams()),
+                       channel.evictions(), channel.datagrams().retransmissions()});
     });
     return all;
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 
+#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/path/inbound.h"
 #include "btl_openib/path/layers.h"
 
@@ -81,6 +82,7 @@ public:
     void finish_in_background(Peer& peer);
     void confine_transfers(std::optional<uint8_t> local_port);
     bool has_acknowledged_all(Peer& peer);
+    std::vector<PeerSummary> summaries();
     bool offer_waiting(const std::function<bool(Peer&, uint8_t tag, ByteView)>& take);
 
     [[gnu::always_inline]] bool start_short(Peer& peer, ShortTransfers& shorts, Transfer::Op op,
@@ -199,13 +201,6 @@ public:
     // For a peer on datagrams that is about to get or send a large message.
     void earn_link(Peer& peer);
     bool has_waiting_messages() { return mailbox().has_messages(); }
-    // For every other process that it knows.
-    struct Summary {
-        ProcessName name;
-        bool linked, has_ring, on_datagrams;
-        uint32_t evictions, retransmissions;
-    };
-    std::vector<Summary> summaries();
 
     // One round of the progress thread's. Gives whether the application has polled since the last.
     bool tend();
@@ -225,7 +220,7 @@ public:
     // leaves its peer waiting for a message.
     bool destroy_links();
 
-    LinkContext& domain() override { return domain_; }
+    Domain& domain() override { return domain_; }
     const Adapters& adapters() const override { return adapters_; }
     std::vector<Event> take_events() override { return set_.take_events(); }
     void absorb() override { inbound_.absorb(); }
@@ -242,7 +237,7 @@ public:
     }
     void send_handshake(const Path& path, ByteView bytes) override;
     size_t transfer_bytes_in_flight(uint8_t local_port) const override {
-        return set_.transfers.bytes_in_flight[local_port];
+        return set_.resources.rails.bytes_in_flight[local_port];
     }
     void open_port(Port& fresh) override;
     DatagramPort* datagram_port(uint8_t index) override { return set_.datagrams.at(index); }
@@ -348,7 +343,7 @@ private:
     void await_layers_calls();
 
     // Hot fields first. Links go before the rings, pools and adapters that their queue pairs reach.
-    LinkContext domain_;
+    Domain domain_;
     bool attended_ = false;    // the application has polled since the progress thread last looked
     uint32_t deliveries_ = 0;  // under way with the lock released, apart from those of rings
     bool offers_waiting_ = false;

@@ -1,8 +1,8 @@
 // The end of a connection: goodbyes, and a peer that comes back with a new engine.
 //
 //     open --- we close and its work is done, or it says goodbye ---> Leaving
-//       |                                                                | both have said it, or
-//       time is up
+//       |                                                                | both have said it,
+//       |                                                                v or time is up
 //       '--- it shows a new secret -----------------------------------> Closing
 //                                                                        | its links have gone
 //     Known <--- its new engine is known; kept messages go to that ---- Gone

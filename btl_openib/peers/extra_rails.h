@@ -1,9 +1,10 @@
 // A linked peer's further links: rails and queue pairs that large transfers wish for, and the one
 // that a stranded transfer needs.
 //
-//     content --- a large transfer finds too few ---> seeking --- none has, for a while --->
-//     content a transfer is stranded ---> one of its adapters is tried --- no link in time ---> it
-//     is copied
+//     content --- a large transfer finds too few ---> seeking
+//        ^--------- none has for a while ----------------'
+//
+//     a transfer is stranded ---> one of its adapters is tried --- no link ---> it is copied
 #pragma once
 
 #include "btl_openib/peers/attempts.h"

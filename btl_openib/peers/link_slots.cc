@@ -4,8 +4,8 @@
 
 namespace openib {
 
-LinkSlots::LinkSlots(LinkContext& context) : context_(context), cap_(context.budget.link_cap) {
-    context.counters.link_cap = cap_;
+LinkSlots::LinkSlots(Domain& domain) : domain_(domain), cap_(domain.budget.link_cap) {
+    domain.counters.link_cap = cap_;
 }
 
 uint32_t LinkSlots::spare() const {
@@ -19,8 +19,8 @@ LinkSlot LinkSlots::take(bool for_attempt) {
     last_was_attempt_ = for_attempt;
     return {this, [](LinkSlots* slots) {
                 --slots->used_;
-                slots->context_.work.bell().ring();
-                slots->context_.control.wake();
+                slots->domain_.work.bell().ring();
+                slots->domain_.control.wake();
             }};
 }
 
@@ -41,16 +41,16 @@ void LinkSlots::note_leaving(std::weak_ptr<void> slot) {
 void LinkSlots::on_limit(Time now) {
     set_cap(std::clamp(used_.load(), kFewestLinks, cap_), now);
     must_shed_ = true;
-    context_.work.wake();
+    domain_.work.wake();
 }
 
 void LinkSlots::recover_cap(Time now) {
-    if (cap_ < context_.budget.link_cap && now - cap_set_at_ > 10 * context_.timeouts.attempt)
+    if (cap_ < domain_.budget.link_cap && now - cap_set_at_ > 10 * domain_.timeouts.attempt)
         set_cap(cap_ + 1, now);
 }
 
 void LinkSlots::set_cap(uint32_t cap, Time now) {
-    context_.counters.link_cap = cap_ = cap;
+    domain_.counters.link_cap = cap_ = cap;
     cap_set_at_ = now;
 }
 

@@ -15,7 +15,7 @@ class PeerRecord;
 
 class LinkSlots {
 public:
-    explicit LinkSlots(LinkContext& context);
+    explicit LinkSlots(Domain& domain);
 
     // For the link to ourselves, which the budget provides for apart.
     static LinkSlot uncounted() { return std::make_shared<char>(); }
@@ -53,7 +53,7 @@ private:
     uint32_t attempts_wanted() const { return std::min<size_t>(line_.size(), attempts_allowed()); }
     void set_cap(uint32_t cap, Time now);
 
-    LinkContext& context_;
+    Domain& domain_;
     std::deque<PeerRecord*> line_;
     uint32_t cap_;
     std::atomic<uint32_t> used_{0};

@@ -1,8 +1,8 @@
 // Finds the dead and degraded rails that failover and striping would hide. It only observes: which
 // rails carry traffic is decided elsewhere.
 //
-//     suspected ---> pinged in rounds --- only the other rails answer ---> dead --- it answers --->
-//     back
+//     sound ---> suspected: pinged in rounds --- only the other rails answer ---> dead
+//       ^------------------------------ it answers --------------------------------'
 #pragma once
 
 #include <map>

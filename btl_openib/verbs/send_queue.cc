@@ -50,8 +50,9 @@ int SendQueue::compare_swap(Segment result, RemoteAddress word, uint64_t compare
 
 // The first case, for a header and a scalar, compiles to code that calls nothing.
 int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to) {
-    if (!is_direct() || size - 32 > 32 || !fits_inline(size))
-        return write_prepared_any(bytes, size, to);
+    if (!is_direct()) return write_prepared_any(bytes, size, to);
+    if (!fits_inline(size)) return write_prepared_by_key(bytes, size, to);
+    if (size - 32 > 32) return write_prepared_any(bytes, size, to);
     return direct_.write({bytes, size, 0}, {to, prepared_.verb.wr.rdma.rkey},
                          {prepared_.verb.wr_id, IBV_SEND_INLINE});
 }
@@ -61,8 +62,12 @@ int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64
     const RemoteAddress target{to, prepared_.verb.wr.rdma.rkey};
     const uint64_t id = prepared_.verb.wr_id;
     if (backend_ != Backend::kDirect || size == 0) return write_any(segment, target, {id, 0});
-    if (fits_inline(size)) return direct_.write(segment, target, {id, IBV_SEND_INLINE});
-    return direct_.write(segment, target, {id, 0});
+    return direct_.write(segment, target, {id, IBV_SEND_INLINE});
+}
+
+[[gnu::noinline]] int SendQueue::write_prepared_by_key(const void* bytes, uint32_t size, uint64_t to) {
+    return direct_.write<true>({bytes, size, prepared_.segment.lkey},
+                               {to, prepared_.verb.wr.rdma.rkey}, {prepared_.verb.wr_id, 0});
 }
 
 }  // namespace openib

@@ -94,6 +94,7 @@ private:
     int write_any(Segment bytes, RemoteAddress to, RequestTag tag);
     int read_any(Segment bytes, RemoteAddress from, RequestTag tag);
     int write_prepared_any(const void* bytes, uint32_t size, uint64_t to);
+    int write_prepared_by_key(const void* bytes, uint32_t size, uint64_t to);
     int write_prepared_otherwise(const void* bytes, uint32_t size, uint64_t to);
 
     RequestTag with_inline(RequestTag tag, Segment bytes) const {

@@ -1,5 +1,5 @@
 // MPI's predefined operations, on packed elements at any alignment. They are pure functions, so the
-// progress thread may run them.
+// background thread may run them.
 #pragma once
 
 #include <array>

@@ -113,7 +113,7 @@ struct Target {
     Footprint touched_by_shorts;
 };
 
-// All of an origin's state is under `lock`, which the progress thread takes for replies.
+// All of an origin's state is under `lock`, which the background thread takes for replies.
 class Targets {
 public:
     // All four outlive it.

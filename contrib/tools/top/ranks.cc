@@ -10,7 +10,7 @@
 #include <fstream>
 #include <map>
 
-#include "btl_openib/api/peer_summary.h"
+#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/base/limits.h"
 #include "btl_openib/base/text.h"
 #include "btl_openib/status/board.h"

@@ -61,7 +61,7 @@ public:
             return static_cast<void>(complete_finished_among_threads());
         while (match::Request* request = protocol.take_finished_unlocked()) complete(*request);
     }
-    // Without the protocol's lock. It is for a receive that the caller will not wait for at once.
+    // Starts a nonblocking receive. Call it without the protocol's lock.
     // With a `message`, it takes that one.
     void start_receive(match::Receive& receive, match::Message* message = nullptr) {
         post_receive(receive, message);
@@ -76,7 +76,7 @@ public:
         if (!protocol.deliver(endpoint_of(peer), tag, bytes)) [[unlikely]]
             refuse(peer.name);
     }
-    // Without it: for the MTL or the BTL.
+    // Without the protocol's lock: gives a message to the MTL or the BTL, by its tag.
     void dispatch(Peer& peer, uint8_t tag, ByteView bytes);
     // Ends the job over a malformed message.
     [[noreturn]] void refuse(ProcessName sender);

@@ -46,7 +46,7 @@ int free_request(ompi_request_t** handle) noexcept {
     return OMPI_SUCCESS;
 }
 
-// Replies can arrive on the progress thread, which must not touch an MPI request.
+// Replies can arrive on the background thread, which must not touch an MPI request.
 int complete_finished(Module& module) {
     int events = 0;
     for (; window::Request* finished = module.window->take_finished(); ++events) {

@@ -81,7 +81,7 @@ int flush_all(ompi_win_t* handle) noexcept {
     return to_mpi(epochs_of(handle).flush_all(kLocal));
 }
 
-// Programs spin on it while they wait for an update, which then needs no progress thread.
+// Programs spin on it while they wait for an update, which then needs no background thread.
 int synchronise_memory(ompi_win_t* /*handle*/) noexcept {
     opal_progress();
     std::atomic_thread_fence(std::memory_order_seq_cst);

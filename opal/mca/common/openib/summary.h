@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "btl_openib/api/peer_summary.h"
+#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/base/counters.h"
 #include "btl_openib/fabric/card.h"
 #include "opal/mca/common/openib/settings.h"

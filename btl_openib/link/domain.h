@@ -1,4 +1,5 @@
-// What all links, queue pairs and datagram ports of a worker share.
+// A worker's thread domain: the lock, the work list and the receive buffers that all its links,
+// queue pairs and datagram ports share.
 #pragma once
 
 #include "btl_openib/base/work_list.h"
@@ -7,8 +8,8 @@
 
 namespace openib {
 
-struct LinkContext {
-    LinkContext(Process& process, Counters& counters, uint32_t receive_size)
+struct Domain {
+    Domain(Process& process, Counters& counters, uint32_t receive_size)
         : process(process), counters(counters), receive_pool(receive_size, SIZE_MAX, kLocalWrite) {}
 
     DataLock lock;
