@@ -3,7 +3,6 @@
 #include <memory>
 #include <mutex>
 
-
 namespace openib {
 namespace {
 

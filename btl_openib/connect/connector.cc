@@ -142,8 +142,8 @@ void Connector::create(const ExchangeRef& exchange) {
         exchange,
         [this, made, &adapter = *adapters_[port.device->index], number = port.number, pkey_index,
          slot = std::move(exchange->slot)] {
-            *made = std::make_shared<QueuePair>(domain_, adapter, number, pkey_index.value_or(0),
-                                                slot);
+            *made =
+                std::make_shared<QueuePair>(domain_, adapter, number, pkey_index.value_or(0), slot);
         },
         [this, made, exchange] {
             exchange->queue_pair = std::move(*made);
@@ -242,8 +242,7 @@ void Connector::command(const ExchangeRef& exchange, std::function<void()> call,
         if (failure && failure->cause == Cause::kLimit) owner_.on_limit();
         if (failure && failure->cause == Cause::kForbidden) owner_.on_forbidden(exchange->peer);
         if (exchange->dropped) {
-            domain_.control.offload({CallQueue::Kind::kDestroy, port},
-                                     [next = std::move(next)] {});
+            domain_.control.offload({CallQueue::Kind::kDestroy, port}, [next = std::move(next)] {});
         } else if (failure) {
             fail(exchange, *failure);
         } else {

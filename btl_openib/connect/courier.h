@@ -10,8 +10,8 @@ namespace openib {
 class Courier {
 public:
     // `on_message` gets what comes through the name service.
-    Courier(Domain& domain, const std::vector<Port>& ports, Directory& directory,
-            uint64_t secret, LinkOwner& owner, std::function<void(const Handshake&)> on_message);
+    Courier(Domain& domain, const std::vector<Port>& ports, Directory& directory, uint64_t secret,
+            LinkOwner& owner, std::function<void(const Handshake&)> on_message);
 
     // Any thread may call these two, and only the control thread the rest.
     // Sends a step that needs no queue pair, as far as the path's carrier can. A goodbye

@@ -34,7 +34,8 @@ public:
     void deregister_memory(Region* region);
 
     // As Engine::start, for a put or get of any memory. The completion runs from
-    // the engine's progress() or from ours, and on the background thread only if it is `background`.
+    // the engine's progress() or from ours, and on the background thread only if it is
+    // `background`.
     void start(Peer& peer, Transfer& transfer);
 
     // The staged transfers that wait for that peer fail.

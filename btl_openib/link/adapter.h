@@ -11,8 +11,7 @@ class Link;
 class Adapter {
 public:
     // Blocks. `vector` spreads the interrupts of a host's ranks over the adapter's vectors.
-    Adapter(Domain& domain, Device& device, Backend backend, bool shared_receives,
-            uint32_t vector);
+    Adapter(Domain& domain, Device& device, Backend backend, bool shared_receives, uint32_t vector);
     Adapter(const Adapter&) = delete;
     Adapter& operator=(const Adapter&) = delete;
 

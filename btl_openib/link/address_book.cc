@@ -151,12 +151,12 @@ void AddressBook::on_created(Destination& destination, AddressEntry& address, in
 
 void AddressBook::destroy(AddressHandle handle) {
     domain_.control.offload({CallQueue::Kind::kAddresses, owner_.port().index},
-                             [this, old = std::make_shared<AddressHandle>(std::move(handle))] {
-                                 old->reset();
-                                 const std::lock_guard hold(domain_.lock);
-                                 --count_;
-                                 serve();
-                             });
+                            [this, old = std::make_shared<AddressHandle>(std::move(handle))] {
+                                old->reset();
+                                const std::lock_guard hold(domain_.lock);
+                                --count_;
+                                serve();
+                            });
 }
 
 }  // namespace openib

@@ -31,8 +31,8 @@ uint16_t first_pkey_index(const Port& port) {
 
 }  // namespace
 
-DatagramPort::DatagramPort(Domain& domain, Adapter& adapter, const Port& port,
-                           const Port& fresh, Log& log)
+DatagramPort::DatagramPort(Domain& domain, Adapter& adapter, const Port& port, const Port& fresh,
+                           Log& log)
     : domain_(domain),
       adapter_(adapter),
       port_(port),
@@ -46,7 +46,7 @@ DatagramPort::DatagramPort(Domain& domain, Adapter& adapter, const Port& port,
       slab_(domain.cache, size_t{sends_ + receives_} * stride_, kLocalWrite),
       addresses_(domain, adapter, *this, log),
       charge_(domain.counters, send_queue_bytes(sends_, max_inline_) / (max_inline_ == 0 ? 2 : 1) +
-                                    receive_queue_bytes(receives_)),
+                                   receive_queue_bytes(receives_)),
       completions_(adapter.claim(sends_ + receives_)),
       queues_(adapter.driver,
               create_datagram_queue_pair(domain, adapter.driver, completions_, sends_, receives_,

@@ -21,8 +21,7 @@ public:
 
     // Blocks, and throws if the port cannot have a UD queue pair. Call start() next. `fresh` is
     // what `port` is about to become.
-    DatagramPort(Domain& domain, Adapter& adapter, const Port& port, const Port& fresh,
-                 Log& log);
+    DatagramPort(Domain& domain, Adapter& adapter, const Port& port, const Port& fresh, Log& log);
     DatagramPort(const DatagramPort&) = delete;
     DatagramPort& operator=(const DatagramPort&) = delete;
     ~DatagramPort() = default;

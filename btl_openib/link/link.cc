@@ -27,8 +27,8 @@ Failure refusal(const char* call, int code) {
 
 }  // namespace
 
-Link::Link(Domain& domain, Channel& channel, WorkItem& owner,
-           std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms)
+Link::Link(Domain& domain, Channel& channel, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
+           const LinkTerms& terms)
     : queue_(queue_pair->queues(), queue_pair->adapter.ignores_inline ? 0 : queue_pair->max_inline),
       depth_(queue_pair->send_depth),
       signal_interval_(
@@ -59,7 +59,7 @@ Link::~Link() {
     // Its receive buffers may have been in a delivery until now.
     if (queue_pair_) {
         domain_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
-                                 [doomed = std::move(queue_pair_)] {});
+                                [doomed = std::move(queue_pair_)] {});
     }
 }
 
@@ -277,7 +277,7 @@ Time Link::tear_down(Time now, bool shutting_down) {
         enter(State::kFencing);
         // A driver can take seconds over one whose packets wait for a dead wire.
         domain_.control.offload({CallQueue::Kind::kDestroy, path().local_port},
-                                 [doomed = queue_pair_] { doomed->destroy(); });
+                                [doomed = queue_pair_] { doomed->destroy(); });
     } else if (state_ == State::kFlushing && now >= flush_deadline_) {
         destroy_queue_pair();
     } else if (state_ == State::kFlushing) {
@@ -290,7 +290,7 @@ void Link::start_flush() {
     enter(State::kFlushing);
     call_under_way_ = true;
     domain_.control.offload({CallQueue::Kind::kFlush, path().local_port}, [this,
-                                                                            own = queue_pair_] {
+                                                                           own = queue_pair_] {
         const bool in_error = own->flush();
         const std::lock_guard hold(domain_.lock);
         call_under_way_ = false;
@@ -313,12 +313,12 @@ void Link::destroy_queue_pair() {
     enter(State::kDestroying);
     call_under_way_ = true;
     domain_.control.offload({CallQueue::Kind::kFlush, path().local_port},
-                             [this, own = queue_pair_] {
-                                 own->destroy();
-                                 const std::lock_guard hold(domain_.lock);
-                                 call_under_way_ = false;
-                                 domain_.work.add_urgent(owner_);
-                             });
+                            [this, own = queue_pair_] {
+                                own->destroy();
+                                const std::lock_guard hold(domain_.lock);
+                                call_under_way_ = false;
+                                domain_.work.add_urgent(owner_);
+                            });
 }
 
 void Link::detach() {

@@ -60,8 +60,8 @@ public:
     static uint32_t request_number_of(uint64_t request_id) { return request_id >> 32; }
 
     // The link only carries `channel`, for whoever reads its completions.
-    Link(Domain& domain, Channel& channel, WorkItem& owner,
-         std::shared_ptr<QueuePair> queue_pair, const LinkTerms& terms);
+    Link(Domain& domain, Channel& channel, WorkItem& owner, std::shared_ptr<QueuePair> queue_pair,
+         const LinkTerms& terms);
     Link(const Link&) = delete;
     Link& operator=(const Link&) = delete;
     // Only at shutdown can it still have its queue pair. The lock must not be held then.

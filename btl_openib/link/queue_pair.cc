@@ -4,8 +4,8 @@
 
 namespace openib {
 
-QueuePair::QueuePair(Domain& domain, Adapter& adapter, uint8_t port_number,
-                     uint16_t pkey_index, LinkSlot slot)
+QueuePair::QueuePair(Domain& domain, Adapter& adapter, uint8_t port_number, uint16_t pkey_index,
+                     LinkSlot slot)
     : adapter(adapter),
       psn(random_word() & 0xffffff),
       slot_in_use(slot),

@@ -16,8 +16,7 @@ std::unique_ptr<SharedReceives> SharedReceives::open(Domain& domain, Driver& dri
     return receives;
 }
 
-SharedReceives::SharedReceives(Domain& domain, Driver& driver, SrqHandle handle,
-                               uint32_t depth)
+SharedReceives::SharedReceives(Domain& domain, Driver& driver, SrqHandle handle, uint32_t depth)
     : batch_(std::clamp(depth / 32, 1U, ReceiveQueue::kLargestBatch)),
       domain_(domain),
       device_(driver.device.index),

@@ -30,8 +30,8 @@ public:
     MatchingLock& lock() { return lock_; }
     // True while `threaded` is, and from share() to unshare().
     [[gnu::always_inline]] bool is_locked() const { return lock_.is_taken(); }
-    // The background thread may use the protocol only between these two. Call them without the guard,
-    // and the second only while there is no background receive and that thread is kept out.
+    // The background thread may use the protocol only between these two. Call them without the
+    // guard, and the second only while there is no background receive and that thread is kept out.
     void share() { lock_.set_shared(true); }
     void unshare();
 

@@ -38,8 +38,8 @@ public:
         const Buffer* foreground = foreground_may_go ? foreground_.messages.front() : nullptr;
         const Buffer* background = background_.messages.front();
         if (!background) return foreground ? &foreground_ : nullptr;
-        const bool yields = foreground && background_.went_last &&
-                            reached(background->order, foreground->order);
+        const bool yields =
+            foreground && background_.went_last && reached(background->order, foreground->order);
         return yields ? &foreground_ : &background_;
     }
     void note_turn(const Line& line) { background_.went_last = &line == &background_; }

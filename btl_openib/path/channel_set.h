@@ -15,8 +15,7 @@ class Channel;
 class ChannelSet {
 public:
     ChannelSet(Domain& domain, ProcessName self, uint64_t secret)
-        : resources(domain),
-          datagrams(domain, self, secret) {}
+        : resources(domain), datagrams(domain, self, secret) {}
 
     // The next call of progress, or the progress thread, passes it on.
     void report(Event event) {

@@ -51,24 +51,24 @@ Channel* Inbound::take_small_message(SmallMessage& copy) {
 [[gnu::noinline]] Channel* Inbound::consume(Link& link, Buffer* buffer) {
     const FragmentHeader& header = header_of(*buffer);
     Channel& channel = link.channel();
-        ++next_;
-        channel.receiver().advance();
-        link.on_receive_completion();
-        link.hear_credits(header.granted);
-        channel.notices().heard_on(link);
-        channel.sender().merge_ack(header.ack);
-        link.repost(buffer);
-        if (!channel.receiver().has_ring()) rings_.count_message(channel, link);
-        // An acknowledgement falls due only at a checkpoint.
-        if (channel.receiver().at_checkpoint() || !channel.watched() ||
-            link.credits().worth_returning() || !channel.notices().quiet() ||
-            !channel.sender().settle(link)) [[unlikely]]
-            attend_to(channel);
+    ++next_;
+    channel.receiver().advance();
+    link.on_receive_completion();
+    link.hear_credits(header.granted);
+    channel.notices().heard_on(link);
+    channel.sender().merge_ack(header.ack);
+    link.repost(buffer);
+    if (!channel.receiver().has_ring()) rings_.count_message(channel, link);
+    // An acknowledgement falls due only at a checkpoint.
+    if (channel.receiver().at_checkpoint() || !channel.watched() ||
+        link.credits().worth_returning() || !channel.notices().quiet() ||
+        !channel.sender().settle(link)) [[unlikely]]
+        attend_to(channel);
     return &channel;
 }
 
-[[gnu::noinline]] Channel* Inbound::consume(Channel& channel, const FragmentHeader& header, DatagramPort& port,
-                          uint32_t slot) {
+[[gnu::noinline]] Channel* Inbound::consume(Channel& channel, const FragmentHeader& header,
+                                            DatagramPort& port, uint32_t slot) {
     ++next_;
     channel.receiver().advance();
     channel.datagrams().on_plain_message(set_.datagrams, channel.sender(), header);

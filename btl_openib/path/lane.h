@@ -7,8 +7,8 @@
 
 #include "btl_openib/link/rails.h"
 #include "btl_openib/path/fifo.h"
-#include "btl_openib/path/short_transfers.h"
 #include "btl_openib/path/send_resources.h"
+#include "btl_openib/path/short_transfers.h"
 
 namespace openib {
 
@@ -75,7 +75,9 @@ private:
     bool post_request(Transfer::Op op, const Transfer* transfer, Segment local,
                       RemoteAddress remote);
     static Piece as_transfer(const Request& request);
-    size_t& port_load() const { return resources_->rails.bytes_in_flight[link_->path().local_port]; }
+    size_t& port_load() const {
+        return resources_->rails.bytes_in_flight[link_->path().local_port];
+    }
 
     SendResources* resources_;
     Link* link_;

@@ -51,7 +51,6 @@ uint64_t hash_portably(const std::byte* bytes, size_t size, uint64_t seed) {
 }
 #endif
 
-
 bool can_hash_with_aes() {
 #ifdef __x86_64__
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("aes");

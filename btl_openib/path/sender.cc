@@ -295,7 +295,8 @@ void Sender::give_up_short_slots() {
 void Sender::open_fast_path() {
     if (shorts_ && link_->fits_inline(sizeof(FragmentHeader))) {
         link_->allow_unsignalled(UINT32_MAX);
-        return open_short_way(0, Credits::kLargestWindow, link_->max_inline() - sizeof(FragmentHeader));
+        return open_short_way(0, Credits::kLargestWindow,
+                              link_->max_inline() - sizeof(FragmentHeader));
     }
     if (!ring_takes(0) || paused_ || next_ - released_ > mirror_->mask) return;
     link_->allow_unsignalled(mirror_->mask + 1 - (next_ - released_));

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "btl_openib/path/notices.h"
-#include "btl_openib/path/transfer.h"
 #include "btl_openib/path/send_resources.h"
+#include "btl_openib/path/transfer.h"
 
 namespace openib {
 

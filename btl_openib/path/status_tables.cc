@@ -28,7 +28,8 @@ Entries DatagramStream::status() {
 }
 
 Entries TransferQueue::status() {
-    return {status::count("transfers", each(kRow<TransferQueue> / &TransferQueue::unplanned_)).notable()};
+    return {status::count("transfers", each(kRow<TransferQueue> / &TransferQueue::unplanned_))
+                .notable()};
 }
 
 Entries Channel::status() {

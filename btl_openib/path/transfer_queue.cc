@@ -226,7 +226,8 @@ std::string TransferQueue::describe(const Link& link, uint32_t number) const {
 void TransferQueue::close() {
     diverted_.splice(diverted_.end(), asked_);
     for (const Piece& piece : std::exchange(diverted_, {})) piece.account(true, resources_.mailbox);
-    for (const Piece& piece : std::exchange(withdrawn_, {})) piece.account(true, resources_.mailbox);
+    for (const Piece& piece : std::exchange(withdrawn_, {}))
+        piece.account(true, resources_.mailbox);
     while (Transfer* transfer = unplanned_.pop()) finish(*transfer, true, resources_.mailbox);
     while (Transfer* transfer = atomics_.pop()) finish(*transfer, true, resources_.mailbox);
     software.abandon();

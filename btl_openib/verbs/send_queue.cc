@@ -65,7 +65,8 @@ int SendQueue::write_prepared_otherwise(const void* bytes, uint32_t size, uint64
     return direct_.write(segment, target, {id, IBV_SEND_INLINE});
 }
 
-[[gnu::noinline]] int SendQueue::write_prepared_by_key(const void* bytes, uint32_t size, uint64_t to) {
+[[gnu::noinline]] int SendQueue::write_prepared_by_key(const void* bytes, uint32_t size,
+                                                       uint64_t to) {
     return direct_.write<true>({bytes, size, prepared_.segment.lkey},
                                {to, prepared_.verb.wr.rdma.rkey}, {prepared_.verb.wr_id, 0});
 }

@@ -52,3 +52,9 @@ sim_planted() {
     ((STATUS != 0)) || fail "the simulator has missed the fault"
     grep -Eq "$4" "$SCRATCH/stdout" "$SCRATCH/stderr" || fail "no failure matches: $4"
 }
+test_case full sim/planted-repeat --timeout 900 sim_planted path/receiver.cc \
+    'if (ahead < 0) return' 'if (ahead < -1) return' 'a message too many|got [0-9]+ bytes with tag'
+test_case full sim/planted-cap --timeout 900 sim_planted peers/link_slots.h \
+    'may_accept() const { return free() != 0 &&' 'may_accept() const { return' 'exceeded the cap'
+test_case full sim/planted-loss --timeout 900 sim_planted peers/roll_call.cc \
+    'if (round.echoes == 0) return true;' 'if (round.answers == 0) return true;' 'a peer was given up'

@@ -15,8 +15,9 @@ tests_unit_unit_tests_SOURCES += \
 	tests/unit/engine_slots.cc \
 	tests/unit/engine_soak.cc \
 	tests/unit/engine_traffic.cc \
+	tests/unit/engine_ways.cc \
 	tests/unit/gpu_blocks.cc \
 	tests/unit/health_tally.cc \
 	tests/unit/host_gpu.h \
-	tests/unit/registration_cache.cc
-tests_unit_unit_tests_SOURCES += tests/unit/workers.cc
+	tests/unit/registration_cache.cc \
+	tests/unit/workers.cc

@@ -134,6 +134,7 @@ private:
         // An adapter's atomic would not outlive its link.
         if (layout.device != kRcOnly) layout.device += std::string("\n") + kNoAtomics;
         layout.device += std::string("\n") + kCostly;
+        if (one_in(2)) layout.device += "\nin_order = yes";
         if (crowded) config.max_links = 2 + below(2);
         if (one_in(3)) config.use_datagrams = one_in(2);
         if (one_in(3)) config.idle_link_timeout = 1ms * (1 + below(20));

@@ -39,7 +39,8 @@ public:
         const mlx5_cqe64& entry = entry_at(consumed_);
         const uint8_t expected = MLX5_CQE_RESP_SEND << 4 | ((consumed_ & count_) != 0);
         constexpr uint8_t kSolicited = 2;
-        if ((__atomic_load_n(&entry.op_own, __ATOMIC_ACQUIRE) & ~kSolicited) != expected) return false;
+        if ((__atomic_load_n(&entry.op_own, __ATOMIC_ACQUIRE) & ~kSolicited) != expected)
+            return false;
         order_loads_from_device();
         completion.qp_num = be32toh(entry.sop_drop_qpn) & kLow24;
         const Requests* requests = queue_pairs_.find(completion.qp_num);

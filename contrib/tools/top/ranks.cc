@@ -10,8 +10,8 @@
 #include <fstream>
 #include <map>
 
-#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/base/limits.h"
+#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/base/text.h"
 #include "btl_openib/status/board.h"
 #include "contrib/tools/top/board_reader.h"

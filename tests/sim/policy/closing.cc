@@ -127,7 +127,7 @@ TEST(Closing, TheHandshakesGoodbyeAcknowledgesWhatHasArrived) {
     EXPECT_EQ(cluster[0].reports(), std::vector<std::string>{});
 }
 
-TEST_P(Restart, ADialToTheOldEngineGivesItsSlotBack) {
+TEST_P(Restart, AnAttemptAtTheOldEngineGivesItsSlotBack) {
     Layout layout{.device = GetParam().first};
     layout.config.use_datagrams = false;
     layout.config.max_links = 2;

@@ -1,5 +1,6 @@
 // Messages to peers that have no link.
 #include <random>
+#include <thread>
 
 #include "tests/unit/engine_rig.h"
 #include "tests/unit/fabric_support.h"
@@ -96,6 +97,55 @@ TEST(Datagrams, TheyMoveToTheRailThatWorks) {
     }
 }
 
+TEST(Datagrams, TheyLeaveAPortThatIsKnownToBeDownWithoutATimeout) {
+    Cluster cluster(unlinked({.rails = 2}));
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    cluster[0].set_link(SOFTHCA_LINK_DOWN, cluster[0].counters().rail0_bytes != 0 ? 0 : 1);
+    cluster.run_for(1s);
+    const Time start = Clock::now();
+    cluster[0].send(1, 8);
+    ASSERT_TRUE(cluster.settle());
+    EXPECT_LT(Clock::now() - start, Timeouts(cluster.layout.config).retransmit);
+}
+
+TEST(Datagrams, OneLargeMessageEarnsALinkAndAFewSmallOnesDoNot) {
+    for (const size_t size : {size_t{2000}, size_t{32} << 10}) {
+        Layout layout;
+        layout.config.use_datagrams = true;
+        Cluster cluster(layout);
+        cluster[0].send(1, size);
+        ASSERT_TRUE(cluster.settle());
+        cluster.run_for(1s);
+        EXPECT_EQ(cluster[0].counters().connections, size == 2000 ? 0U : 1U);
+    }
+}
+
+// As when an accumulate waits for a stopped neighbour's lock, or a registration takes seconds.
+TEST(Datagrams, ALayerThatBlocksInTheBackgroundStopsNoRetransmission) {
+    struct {
+        std::atomic<bool> has_begun = false;
+        std::atomic<bool> may_end = false;
+    } static call;
+    Cluster cluster(unlinked({.nodes = 3}));
+    const auto block = [](void*, Peer&, uint8_t, ByteView) {
+        call.has_begun = true;
+        while (!call.may_end) std::this_thread::sleep_for(1ms);
+    };
+    cluster[1].engine->add_layer({kFirstBackgroundTag, kFirstBackgroundTag, nullptr, block});
+    cluster[1].in_mpi = false;
+    Engine& origin = *cluster[0].engine;
+    Peer& target = cluster[0].peer(1);
+    origin.send(target, origin.allocate(target, 0), kFirstBackgroundTag, 0, nullptr);
+    EXPECT_TRUE(cluster.run_until([] { return call.has_begun.load(); }));
+
+    cluster[1].arm("datagram_loss count=3");
+    cluster[1].send(2, 8);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_NE(cluster[1].counters().retransmissions, 0U);
+    call.may_end = true;
+}
+
 TEST(Datagrams, ThoseOfAStrangerOrAnEarlierJobAreDropped) {
     Cluster cluster(unlinked());
     cluster.board.edit_card(1, [](Bytes& bytes) {
@@ -109,7 +159,7 @@ TEST(Datagrams, ThoseOfAStrangerOrAnEarlierJobAreDropped) {
     EXPECT_EQ(cluster[1].counters().peers, 0U);
 }
 
-TEST(Datagrams, ALinkStandsInWhenAllOfThemAreLost) {
+TEST(Datagrams, ALinkIsOpenedWhenAllOfThemAreLost) {
     Cluster cluster(unlinked());
     ASSERT_EQ(softhca_arm_faults("datagram_loss count=always"), 0);
     cluster[0].send(1, 8);

@@ -274,7 +274,23 @@ TEST(Recovery, NewAddressesAndPartitionsAreFollowed) {
     ASSERT_TRUE(reconnects(cluster, count));
 }
 
-TEST(Recovery, ADialInAPartitionThatWasLeftDoesNotHoldUpTheNext) {
+// The lower rank's request usually stands, but here it goes to the old LID.
+TEST(Recovery, RequestsThatCrossAfterANewLidMakeALink) {
+    Layout layout;
+    layout.config.carriers.has_name_service = false;
+    layout.config.carriers.name_service_priority = 0;
+    Cluster cluster(layout);
+    cluster[0].peer(1);
+    ASSERT_EQ(softhca_set_lid("n1r0", 1, 999), 0);
+    cluster[0].send(1, 8);
+    cluster.run_for(100ms);
+    const Time start = Clock::now();
+    cluster[1].send(0, 8);
+    ASSERT_TRUE(cluster.settle());
+    EXPECT_LT(Clock::now() - start, 1s);
+}
+
+TEST(Recovery, AnAttemptInAPartitionThatWasLeftDoesNotHoldUpTheNext) {
     Layout layout;
     layout.config.carriers.datagram_priority = 0;
     Cluster cluster(layout);

@@ -37,7 +37,8 @@ public:
             return false;
         return done_ = if_matching_is_free<kThreads>([&]() __attribute__((always_inline)) {
                    return source_->peer == &peer &&
-                          source_->until_refund >= match::UnexpectedBudget::cost_of(message.size()) &&
+                          source_->until_refund >=
+                              match::UnexpectedBudget::cost_of(message.size()) &&
                           take(the_mtl().protocol, source_, message);
                });
     }

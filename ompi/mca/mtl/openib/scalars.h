@@ -40,7 +40,7 @@ template <bool kLocks>
             copy_scalar(to + sizeof(match::Envelope), bytes, size);
         };
         return the_mtl().engine.try_open_way(*endpoint->peer, match::kFirstOpcode,
-                                         match::eager_size(size), fill);
+                                             match::eager_size(size), fill);
     });
 }
 

@@ -210,8 +210,9 @@ void add_links(ParameterBuilder& add) {
     add.converted(
         "use_datagrams", ENGINE(use_datagrams), read_optional_flag, "-1",
         "Reach peers without a link by datagrams; -1 does if the job has more peers than links");
-    add.number("promotion_threshold", ENGINE(promotion_threshold), 1, INT32_MAX,
-               "Datagrams to and from a peer before it is offered a link; a large message counts as 64");
+    add.number(
+        "promotion_threshold", ENGINE(promotion_threshold), 1, INT32_MAX,
+        "Datagrams to and from a peer before it is offered a link; a large message counts as 64");
     add.seconds("idle_link_timeout", ENGINE(idle_link_timeout),
                 "Seconds without traffic before a link is closed; 0 is no limit");
 }

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/base/counters.h"
+#include "btl_openib/base/peer_summary.h"
 #include "btl_openib/fabric/card.h"
 #include "opal/mca/common/openib/settings.h"
 #include "opal/mca/common/openib/transport.h"
