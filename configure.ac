@@ -1,4 +1,4 @@
-AC_INIT([openib], [1.3.0])
+AC_INIT([openib], [1.4.0])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
 AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall -Wno-portability])

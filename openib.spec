@@ -6,7 +6,7 @@
 %bcond_without softhca
 
 Name:           openib
-Version:        1.3.0
+Version:        1.4.0
 Release:        1%{?dist}
 Summary:        InfiniBand, RoCE and iWARP transport for Open MPI
 License:        BSD-3-Clause
