@@ -49,7 +49,8 @@ void BackgroundThread::run() {
         const std::lock_guard hold(worker_.lock());
         WorkList& work = worker_.domain().work;
         again = worker_.run_background_work();
-        if (!work.empty()) work.wake();  // only the progress thread sees such transfers end
+        // The layers may have started transfers, whose completions only the progress thread polls.
+        if (!work.empty()) work.wake();
     }
 }
 

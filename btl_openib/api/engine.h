@@ -45,7 +45,8 @@ public:
     // Whether a message to the peer can still be answered.
     Presence presence_of(Peer& peer);
 
-    // Layers. The first two wait for a background call that is under way, so none may make them.
+    // Layers. Adding or removing one waits for any background call, so a background call must do
+    // neither.
 
     void add_layer(const Layer& layer) { worker_.add_layer(layer); }
     void remove_layer(uint8_t first_tag) { worker_.remove_layer(first_tag); }

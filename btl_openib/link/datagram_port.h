@@ -150,8 +150,8 @@ private:
     WorkQueues queues_;
     SendQueue queue_;
     const uint32_t key_ = slab_.local_keys()[adapter_.device.index];
-    // Other back ends' adapters may grant inline data and ignore it, so the bytes need a slot
-    // anyway.
+    // The largest datagram that is posted without a copy to a registered send slot. Adapters of the
+    // other back ends may grant inline data and then read the bytes by their key.
     const size_t most_unslotted_ = queue_.is_direct() ? queue_.max_inline() : 0;
 };
 

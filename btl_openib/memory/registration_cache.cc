@@ -39,11 +39,13 @@ struct RegistrationCache::Index {
         return nullptr;
     }
 
-    Set overlapping(AddressRange range) const {
-        Set all;
+    std::vector<Entry*> overlapping(AddressRange range) const {
+        std::vector<Entry*> all;
         if (range.begin >= range.end) return all;
         for (auto [at, end] = map.equal_range({range.begin, range.end}); at != end; ++at)
-            all.insert(at->second.begin(), at->second.end());
+            all.insert(all.end(), at->second.begin(), at->second.end());
+        std::ranges::sort(all);
+        all.erase(std::unique(all.begin(), all.end()), all.end());
         return all;
     }
 
@@ -158,12 +160,22 @@ Region* RegistrationCache::add(const Terms& wanted, Need need) {
         return nullptr;
     }
     entry->complete(std::move(registration));
-    // Otherwise a growing message would leave thousands nested, which the index holds badly.
-    for (Entry* other : index_->overlapping(entry->pages)) {
-        if (entry->indexed && other != entry && entry->covers(*other)) forget(*other);
-    }
+    if (entry->indexed) thin_out_around(*entry);
     unlock_and_sweep(hold);
     return entry;
+}
+
+// A buffer that grows or slides would leave thousands of entries on the same pages, and the index's
+// cost grows with the square of that depth.
+void RegistrationCache::thin_out_around(const Entry& newest) {
+    constexpr size_t kMostAtAnAddress = 32;
+    for (Entry* other : index_->overlapping(newest.pages)) {
+        if (other != &newest && newest.covers(*other)) forget(*other);
+    }
+    for (const uintptr_t edge : {newest.pages.begin, newest.pages.end - 1}) {
+        const std::vector<Entry*> there = index_->overlapping({edge, edge + 1});
+        if (there.size() > kMostAtAnAddress) forget(*there[there[0] == &newest ? 1 : 0]);
+    }
 }
 
 Region* RegistrationCache::adopt(const Terms& terms, std::unique_ptr<Registration> registration,

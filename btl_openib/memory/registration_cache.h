@@ -144,6 +144,7 @@ private:
     Entry& insert(const Terms& terms, bool reusable);
     size_t charge_of(const Entry& entry, bool becomes_idle);
     void apply_releases();
+    void thin_out_around(const Entry& newest);
     void forget(Entry& entry);
     void unindex(Entry& entry);
     bool evict_oldest();

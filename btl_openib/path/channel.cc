@@ -127,8 +127,8 @@ Time Channel::tend(Time now, bool moved) {
 
 void Channel::set_watched(bool watched) {
     watched_ = watched;
-    if (!watched && sender_.link())
-        sender_.close_fast_path();  // a datagram lists its channel anyway
+    // The short way of datagrams can stay open, since it puts the channel on the work list itself.
+    if (!watched && sender_.link()) sender_.close_fast_path();
 }
 
 void Channel::ask_for_acknowledgement() {

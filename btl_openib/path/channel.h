@@ -80,7 +80,7 @@ public:
     void owe_wake() { owes_wake_ = true; }
     // The progress thread then sees the transfers end, wherever the application is.
     void finish_transfers_in_background() { background_transfers_ = true; }
-    // It counts as so many datagrams that, by default, the peer is Busy at once.
+    // A large message counts as so many datagrams that, by default, it earns a link.
     void note_large_message();
 
     void aim(DatagramAddress address);

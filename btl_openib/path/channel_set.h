@@ -35,7 +35,7 @@ public:
     SendResources resources;
     DatagramPorts datagrams;
     std::deque<Channel*> waiting_for_port;  // for a slot of their datagram port
-    std::vector<Channel*> pausing;          // their peers, until the mailbox has drained
+    std::vector<Channel*> pausing;          // have paused their peers until the mailbox drains
 
 private:
     bool in_use_ = false;

@@ -12,7 +12,7 @@ void DatagramStream::send(DatagramPorts& ports, Ends ends, FragmentHeader header
 
 // Beyond half of the window, a fragment may have to ask for an acknowledgement.
 void DatagramStream::open_short_way(Sender& sender) const {
-    if (introduced_ && peers_handle_ != kNoHandle && silences_ == 0)
+    if (introduced_ && peers_handle_ != kNoHandle && silences_ == 0 && !destination_->port.full())
         sender.open_short_way(destination_->path.local_port, window_ / 2, ShortSlots::kPayload);
 }
 

@@ -48,6 +48,9 @@ public:
         destination_->port.send_short(
             *destination_, qpn_,
             {reinterpret_cast<std::byte*>(&slot), sizeof slot.header + size + sizeof key}, quiet);
+        // Further messages must wait in the backlog, where they cannot be dropped.
+        if (destination_->port.full()) [[unlikely]]
+            ends.sender.close_fast_path();
     }
     // In place of on_header() and on_data(), for a whole message that is next and has no flags.
     [[gnu::always_inline]] void on_plain_message(DatagramPorts& ports, Sender& sender,

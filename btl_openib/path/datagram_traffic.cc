@@ -118,7 +118,7 @@ std::optional<DatagramTraffic::Message> DatagramTraffic::on_fragment(Channel& ch
                                                                      bool direct) {
     DatagramStream& stream = channel.datagrams();
     const bool is_goodbye = header.kind == Kind::kGoodbye;
-    if (is_goodbye) channel.report(event::Goodbye{header.ack});
+    if (is_goodbye) channel.report(event::Goodbye{header.ack, channel.contact().secret});
     if (is_goodbye ? !header.is_answer() : !channel.open() && set_.closing())
         stream.send_notice(ports_, channel.ends(), Kind::kGoodbye, 1);
     if (is_goodbye || !channel.open()) return std::nullopt;

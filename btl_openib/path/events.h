@@ -35,6 +35,7 @@ struct EvictionRejected {
 struct RingWanted {};
 struct Goodbye {
     uint32_t received;  // all our messages before this number have reached it
+    uint64_t secret;    // of its engine, which an earlier event may yet replace
 };
 // A datagram came from another engine of that process than the one that we know.
 struct NewSecret {

@@ -28,7 +28,7 @@ public:
 
 private:
     [[gnu::noinline]] void grow() {
-        if (room_ != 0) std::ranges::rotate(items_, items_.begin() + (first_ & (room_ - 1)));
+        if (room_ != 0) std::rotate(items_.begin(), items_.begin() + first_ % room_, items_.end());
         first_ = 0;
         end_ = room_;
         items_.resize(room_ = std::max(2 * room_, 4U));

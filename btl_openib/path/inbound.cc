@@ -38,7 +38,9 @@ bool blames_request(ibv_wc_status status) {
 bool Inbound::poll() { return has_completions() || refill(); }
 
 Channel* Inbound::take_small_message(SmallMessage& copy) {
-    return offer_small_message([&copy](Channel& /*from*/, uint8_t tag, ByteView bytes) {
+    return offer_small_message([&](Channel& from, uint8_t tag, ByteView bytes) {
+        // A peer of another job with no link can be freed once the lock is released.
+        if (from.links().empty() && from.name().job != set_.datagrams.self().job) return false;
         copy.header.tag = tag;
         copy.header.length = sizeof(SlotHeader) + bytes.size();
         // Every receive buffer is longer than this.

@@ -95,7 +95,7 @@ bool LinkFragments::on_notice(Link& link, const FragmentHeader& header, ByteView
             if (header.is_closing()) channel.on_peer_closing();
             return true;
         case Kind::kGoodbye:
-            channel.report(event::Goodbye{header.ack});
+            channel.report(event::Goodbye{header.ack, channel.contact().secret});
             return true;
         case Kind::kRingOffer: {
             const auto offer = read_plain<RingOffer>(body);

@@ -50,13 +50,16 @@ public:
     void refund_mirror(size_t slots) { spare_mirror_slots_ += slots_with_spares(slots); }
 
     // Null if too many senders have them.
-    std::unique_ptr<ShortSlots> take_short_slots(uint8_t local_port) {
-        if (lacks_short_slots()) return nullptr;
+    std::unique_ptr<ShortSlots> take_short_slots(uint8_t local_port, bool for_link) {
+        if (spare_short_slots_ < ShortSlots::kFewest + (for_link ? 0 : links_short_slots_))
+            return nullptr;
         return std::make_unique<ShortSlots>(spare_short_slots_, counters.rail_bytes(local_port));
     }
-    bool lacks_short_slots() const { return spare_short_slots_ < ShortSlots::kFewest; }
-    // Half of them are kept for senders that have none.
-    void grow(ShortSlots& slots) const { slots.grow(all_short_slots_ / 2); }
+    void grow(ShortSlots& slots) const { slots.grow(links_short_slots_); }
+    // Senders that come to rest then give theirs up.
+    bool short_slots_are_scarce() const {
+        return spare_short_slots_ < links_short_slots_ + kOtherShortSlots / 2;
+    }
 
     Mailbox mailbox;
     Domain& domain;
@@ -66,9 +69,11 @@ public:
     const Slab probe;  // a word that peers read to confirm their puts
 
 private:
-    // The fewest for each link, and for 256 peers on datagrams.
-    const uint32_t all_short_slots_ = (domain.budget.link_cap + 256) * ShortSlots::kFewest;
-    uint32_t spare_short_slots_ = all_short_slots_;
+    static constexpr uint32_t kOtherShortSlots = 256 * ShortSlots::kFewest;
+
+    // Only a link's first slots may come from these.
+    const uint32_t links_short_slots_ = domain.budget.link_cap * ShortSlots::kFewest;
+    uint32_t spare_short_slots_ = links_short_slots_ + kOtherShortSlots;
     Buffer* probe_sink_ = nullptr;
     size_t spare_mirror_slots_;
 };

@@ -73,7 +73,7 @@ Buffer* Sender::allocate(size_t size) {
     if (!post_from(*message, false)) [[unlikely]]
         return;
     note_sent();
-    if (!mirror_ && !shorts_) shorts_ = resources_.take_short_slots(link_->path().local_port);
+    if (!mirror_ && !shorts_) shorts_ = resources_.take_short_slots(link_->path().local_port, true);
     open_fast_path();
 }
 
@@ -120,12 +120,18 @@ void Sender::release_acknowledged() {
     if (kept_.empty()) kept_since_asking_ = 0;
 }
 
-// Counts only fragments that are unacknowledged.
+// Of those that are unacknowledged, and not in the ring.
 uint32_t Sender::kept_in_background() const {
     uint32_t count = 0;
-    for (const Buffer* fragment = kept_.front(); fragment; fragment = fragment->next) {
-        const FragmentHeader& header = header_of(*fragment);
-        count += is_background(header.tag) && reached(header.sequence, acknowledged_);
+    const Buffer* fragment = kept_.front();
+    for (uint32_t sequence = acknowledged_; sequence != next_; ++sequence) {
+        while (fragment && !reached(header_of(*fragment).sequence, sequence))
+            fragment = fragment->next;
+        if (fragment && header_of(*fragment).sequence == sequence) {
+            count += is_background(header_of(*fragment).tag);
+        } else if (shorts_) {
+            count += is_background((*shorts_)[sequence].header.tag);
+        }
     }
     return count;
 }
@@ -260,7 +266,7 @@ bool Sender::post_fragment(Buffer& fragment) {
 
 void Sender::open_short_way(uint8_t local_port, uint32_t window, size_t largest) {
     if (blocked() || paused_) return;
-    if (!shorts_) shorts_ = resources_.take_short_slots(local_port);
+    if (!shorts_) shorts_ = resources_.take_short_slots(local_port, false);
     if (!shorts_) return;
     // A stream in one direction is acknowledged only now and then.
     if (next_ - acknowledged_ >= shorts_->count() && window > shorts_->count())

@@ -142,7 +142,7 @@ public:
     bool paused() const { return paused_; }
     // Paused, with no background message to get through.
     bool held() const { return paused_ && !backlog_.has_background() && kept_in_background() == 0; }
-    // A foreground message, or one in the ring, has yet to be acknowledged.
+    // A foreground message has yet to be acknowledged. All in the ring count as such.
     bool has_foreground() const {
         return backlog_.has_foreground() || next_ - acknowledged_ > kept_in_background();
     }

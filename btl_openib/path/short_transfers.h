@@ -34,7 +34,7 @@ private:
     std::atomic<bool> failed_{false};
     // All that are under way are on this link, so they finish in order. Null once it has failed.
     const Link* link_ = nullptr;
-    uint32_t reissued_ = 0;  // after that: those still under way, which finish in any order
+    uint32_t reissued_ = 0;  // under way again since the link failed; they finish in any order
 };
 
 }  // namespace openib

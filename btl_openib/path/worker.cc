@@ -330,7 +330,7 @@ bool Worker::run_one_event(Deliverer deliver) {
     return true;
 }
 
-// Unless another call is at it.
+// Does nothing while another background call is under way.
 int Worker::run_background() {
     Mailbox& box = mailbox();
     if (std::exchange(box.in_background_call, true)) return 0;
@@ -433,7 +433,7 @@ void Worker::clear_link_state(ProcessName peer, bool at_rest) {
     channel.notices().clear();
     if (!at_rest) return;
     channel.ring_account() = {};
-    if (set_.resources.lacks_short_slots()) channel.sender().give_up_short_slots();
+    if (set_.resources.short_slots_are_scarce()) channel.sender().give_up_short_slots();
 }
 
 // Its last delivery may still be running, outside the lock. The numbers of software atomics would

@@ -344,8 +344,9 @@ private:
 
     // Hot fields first. Links go before the rings, pools and adapters that their queue pairs reach.
     Domain domain_;
-    bool attended_ = false;    // the application has polled since the progress thread last looked
-    uint32_t deliveries_ = 0;  // under way with the lock released, apart from those of rings
+    bool attended_ = false;  // the application has polled since the progress thread last looked
+    uint32_t deliveries_ =
+        0;  // under way with the lock released, apart from those of small messages
     bool offers_waiting_ = false;
     Adapters adapters_;
     ChannelSet set_;

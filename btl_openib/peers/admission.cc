@@ -70,8 +70,7 @@ bool Admission::has_link(ProcessName name, uint64_t id) {
 void Admission::on_goodbye(ProcessName name, uint64_t secret, uint32_t received) {
     const std::lock_guard hold(lock_);
     catch_up_();
-    PeerRecord* peer = to_.peers.find(name);
-    if (peer && peer->contact().secret == secret) to_.closer.on_goodbye(*peer, received);
+    if (PeerRecord* peer = to_.peers.find(name)) to_.closer.on_goodbye(*peer, {received, secret});
 }
 
 void Admission::on_limit() {

@@ -37,11 +37,11 @@ Time Closer::advance(PeerRecord& peer, Time now) {
 
 // The peer may have started again before we read its goodbye, so what it has not received counts as
 // sent after that.
-void Closer::on_goodbye(PeerRecord& peer, uint32_t received) {
-    if (peer.heard_goodbye()) return;
+void Closer::on_goodbye(PeerRecord& peer, const event::Goodbye& goodbye) {
+    if (peer.heard_goodbye() || goodbye.secret != peer.contact().secret) return;
     peer.note_goodbye();
     if (peer.lost()) return;
-    peer.channel.on_goodbye(received);
+    peer.channel.on_goodbye(goodbye.received);
     if (peer.open()) start_leaving(peer);
     peer.channel.post();
     peers_.look_now(peer);

@@ -34,8 +34,7 @@ public:
     // Takes a peer as far along the diagram as it can go now. It is for one that is not open, and
     // for all once our engine is closing. Gives the time for the next call.
     Time advance(PeerRecord& peer, Time now);
-    // All our messages before the number `received` have reached it.
-    void on_goodbye(PeerRecord& peer, uint32_t received);
+    void on_goodbye(PeerRecord& peer, const event::Goodbye& goodbye);
     void on_restart(PeerRecord& peer, uint64_t secret);
     void rest(const PeerRecord& peer) { all_.erase(peer); }
 

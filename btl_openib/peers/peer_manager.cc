@@ -37,18 +37,14 @@ PeerManager::PeerManager(WorkerControl& worker)
                  process_.host.log, process_.card.secret, admission_) {
     for (Port& port : process_.fabric.ports) {
         if (!port.active) continue;
-        open_port(port);
+        worker_.open_port(port);
+        connector_.listen(port);
         process_.card.ports.push_back(port.card);
     }
     process_.hosts.set_own_card(process_.card);
     process_.hosts.learn(peers_.named(process_.name).contact(), process_.card);
     worker_.on_own_card_changed();
     port_monitor_.emplace(peers_, reporter_, cards_, connector_);
-}
-
-void PeerManager::open_port(Port& fresh) {
-    worker_.open_port(fresh);
-    connector_.listen(fresh);
 }
 
 // By the published card: a port that is down just now is no reason to refuse a peer for good.
@@ -97,7 +93,7 @@ void PeerManager::handle(const Event& event, Time now) {
                 eviction_.on_rejection(peer, *link, now);
         },
         [&](const event::RingWanted&) { ring_turnover_.on_ring_wanted(peer, now); },
-        [&](const event::Goodbye& goodbye) { closer_.on_goodbye(peer, goodbye.received); },
+        [&](const event::Goodbye& goodbye) { closer_.on_goodbye(peer, goodbye); },
         [&](const event::NewSecret& news) { cards_.recognise(peer, news.secret); },
         [&](const event::PortChanged& change) { cards_.on_port_changed(peer, change); },
         [&](const event::Heard& heard) { note_verdict(heard.path, true); },

@@ -45,7 +45,6 @@ public:
     void check_reachable(const PeerRecord& peer) const;
 
 private:
-    void open_port(Port& fresh);
     void handle(const Event& event, Time now);
     Time serve_open(PeerRecord& peer, Time now, bool moved);
     // True if the peer has no link, and no machine has anything to do for it.

@@ -5,6 +5,8 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <boost/intrusive/list.hpp>
+#include <boost/intrusive/slist.hpp>
 #include <charconv>
 #include <chrono>
 #include <condition_variable>

@@ -114,6 +114,16 @@ TEST_F(CacheTest, HitsExactlyWhatAnUnreleasedRegistrationCovers) {
     EXPECT_EQ(device_counter("live_mrs") - regions, std::ssize(kept));
 }
 
+TEST_F(CacheTest, ABufferThatSlidesLeavesFewRegistrationsOfEachPage) {
+    constexpr size_t kSteps = 256;
+    const Pages pages(2 * kSteps * page_size());
+    start(std::make_unique<ScriptedEvents>());
+    const int64_t regions = device_counter("live_mrs");
+    for (size_t step = 0; step < kSteps; ++step)
+        EXPECT_TRUE(is_kept(pages.data() + step * page_size(), kSteps * page_size()));
+    EXPECT_LE(device_counter("live_mrs") - regions, 32);
+}
+
 TEST_F(UnwatchedCache, FindsARegistrationBehindManyThatDoNotServe) {
     char* pages = map();
     const size_t count = kBytes / page_size();

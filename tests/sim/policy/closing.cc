@@ -67,6 +67,34 @@ TEST_P(Restart, WhatCrossesAGoodbyeReachesTheNextEngineUnlessNobodyWaitsForIt) {
     }
 }
 
+// Whichever adapter is read first, the old engine's goodbye must not be taken for the new one's.
+TEST(Closing, AGoodbyeThatIsReadAfterTheNextEnginesDatagramIsIgnored) {
+    for (const unsigned first_rail : {0, 1}) {
+        Layout layout{.rails = 2};
+        layout.config.use_datagrams = true;
+        layout.adapter = [](unsigned, unsigned rail) {
+            return fmt::format("[port 1]\nwire = {}", rail);
+        };
+        Cluster cluster(layout);
+        cluster[1].set_link(SOFTHCA_LINK_DOWN, 1 - first_rail);
+        cluster.run_for(1s);
+        cluster[1].send(0, 8);
+        ASSERT_TRUE(cluster.settle());
+        cluster.run_for(1s);
+        {
+            const HeldProgressThread held;
+            cluster[1].close();
+            cluster[1].set_link(SOFTHCA_LINK_UP, 1 - first_rail);
+            cluster[1].set_link(SOFTHCA_LINK_DOWN, first_rail);
+            cluster[1].open();
+            cluster[1].send(0, 8, [&] { cluster[0].send(1, 8); });
+            sim::sleep_for(10ms);
+        }
+        sim::sleep_for(10ms);
+        EXPECT_TRUE(cluster.settle());
+    }
+}
+
 // Otherwise MPI_Wait would last until btl_openib_reconnect_timeout.
 TEST_P(Restart, ACancelThatCrossesAGoodbyeDoesNotWaitForTheNextEngine) {
     Layout layout{.device = GetParam().first};

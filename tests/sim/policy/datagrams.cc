@@ -2,6 +2,7 @@
 #include <random>
 #include <thread>
 
+#include "tests/sim/scheduler.h"
 #include "tests/unit/engine_rig.h"
 #include "tests/unit/fabric_support.h"
 
@@ -107,6 +108,25 @@ TEST(Datagrams, TheyLeaveAPortThatIsKnownToBeDownWithoutATimeout) {
     cluster[0].send(1, 8);
     ASSERT_TRUE(cluster.settle());
     EXPECT_LT(Clock::now() - start, Timeouts(cluster.layout.config).retransmit);
+}
+
+// The ranks of a host share one line for the port, which holds fewer than this burst.
+TEST(Datagrams, ABurstThatFillsThePortLosesNone) {
+    constexpr unsigned kRanks = 129;
+    Cluster cluster(unlinked({.nodes = kRanks, .nodes_per_host = kRanks, .window_size = 4096}));
+    for (unsigned round = 0; round < 40; ++round) {
+        for (unsigned rank = 1; rank < kRanks; ++rank)
+            cluster[0].send(rank, 8, [&cluster, rank] { cluster[rank].send(0, 8); });
+        ASSERT_TRUE(cluster.settle());
+    }
+    const uint64_t before = cluster[0].counters().retransmissions;
+    sim::Thread& progress_thread = *sim::threads_named("openib").at(0);
+    sim::set_held(progress_thread, true);
+    for (unsigned count = 0; count < 12 * (kRanks - 1); ++count)
+        cluster[0].send(1 + count % (kRanks - 1), 8);
+    sim::set_held(progress_thread, false);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].counters().retransmissions, before);
 }
 
 TEST(Datagrams, OneLargeMessageEarnsALinkAndAFewSmallOnesDoNot) {

@@ -4,7 +4,7 @@
 
 namespace openib::mtl {
 
-// The common case: a small contiguous message, through a ring that has room. Otherwise it does
+// The common case: a small contiguous message, which can be posted now. Otherwise it does
 // nothing. It needs the matching lock. `kSpan` suits one that takes several of the ring's slots.
 template <bool kSpan = false>
 [[gnu::always_inline]] inline bool send_at_once(ompi_communicator_t* communicator, int peer,
