@@ -332,8 +332,8 @@ void Connector::on_request(const Handshake& request, const Path& path, std::shar
         ours_stands = false;
         own = nullptr;
     }
-    // Ours will never arrive if the peer has a new LID.
-    if (ours_stands && !id && own->stage == Stage::kAsking)
+    // Our datagram will never arrive if the peer has a new LID.
+    if (ours_stands && path.carrier == CarrierKind::kDatagram && own->stage == Stage::kAsking)
         ours_stands = own->terms.path.remote_lid == path.remote_lid;
     if (ours_stands && !id && own->stage == Stage::kAsking) {
         resend_at(own, std::min(own->resend_at, now + kFirstResend));

@@ -83,8 +83,9 @@ bool RemoteHosts::can_reach(const Contact& contact, const Card& published) {
     return host.reachable;
 }
 
+// Not by LID: a handshake can bring a newer one than the card's, and it is still the same path.
 PathHealth& RemoteHosts::health(const Path& path) {
-    return health_[{path.local_port, path.carrier, path.kind, path.remote_lid, path.remote_gid}];
+    return health_[{path.local_port, path.carrier, path.kind, path.remote_gid}];
 }
 
 bool RemoteHosts::failed_elsewhere(const Contact& contact, const Path& path) const {

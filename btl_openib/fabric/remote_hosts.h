@@ -102,7 +102,7 @@ private:
     Card own_card_;
     uint32_t version_ = 0;
     std::map<Bytes, RemoteHost> hosts_;
-    std::map<std::tuple<uint8_t, CarrierKind, AddressKind, uint16_t, Gid>, PathHealth> health_;
+    std::map<std::tuple<uint8_t, CarrierKind, AddressKind, Gid>, PathHealth> health_;
     std::map<PortPair, bool> has_worked_;
 };
 

@@ -33,8 +33,9 @@ Destination& AddressBook::destination(DatagramPort& port, const Path& path) {
 void AddressBook::resolve(Destination& destination) {
     const Timeouts& timeouts = domain_.timeouts;
     const Duration pause = doubled(timeouts.ping / 8, destination.failures_, timeouts.attempt);
-    if (destination.resolving_ ||
-        !owner_.port().gid_index(destination.path.local_gid, destination.path.kind) ||
+    // The send whose completion was to free a handle may have been refused.
+    if (destination.resolving_) return serve();
+    if (!owner_.port().gid_index(destination.path.local_gid, destination.path.kind) ||
         (destination.failures_ != 0 && Clock::now() - destination.failed_at_ < pause))
         return;
     destination.resolving_ = true;

@@ -10,7 +10,7 @@
 namespace openib::match {
 
 // Without threads, and with no background receive, its user calls the engine and the protocol
-// directly and takes no lock. The first background receive shares the protocol with the service
+// directly and takes no lock. The first background receive shares the protocol with the background
 // thread, and complete_locked() takes it back after the last.
 class Matcher {
 public:

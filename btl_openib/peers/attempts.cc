@@ -75,12 +75,11 @@ bool Attempts::end(const PeerRecord& peer, uint64_t id, const Failure* failure, 
     const auto found = std::ranges::find(of(peer), id, &Attempt::id);
     if (found == of(peer).end()) return false;
     const Attempt ended = *found;
-    Progress& progress = all_[peer];
-    progress.open.erase(found);
+    all_[peer].open.erase(found);
     if (!peer.is_self) slots_.note_attempt_ended();
     if (!failure || failure->cause == Cause::kClosed) return true;
 
-    progress.pace.note(now, timeouts_.attempt / (ended.optional ? 4 : 200), timeouts_.attempt);
+    back_off(peer, ended.path, now, ended.optional);
     note_path_failure(peer, ended.path, *failure, ended.started_at, now);
     if (failure->is_fault() && !ended.optional) trouble_.note_fault(peer, {ended.path, *failure});
     // The processes of one host draw on the same adapter.
@@ -88,6 +87,14 @@ bool Attempts::end(const PeerRecord& peer, uint64_t id, const Failure* failure, 
         peer.contact().host_card().host == peers_.process.card.host)
         slots_.on_limit(now);
     return true;
+}
+
+void Attempts::back_off(const PeerRecord& peer, const Path& path, Time now, bool optional) {
+    constexpr size_t kMostRemembered = 32;
+    Progress& progress = all_[peer];
+    progress.pace.note(now, timeouts_.attempt / (optional ? 4 : 200), timeouts_.attempt);
+    if (progress.failed.size() == kMostRemembered) progress.failed.erase(progress.failed.begin());
+    progress.failed.push_back(path);
 }
 
 template <class Test>
@@ -120,7 +127,10 @@ void Attempts::on_link_ready(const PeerRecord& peer, const Link& link, Time now)
         return (attempt.turn != AttemptTurn::kOurs || attempt.news_at == Time{}) && !peer.is_self &&
                (!attempt.optional || share_a_port(attempt.path, link.path()));
     });
-    if (Progress* progress = all_.find(peer)) progress->pace = {};
+    if (Progress* progress = all_.find(peer)) {
+        progress->pace = {};
+        progress->failed.clear();
+    }
 }
 
 void Attempts::note_path_failure(const PeerRecord& peer, const Path& path, const Failure& failure,

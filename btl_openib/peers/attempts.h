@@ -37,6 +37,10 @@ public:
     const std::vector<Attempt>& of(const PeerRecord& peer) const { return all_.of(peer).open; }
     // The earliest time for the peer's next one.
     Time next_start(const PeerRecord& peer) const { return all_.of(peer).pace.next; }
+    // Of its attempts on this path, and of its links there that had no hello, since its last link.
+    size_t failures_on(const PeerRecord& peer, const Path& path) const {
+        return std::ranges::count_if(all_.of(peer).failed, std::bind_front(same_route, path));
+    }
     bool waits_for_slot(const PeerRecord& peer) const { return all_.of(peer).waits_for_slot; }
     // The delay is ours, or the peer has said that it is busy.
     bool wait_is_excused(const PeerRecord& peer, Time now) const;
@@ -58,10 +62,8 @@ public:
     void cancel_all(const PeerRecord& peer, Cause cause, Time now);
     void cancel_silent(const PeerRecord& peer, Time now);
     void on_link_ready(const PeerRecord& peer, const Link& link, Time now);
-    // For a link that failed before its hello.
-    void back_off(const PeerRecord& peer, Time now) {
-        all_[peer].pace.note(now, timeouts_.attempt / 200, timeouts_.attempt);
-    }
+    // For an attempt that has failed, or a link that has before its hello.
+    void back_off(const PeerRecord& peer, const Path& path, Time now, bool optional = false);
     // Notes what a failure says about its path. `since` is when the link or the attempt began.
     void note_path_failure(const PeerRecord& peer, const Path& path, const Failure& failure,
                            Time since, Time now);
@@ -71,6 +73,7 @@ public:
 private:
     struct Progress {
         std::vector<Attempt> open;
+        std::vector<Path> failed;  // the latest
         BackOff pace;
         bool waits_for_slot = false;
     };

@@ -142,6 +142,15 @@ bool Connecting::may_try(const PeerRecord& peer, const Candidate& candidate, Tim
 const Candidate* Connecting::first_choice(const PeerRecord& peer, Time now) const {
     const Candidate* best =
         routes_.best(peer, now, [&](const Candidate& each) { return may_try(peer, each, now); });
+    // A stopped process makes a sound path of its host look failing, so each peer tries all in
+    // turn.
+    if (best && best->health->failures > 1) {
+        const size_t failures = attempts_.failures_on(peer, best->path);
+        const Candidate* less_tried = routes_.best(peer, now, [&](const Candidate& each) {
+            return may_try(peer, each, now) && attempts_.failures_on(peer, each.path) < failures;
+        });
+        if (less_tried) best = less_tried;
+    }
     // Faster paths that were passed over as unhealthy are pinged now and then. If one has come
     // back, later peers of that host will get it.
     for (const Candidate& faster : routes_.candidates(peer)) {

@@ -48,7 +48,7 @@ void Recovery::on_failed(const PeerRecord& peer, const Link& link, Time now) {
     if (link.awaits_fence()) {
         ++(is_replaced(peer, link) ? counters().reconnections : links_to_replace_[peer]);
     } else if (!link.was_ready() && failure.cause != Cause::kInlineIgnored) {
-        attempts_.back_off(peer, now);
+        attempts_.back_off(peer, link.path(), now);
     }
 }
 

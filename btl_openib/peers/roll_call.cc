@@ -37,10 +37,13 @@ void RollCall::tell_of_wait(const PeerRecord& peer, Duration silence, const char
     reporter_.record(std::move(event));
 }
 
-// Only for the job's own ranks does the launcher report a death. A limit is no fault of the peer's.
+// Only for the job's own ranks does the launcher report a death. Our own limit is no fault of the
+// peer's. One that is at its limit answers the calls.
 bool RollCall::may_wait_for(const PeerRecord& peer) const {
+    const std::optional<Fault>& fault = trouble_.first_fault(peer);
     return process_.config.wait_for_stopped && peers_.is_of_our_job(peer) && !peer.is_self &&
-           peer.contact().secret != 0 && peer.has_work() && !trouble_.is_at_a_limit(peer);
+           peer.contact().secret != 0 && peer.has_work() &&
+           !(fault && fault->failure.cause == Cause::kLimit);
 }
 
 // A neighbour whose card has to be fetched is pinged from the next call on.

@@ -84,8 +84,8 @@ static Planned plan(int round, int index) {
                      (bits >> 20 & 7) == 0 ? 0.001 : 0};
 }
 
-// Every buffer could take any of the messages, and the application comes and goes while the service
-// thread matches them. Each must still land where MPI's order puts it.
+// Every buffer could take any of the messages, and the application comes and goes while the
+// background thread matches them. Each must still land where MPI's order puts it.
 static void order(void) {
     enum { kCount = 12 };
     MPI_Datatype halves;

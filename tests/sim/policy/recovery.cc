@@ -290,6 +290,18 @@ TEST(Recovery, RequestsThatCrossAfterANewLidMakeALink) {
     EXPECT_LT(Clock::now() - start, 1s);
 }
 
+// Through the name service a handshake succeeds on any path, and brings the new LID.
+TEST(Recovery, ADeadRailWithANewLidIsLeftForTheOther) {
+    Cluster cluster({.rails = 2, .device = kRcOnly});
+    cluster[0].peer(1);
+    ASSERT_EQ(softhca_set_lid("n1r0", 1, 999), 0);
+    cluster[0].set_link(SOFTHCA_LINK_SILENT);
+    cluster.run_for(1s);
+    cluster[0].send(1, 8);
+    EXPECT_TRUE(cluster.settle());
+    EXPECT_EQ(cluster[0].lost_peers, std::vector<unsigned>{});
+}
+
 TEST(Recovery, AnAttemptInAPartitionThatWasLeftDoesNotHoldUpTheNext) {
     Layout layout;
     layout.config.carriers.datagram_priority = 0;
