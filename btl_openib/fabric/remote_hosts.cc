@@ -19,7 +19,7 @@ std::vector<Path> likely_paths(const Card& ours, Card theirs, const FabricConfig
 Card Contact::card() const {
     Card card = host_->card;
     card.secret = secret;
-    const uint32_t* number = numbers_.get();
+    const uint32_t* number = numbers();
     for (CardPort& port : card.ports) port.datagram_qpn = *number++;
     for (CardPort& port : card.ports) {
         for (PortAddress& address : port.addresses) {
@@ -52,8 +52,9 @@ void RemoteHosts::learn(Contact& contact, Card card) {
                 numbers.push_back(std::exchange(address.listening_port, 1));
         }
     }
-    contact.numbers_ = std::make_unique<uint32_t[]>(numbers.size());
-    std::ranges::copy(numbers, contact.numbers_.get());
+    const bool are_few = numbers.size() <= contact.few_numbers_.size();
+    contact.many_numbers_ = are_few ? nullptr : std::make_unique<uint32_t[]>(numbers.size());
+    std::ranges::copy(numbers, are_few ? contact.few_numbers_.data() : contact.many_numbers_.get());
     const auto [place, is_new] = hosts_.try_emplace(encode_card(card));
     RemoteHost& host = *(contact.host_ = &place->second);
     if (!is_new) return;

@@ -63,7 +63,7 @@ public:
     bool has_card() const { return host_ != nullptr; }
     const Card& host_card() const { return host_->card; }
     Card card() const;
-    uint32_t datagram_qpn(uint8_t port) const { return numbers_[port]; }
+    uint32_t datagram_qpn(uint8_t port) const { return numbers()[port]; }
 
     static status::Entries status();
 
@@ -72,8 +72,14 @@ public:
 private:
     friend class RemoteHosts;
 
+    // Each port's UD queue pair, then the listening ports.
+    const uint32_t* numbers() const {
+        return many_numbers_ ? many_numbers_.get() : few_numbers_.data();
+    }
+
     RemoteHost* host_ = nullptr;
-    std::unique_ptr<uint32_t[]> numbers_;  // each port's UD queue pair, then the listening ports
+    std::array<uint32_t, 2> few_numbers_{};
+    std::unique_ptr<uint32_t[]> many_numbers_;
 };
 
 // Used under the data lock.

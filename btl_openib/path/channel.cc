@@ -270,7 +270,6 @@ void Channel::remove_link(const Link& link) {
     evictions_ += open() && link.was_ready() && link.failure().cause == Cause::kEvicted;
     links_.edit([&](auto& links) {
         links.erase(std::ranges::find(links, &link, &std::unique_ptr<Link>::get));
-        if (links.empty()) links.shrink_to_fit();
     });
     if (links_.empty()) traffic_when_judged_ = traffic();
 }

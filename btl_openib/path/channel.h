@@ -106,6 +106,7 @@ public:
     Contact& contact() override { return contact_; }
     const Links& links() const override { return links_; }
     WorkItem& work_item() override { return work_; }
+    uint32_t index() const override { return handle_; }
     bool has_messages() const override { return !sender_.idle(); }
     bool has_foreground_messages() const override { return sender_.has_foreground(); }
     bool has_transfers() const override { return transfers_ && !transfers_->idle(); }

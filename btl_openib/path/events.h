@@ -92,6 +92,7 @@ public:
     virtual Contact& contact() = 0;
     virtual const Links& links() const = 0;
     virtual WorkItem& work_item() = 0;
+    virtual uint32_t index() const = 0;  // small; a later channel may get it again
 
     virtual bool has_messages() const = 0;  // that are unsent or unacknowledged
     virtual bool has_foreground_messages() const = 0;
@@ -191,6 +192,7 @@ public:
 
     // Makes one if there is none. `was_forgotten` says whether it goes on from a forgotten one.
     virtual ChannelControl& channel(ProcessName peer, bool& was_forgotten) = 0;
+    virtual ChannelControl* find_channel(ProcessName peer) = 0;
     // For a channel that has no link and can get none: frees its ring, and drops its notices. With
     // `at_rest`, it also forgets the rings that it has been offered.
     virtual void clear_link_state(ProcessName peer, bool at_rest) = 0;

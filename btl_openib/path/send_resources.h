@@ -66,7 +66,8 @@ public:
     Counters& counters;
     SendPools pools;
     RailUse rails;
-    const Slab probe;  // a word that peers read to confirm their puts
+    Buffer* reserved = nullptr;  // from Sender::reserve() to Sender::commit()
+    const Slab probe;            // a word that peers read to confirm their puts
 
 private:
     static constexpr uint32_t kOtherShortSlots = 256 * ShortSlots::kFewest;

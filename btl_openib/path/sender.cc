@@ -85,7 +85,7 @@ bool Sender::post_at_once(Buffer* message) {
 }
 
 bool Sender::commit(uint8_t tag, size_t size) {
-    if (Buffer* message = std::exchange(reserved_, nullptr)) {
+    if (Buffer* message = std::exchange(resources_.reserved, nullptr)) {
         message->tag = tag;
         message->size = size;
         send_at_once(message);

@@ -102,8 +102,8 @@ public:
         }
         if (!can_send_at_once(size) || size > resources_.pools.largest_payload()) return nullptr;
         BufferPool& pool = resources_.pools.for_payload(size);
-        reserved_ = pool.scarce() ? nullptr : pool.take_beyond_cap();
-        return reserved_ ? payload_of(*reserved_) : nullptr;
+        Buffer* buffer = resources_.reserved = pool.scarce() ? nullptr : pool.take_beyond_cap();
+        return buffer ? payload_of(*buffer) : nullptr;
     }
     bool commit(uint8_t tag, size_t size);
 
@@ -303,7 +303,6 @@ private:
     uint32_t kept_since_asking_ = 0;
     uint64_t returned_ring_ = 0;
     SendResources& resources_;
-    Buffer* reserved_ = nullptr;
     Backlog backlog_;
     Queue<Buffer> kept_;
     Buffer* first_unposted_ = nullptr;  // in kept_

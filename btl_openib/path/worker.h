@@ -225,6 +225,7 @@ public:
     std::vector<Event> take_events() override { return set_.take_events(); }
     void absorb() override { inbound_.absorb(); }
     ChannelControl& channel(ProcessName peer, bool& was_forgotten) override;
+    ChannelControl* find_channel(ProcessName peer) override { return channels_.find(peer); }
     void clear_link_state(ProcessName peer, bool at_rest) override;
     Leftovers leftovers(ProcessName peer) override;
     void forget(ProcessName peer) override { channels_.forget(channels_.named(peer)); }

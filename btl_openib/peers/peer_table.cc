@@ -27,13 +27,14 @@ PeerRecord& PeerTable::named(ProcessName name) {
     bool was_forgotten = false;
     ChannelControl& channel = worker.channel(name, was_forgotten);
     ++present_;
-    return peers_.try_emplace(name.key(), channel, name == process.name, was_forgotten)
-        .first->second;
+    while (peers_.size() <= channel.index()) peers_.emplace_back();
+    return peers_[channel.index()].emplace(channel, name == process.name, was_forgotten);
 }
 
 PeerRecord* PeerTable::find(ProcessName name) {
-    const auto found = peers_.find(name.key());
-    return found == peers_.end() ? nullptr : &found->second;
+    const ChannelControl* channel = worker.find_channel(name);
+    const bool is_known = channel && channel->index() < peers_.size() && peers_[channel->index()];
+    return is_known ? &*peers_[channel->index()] : nullptr;
 }
 
 void PeerTable::on_first_link(PeerRecord& peer) {
@@ -57,8 +58,8 @@ void PeerTable::enter(PeerRecord& peer, PeerRecord::State state) {
 }
 
 bool PeerTable::some_open_peer_lacks_last_messages() const {
-    return std::ranges::any_of(peers_, [this](const auto& entry) {
-        return entry.second.open() && lacks_last_messages(entry.second);
+    return std::ranges::any_of(peers_, [this](const auto& peer) {
+        return peer && peer->open() && lacks_last_messages(*peer);
     });
 }
 
@@ -89,7 +90,7 @@ void PeerTable::forget_or_keep(PeerRecord& peer, Time now) {
     if (due > now) return look_at(peer, due);
     present_ -= !peer.has_ended();
     departures_.erase(peer);
-    peers_.erase(name.key());
+    peers_[peer.channel.index()].reset();
     worker.forget(name);
 }
 
@@ -102,7 +103,7 @@ void PeerTable::look_at(PeerRecord& peer, Time due) {
 
 std::vector<WorkItem*> PeerTable::take_due(Time now) {
     while (next_deadline() <= now) {
-        PeerRecord& peer = peers_.at(deadlines_.begin()->second);
+        PeerRecord& peer = named(ProcessName::from_key(deadlines_.begin()->second));
         look_at(peer, kNever);
         look_soon(peer);
     }

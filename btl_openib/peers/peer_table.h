@@ -1,6 +1,7 @@
 // The peers by name: their states, who uses them, and when the progress thread looks at each.
 #pragma once
 
+#include <deque>
 #include <set>
 
 #include "btl_openib/peers/peer_record.h"
@@ -69,7 +70,7 @@ private:
     WorkList& work_;
     bool closing_ = false;
     size_t present_ = 0;
-    std::unordered_map<uint64_t, PeerRecord> peers_;
+    std::deque<std::optional<PeerRecord>> peers_;  // by their channels' indices
     std::vector<PeerRecord*> linked_;
     std::set<std::pair<Time, uint64_t>> deadlines_;  // with the peer's key
     PerPeer<Departure> departures_;                  // of other jobs' peers

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -24,8 +25,10 @@ public:
     // Every change of size goes through this: `change` is given the std::vector.
     template <class Change>
     void edit(Change change) {
-        change(items_);
-        view_ = {items_.data(), items_.size()};
+        if (!items_) items_ = std::make_unique<std::vector<Item>>();
+        change(*items_);
+        view_ = {items_->data(), items_->size()};
+        if (empty()) items_.reset();
     }
     Item& push_back(Item item) {
         edit([&](auto& items) { items.push_back(std::move(item)); });
@@ -43,7 +46,7 @@ public:
 
 private:
     View view_;
-    std::vector<Item> items_;
+    std::unique_ptr<std::vector<Item>> items_;  // null while it is empty, as most peers' are
 };
 
 // A copy of a text, cut to fit.
