@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import callgrind
-from .launch import Rig
+from .launch import PRELOADS, Rig
 from .results import OURS, Figures, RunFailed
 from .transports import Transport
 
 SIZES = (8, 64, 256, 1024, 2048)
 WINDOW = 64
+IN_ORDER = "version = 1\n[device soft0]\nin_order = yes\n"
 # With more, the count is mostly of waiting, and depends on the machine's speed.
 MOST_STALLS_PER_WINDOW = 4
 
@@ -21,9 +22,10 @@ class Case:
     quantities: dict[str, str]  # by openib_perftest's name for the part
     arguments: tuple[str, ...] = ()
     mca: dict[str, str] = field(default_factory=dict)
+    profile: str | None = None  # of softhca
 
 
-def cases_for(transport: Transport, sizes: str | None) -> Iterator[Case]:
+def cases_for(transport: Transport, device: str, sizes: str | None) -> Iterator[Case]:
     """With `sizes`, the user has asked for little, and gets only the plain case at 8 bytes."""
     plain = {
         "counted-blocking": "instructions",
@@ -31,7 +33,8 @@ def cases_for(transport: Transport, sizes: str | None) -> Iterator[Case]:
         "counted-persistent": "persistent-instructions",
         "counted-stream": "stream-instructions",
     }
-    yield Case("instructions", plain, () if sizes else ("--sizes", ",".join(map(str, SIZES))))
+    all_sizes = ("--sizes", ",".join(map(str, SIZES)))
+    yield Case("instructions", plain, () if sizes else all_sizes)
     if sizes:
         return
     threads = {
@@ -46,6 +49,9 @@ def cases_for(transport: Transport, sizes: str | None) -> Iterator[Case]:
         datagrams = {"counted-blocking": "datagram-instructions"}
         mca = {"btl_openib_use_datagrams": "1", "btl_openib_promotion_threshold": "1000000000"}
         yield Case("datagram-instructions", datagrams, mca=mca)
+    if transport.name in OURS and device in PRELOADS:
+        in_order = {"counted-blocking": "in-order-instructions"}
+        yield Case("in-order-instructions", in_order, all_sizes, profile=IN_ORDER)
 
 
 def profile_paths(rig: Rig, transport: str) -> list[Path]:
@@ -56,6 +62,8 @@ def count(rig: Rig, transport: Transport, case: Case) -> Figures:
     output = rig.logs / f"callgrind.{transport.name}.{case.name}"
     for stale in rig.logs.glob(f"{output.name}.*"):
         stale.unlink()
+    if case.profile:
+        rig = rig.with_profile(case.name, case.profile)
     parts = rig.perftest(
         replace(transport, mca={**transport.mca, **case.mca}),
         case.name,

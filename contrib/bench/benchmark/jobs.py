@@ -143,7 +143,7 @@ class Plan:
         if self.layouts and name in OURS:
             yield from self.parity_jobs(transport, self.layouts)
         if "instructions" in wanted:
-            for case in instructions.cases_for(transport, self.sizes):
+            for case in instructions.cases_for(transport, rig.device, self.sizes):
                 run = in_one_turn(partial(instructions.count, rig, transport, case))
                 yield Job(case.name, name, tuple(case.quantities.values()), run, 1)
         if "memory" in wanted:

@@ -6,7 +6,7 @@ import shlex
 import socket
 import subprocess
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -29,6 +29,12 @@ class Rig:
     prefix: Path
     logs: Path
     patience: float  # seconds for a short job
+
+    def with_profile(self, name: str, text: str) -> "Rig":
+        """The same on softhca with that profile."""
+        profile = self.logs / f"{name}.ini"
+        profile.write_text(text)
+        return replace(self, device_env={**self.device_env, "SOFTHCA_PROFILE": str(profile)})
 
     def start(self, command: Sequence[str], log: Path, weight: float) -> "subprocess.Popen[bytes]":
         """Output goes to a file, which a process left behind cannot hold us up on."""

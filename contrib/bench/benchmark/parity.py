@@ -1,7 +1,7 @@
 """The MTL against the BTL, for each place, layout, pattern and size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import sqrt
 from pathlib import Path
 from statistics import median
@@ -43,9 +43,7 @@ def measure(
     if place == "shared-memory":
         transport = transport.with_shared_memory()
     if place == "slow-link":
-        profile = rig.logs / f"parity.{transport.name}.ini"
-        profile.write_text(SLOW_LINK)
-        rig = replace(rig, device_env={**rig.device_env, "SOFTHCA_PROFILE": str(profile)})
+        rig = rig.with_profile(f"parity.{transport.name}", SLOW_LINK)
     sizes = sizes or (SLOW_LINK_SIZES if place == "slow-link" else SIZES)
     arguments = [str(seconds), "self" if place == "self" else "other"]
     arguments += [str(bytes_in(size)) for size in sizes.split(",")]

@@ -27,6 +27,7 @@ UNITS = {
     "thread-stream-instructions": "instructions",
     "no-ring-instructions": "instructions",
     "datagram-instructions": "instructions",
+    "in-order-instructions": "instructions",
     "latency": "us",
     "bandwidth": "MB/s",
     "rate": "messages/us",

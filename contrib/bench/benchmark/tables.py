@@ -16,6 +16,10 @@ HEADLINES: tuple[tuple[str, Key], ...] = (
     ("the same, 8 B under MPI_THREAD_MULTIPLE", ("thread-instructions", 8)),
     ("the same, 8 B with no ring", ("no-ring-instructions", 8)),
     ("the same, 8 B as datagrams", ("datagram-instructions", 8)),
+    *(
+        (f"the same, {size_text(size)} placed in order", ("in-order-instructions", size))
+        for size in SIZES
+    ),
     ("the same, 8 B from any source with any tag", ("wildcard-instructions", 8)),
     ("instructions, 8 B by persistent requests", ("persistent-instructions", 8)),
     ("instructions per message, window 64", ("stream-instructions", 8)),

@@ -131,7 +131,9 @@ def instruction_targets(results: Results, *, counts_driver: bool) -> list[Target
         return [
             *targets,
             mtl.relative("instructions with no ring / UCX", NO_RING, ucx, 0.8),
-            mtl.absolute(headline, PLAIN, 650),
+            mtl.absolute(headline, PLAIN, 582),
+            mtl.absolute("instructions with no ring", NO_RING, 850),
+            mtl.absolute("instructions as datagrams", ("datagram-instructions", 8), 1100),
             *(
                 judge.against(
                     f"instructions per {name} and flush / UCX", (f"{name}-both", 8), UCX, 0.7

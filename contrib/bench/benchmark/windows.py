@@ -84,9 +84,7 @@ def count_instructions(rig: Rig, transport: Transport) -> Figures:
 
 def count_round_trips(rig: Rig, transport: Transport) -> Figures:
     """Times on a slow link of softhca, in units of a message and its answer."""
-    profile = rig.logs / "slow-link.ini"
-    profile.write_text(SLOW_LINK)
-    slow = replace(rig, device_env={**rig.device_env, "SOFTHCA_PROFILE": str(profile)})
+    slow = rig.with_profile("slow-link", SLOW_LINK)
     arguments = ["-t", "latency,one-sided,locked-put", "-s", "8", "--seconds", "0.2"]
     times = slow.perftest(transport, "round-trips", arguments)
     return {
